@@ -1,0 +1,410 @@
+"""Every private torch name that ampfx uses, for torch 2.11 to 2.14.
+
+Nothing here changes torch. Objects that ampfx made for itself, such as its own Dynamo callback, are the only ones edited.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch._C._dynamo import eval_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._guards import TracingContext
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.module import _forward_unimplemented as missing_forward
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = [
+    "BatchNorm",
+    "FakeTensor",
+    "OpOverload",
+    "OpOverloadPacket",
+    "function_modes",
+    "missing_forward",
+    "no_dispatch_modes",
+    "tree_leaves",
+    "tree_map",
+]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Modes and autocast
+
+push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+no_function_modes = torch._C.DisableTorchFunction
+any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def plainly(function: _Function) -> _Function:
+    """Run ampfx's own tensor work without gradients, and out of reach of the scope and of Dynamo."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        grad_enabled = torch.is_grad_enabled()
+        with no_function_modes():
+            torch._C._set_grad_enabled(False)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                torch._C._set_grad_enabled(grad_enabled)
+
+    return never_captured(run)  # type: ignore[return-value]
+
+
+def autocast_devices() -> list[str]:
+    """The device types for which autocast is switched on."""
+    return [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+
+
+def autocast_depth() -> int:
+    """How many `torch.autocast` blocks, enabled or not, surround the caller."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def under_another_tracer() -> bool:
+    """Whether torch.compile, torch.export, torch.jit, torch.func or fake tensors own the running call."""
+    return (
+        eval_frame.get_eval_frame_callback() not in (None, False)
+        or torch.compiler.is_exporting()
+        or torch._C._is_tracing()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+# Tensors and ops
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A sparse tensor's values, sharing its memory."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def schemas(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
+    return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
+
+
+def qualified_name(op: OpOverload | OpOverloadPacket) -> str:
+    """Such as `aten::mm` or `torchvision::nms`."""
+    return str((op.overloadpacket if isinstance(op, OpOverload) else op)._qualified_op_name)
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A size's value in the call being traced, read without adding a guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """The fake value that Dynamo traced for a node."""
+    return node.meta.get("example_value")
+
+
+def is_checkpoint_op(target: object) -> bool:
+    """Whether a node's target runs its subgraph once, on the node's other arguments."""
+    ops = torch.ops.higher_order
+    return target is ops.tag_activation_checkpoint or target is ops.wrap_activation_checkpoint or target is ops.wrap
+
+
+def enables_autocast(node: torch.fx.Node) -> bool:
+    return node.target is torch.amp._enter_autocast and (len(node.args) < 3 or bool(node.args[2]))  # type: ignore[attr-defined]
+
+
+def is_grad_mode_switch(target: object) -> bool:
+    return target is torch._C._set_grad_enabled or "inference_mode" in getattr(target, "__name__", "")
+
+
+# Autograd
+
+forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
+push_saved_tensor_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
+top_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: run `callback` at its end, after DDP's and FSDP's own callbacks."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+# Modules, optimizers and ranks
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+# `nn.Module` methods that ampfx overrides on an instance.
+APPLY, SAVE, LOAD, REPLICATE = "_apply", "_save_to_state_dict", "_load_from_state_dict", "_replicate_for_data_parallel"
+
+
+def unwrap_model(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside DDP, DataParallel and torch.compile wrappers."""
+    while True:
+        if isinstance(model, torch._dynamo.OptimizedModule):
+            model = model._orig_mod
+        elif isinstance(model, (DistributedDataParallel, torch.nn.DataParallel)):
+            model = model.module
+        else:
+            return model
+
+
+def place_step_hooks(optimizer: Any, last_before: Callable[..., Any], first_after: Callable[..., Any]) -> None:
+    """Make two hooks the closest to an optimizer's own step, on either side of it."""
+    for table, hook, last in (
+        (optimizer._optimizer_step_pre_hooks, last_before, True),
+        (optimizer._optimizer_step_post_hooks, first_after, False),
+    ):
+        table["ampfx"] = hook
+        table.move_to_end("ampfx", last=last)
+
+
+def runs_step_hooks(optimizer: object) -> bool:
+    """Whether `optimizer.step` calls step hooks. A wrapper that skips `Optimizer.__init__` does not."""
+    hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
+    return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def step_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """The hooks that run before and after an optimizer's step, in torch's order."""
+    return (
+        [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()],
+        [*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()],
+    )
+
+
+def has_own_step(optimizer: object) -> bool:
+    """Whether something other than a scheduler has replaced `step` on this instance."""
+    step = vars(optimizer).get("step")
+    return step is not None and getattr(step, "__code__", None) is not _scheduler_step_code()
+
+
+@functools.cache
+def _scheduler_step_code() -> CodeType:
+    optimizer = torch.optim.SGD([torch.zeros((), device="cpu")])
+    torch.optim.lr_scheduler.ConstantLR(optimizer)
+    return optimizer.step.__code__
+
+
+def count_as_stepped(optimizer: Any) -> None:
+    """Tell schedulers that the optimizer has had its step."""
+    optimizer._opt_called = True
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The DDP wrapper whose forward is running."""
+    return DistributedDataParallel._active_ddp_module
+
+
+def live_ddp_wrappers() -> list[DistributedDataParallel]:
+    """Every DDP wrapper alive in this process. A wrapped module carries no sign of it."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    gc.collect()
+    return [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+
+
+# Hardware
+
+
+def cpu_has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature, False))
+
+
+def torch_library() -> ctypes.CDLL:
+    """torch's extension module, through which the symbols of its OpenMP runtime resolve."""
+    return ctypes.CDLL(torch._C.__file__)
+
+
+# Dynamo
+
+DynamoRestart = torch._dynamo.exc.RestartAnalysis
+graph_break: Callable[..., None] = torch._dynamo.graph_break
+lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend
+
+
+def never_captured(function: _Function) -> _Function:
+    """Dynamo starts no graph in this function or below it, but may still trace through it."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+def captured_below(function: _Function) -> _Function:
+    """Dynamo starts no graph in this function itself, but does in those that it calls."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+    return function
+
+
+captured_below(under_another_tracer)
+
+
+def tracing_custom_function() -> bool:
+    """Whether Dynamo is now inside a `torch.autograd.Function`."""
+    return any(
+        tracer.source_target == "autograd.Function" for tracer in InstructionTranslator.current_tx().output.tracers
+    )
+
+
+def tracing_one_graph() -> bool:
+    """Whether the compiler that is tracing was told `fullgraph=True`."""
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+def traced_stack() -> list[Any]:
+    """The user's frames that Dynamo is now inside, outermost first."""
+    return list(TracingContext.extract_stack())
+
+
+def graph_breaks(since: int) -> list[tuple[str, list[Any]]]:
+    """The graph breaks after the first `since` of this process, with the user's frames at that point."""
+    return [(found.reason, list(found.user_stack)) for found in torch._dynamo.utils.graph_break_reasons[since:]]
+
+
+def count_graph_breaks() -> int:
+    return len(torch._dynamo.utils.graph_break_reasons)
+
+
+def folded(function: _Function) -> _Function:
+    """While tracing, Dynamo calls this function on its constant arguments instead of tracing it."""
+
+    def traced(*args: Any) -> Any:
+        return function(*args)
+
+    torch.compiler.substitute_in_graph(function, can_constant_fold_through=True, skip_signature_check=True)(traced)
+    return never_captured(function)
+
+
+def is_compiled_code(function: object, caller: FrameType | None) -> bool:
+    """Whether a torch call comes from a graph that torch.compile has built, whose dtypes are settled."""
+    if caller is None or not (
+        isinstance(function, (OpOverload, OpOverloadPacket)) or "extern_kernels" in caller.f_globals
+    ):
+        return False
+    for _ in range(16):
+        if "_aot_autograd" in caller.f_code.co_filename or "extern_kernels" in caller.f_globals:
+            return True
+        if caller.f_back is None or caller.f_code.co_name == "_call_impl":
+            break
+        caller = caller.f_back
+    return False
+
+
+def is_checkpoint_hook(unpack: object) -> bool:
+    """Whether this saved-tensor hook recomputes a non-reentrant checkpoint."""
+    return getattr(unpack, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def failure_stack(error: BaseException) -> list[Any]:
+    """The user's frames at which a capture failed."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
+def leave_frame(*, and_below: bool = False) -> ConvertFrameReturn:
+    """A frame handler's answer: run this one call without a graph."""
+    below = FrameAction.SKIP if and_below else FrameAction.DEFAULT
+    return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.SKIP, below), apply_to_code=False)
+
+
+FrameHandler = Callable[[CodeType, Callable[[], ConvertFrameReturn]], ConvertFrameReturn]
+
+
+class _Converter:
+    """Stands where Dynamo's `ConvertFrame` would, and gives each frame that needs a graph to a handler."""
+
+    def __init__(self, original: Any, handler: FrameHandler) -> None:
+        self._torchdynamo_orig_backend = original._torchdynamo_orig_backend
+        self._convert = original._inner_convert
+        self._handler = handler
+
+    def _clone_with_backend(self, _splitter: Any) -> _Converter:
+        return self  # Under DDP, Dynamo offers to split graphs by bucket; the passes need them whole.
+
+    def __call__(self, frame: Any, cache: Any, hooks: Any, state: Any, skip: int = 0) -> ConvertFrameReturn:
+        def convert() -> ConvertFrameReturn:
+            # The handler keeps its own count of captures, for each model and not for each class.
+            options = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+            with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, **options), _quiet_dynamo():
+                return self._convert(frame, cache, hooks, state, skip=skip + 1)
+
+        return self._handler(frame.f_code, convert)
+
+
+@contextlib.contextmanager
+def _quiet_dynamo() -> Iterator[None]:
+    """Hold back Dynamo's advice on graph breaks, which `explain` reports instead."""
+    before = logging.root.manager.disable
+    if not os.environ.get("TORCH_LOGS"):
+        logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def capturing(function: _Function, backend: Callable[..., Any], handler: FrameHandler) -> _Function | None:
+    """`function` under Dynamo, or None where Dynamo is switched off or does not support this Python."""
+    if not torch._dynamo.is_dynamo_supported():
+        return None
+    context: Any = torch._dynamo.optimize(backend)
+    callback = getattr(context, "callback", None)
+    if callback is None:
+        return None
+    callback._torchdynamo_orig_backend = _Converter(callback._torchdynamo_orig_backend, handler)
+    return context(function)  # type: ignore[no-any-return]

@@ -1,0 +1,3 @@
+"""Private. From a module to fx graphs, and the scope for the code that no graph holds."""
+
+__all__: list[str] = []

@@ -1,0 +1,127 @@
+"""Dynamo's backend: runs the passes on each captured graph, and then runs the graph with the scope out of the way."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx import _torch
+from ampfx._dtypes import HALF
+from ampfx._errors import brief
+from ampfx.capture._call import unasked_fp32
+from ampfx.capture._modes import current_scope, only_scope
+from ampfx.capture._scope import builds_gradients
+from ampfx.capture._traced import running_capture, unwrap
+from ampfx.ops._catalog import Kind
+from ampfx.passes._notes import all_graphs, checkpointed, note
+from ampfx.passes._pipeline import run_passes
+from ampfx.training._masters import master_of
+
+
+class NotPlannableError(Exception):
+    """The passes cannot be right about this graph, so its code goes to the scope."""
+
+
+class PlannedGraph:
+    """A rewritten graph. It holds no module and no weight: models of one class share it."""
+
+    def __init__(self, graph: GraphModule, names: dict[int, str]) -> None:
+        self.graph = graph
+        self.run: Callable[..., Any] = graph.forward
+        self.backend_failure: str | None = None
+        notes = [note(node) for part in all_graphs(graph) for node in part.graph.nodes]
+        matmuls = [own for own in notes if own.op.kind is Kind.ALLOW]
+        self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
+        self.unasked_fp32 = next(
+            filter(None, (unasked_fp32(own.policy, own.op, own.decision) for own in matmuls)), None
+        )
+        self._weight_uses = [
+            (position, _uses(node))
+            for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+            if isinstance(value := note(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
+        ]
+        for part in all_graphs(graph):
+            for node in part.graph.nodes:
+                # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
+                stack = [
+                    int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack") or () if key[:1].isdigit()
+                ]
+                note(node).module = next((names[key] for key in reversed(stack) if key in names), "")
+
+    def __call__(self, *args: Any) -> Any:
+        scope = current_scope()
+        if scope is not None:
+            scope.look()
+            if scope.call is not None:
+                scope.call.note_graph(self, scope.module)
+            if self._weight_uses and scope.counts_uses and builds_gradients():
+                with _torch.no_function_modes():
+                    for position, uses in self._weight_uses:
+                        master = master_of(args[position])
+                        if master is not None:
+                            master.count_uses(uses)
+        with only_scope(None):
+            return self.run(*args)
+
+
+def _uses(weight: Node) -> int:
+    count = 0
+    for user in weight.users:
+        found = checkpointed(user)
+        count += 1 if found is None else sum(_uses(inner) for inner, outer in found[1] if outer is weight)
+    return count
+
+
+class Backend:
+    def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
+        self._lower = lower
+        self._disabled = disabled
+        self.__name__ = "ampfx"
+        self.breaks: dict[tuple[str, int], str] = {}
+        """Why Dynamo broke a graph, by file and line. Kept here because the graphs outlive the model that made them."""
+
+    def __call__(self, graph: GraphModule, inputs: list[Any]) -> PlannedGraph:
+        capture = running_capture()
+        assert capture is not None
+        _check(graph)
+        unwrap(graph, capture.policy)
+        run_passes(graph, everything_half=capture.policy.everything_half, disabled=self._disabled)
+        planned = PlannedGraph(graph, {id(module): name for name, module in capture.module.named_modules()})
+        if self._lower != "eager":
+            try:
+                planned.run = _torch.lookup_backend(self._lower)(_copy(graph), inputs)
+            except _torch.DynamoRestart:
+                raise
+            except Exception as error:
+                planned.backend_failure = f"the backend {brief(self._lower)} failed ({brief(error)}), so that graph runs eagerly, with its casts."
+        return planned
+
+
+def _check(graph: GraphModule) -> None:
+    for part in all_graphs(graph):
+        for node in part.graph.nodes:
+            if _torch.enables_autocast(node):
+                raise NotPlannableError("it turns torch.autocast on itself")
+
+
+def _copy(graph: GraphModule) -> GraphModule:
+    """Backends edit the graph that they get, and `explain` still needs ours."""
+    twin = copy.copy(graph)
+    twin.graph = copy.deepcopy(graph.graph)
+    vars(twin).update({name: value for name, value in vars(graph).items() if name not in vars(twin)})
+    return twin
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(lower: Any, disabled: frozenset[str]) -> Backend:
+    return Backend(lower, disabled)
+
+
+def backend_for(lower: Any, disabled: frozenset[str]) -> Backend:
+    """Models with the same options get the same backend, so that Dynamo reuses their graphs."""
+    return _shared(lower, disabled) if isinstance(lower, str) else Backend(lower, disabled)

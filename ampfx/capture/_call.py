@@ -1,0 +1,109 @@
+"""What one outermost call of a model did: enough to warn of, and for `explain` all of it."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from ampfx._dtypes import CASTABLE, FP32, HALF
+from ampfx.capture._modes import AUTHORS_REGION
+from ampfx.ops import _lists
+from ampfx.ops._apply import promotes_itself
+from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._operands import Args, Kwargs, destination, tensors_in
+from ampfx.ops._policy import Policy
+from ampfx.ops._rules import Decision
+from ampfx.passes._sources import Source, running_line
+from ampfx.training._statistics import Statistics
+
+if TYPE_CHECKING:
+    from ampfx.capture._backend import PlannedGraph
+    from ampfx.capture._installation import Installation
+    from ampfx.capture._scope import Scope
+
+OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
+
+
+class LooseOp(NamedTuple):
+    """An op that ran outside a graph."""
+
+    module: torch.nn.Module | None
+    op: Op
+    decision: Decision
+    casts: int
+    source: Source
+    why: str
+
+
+class GraphRun(NamedTuple):
+    module: torch.nn.Module | None
+    graph: PlannedGraph
+
+
+# Set by `explain`, to a list that receives what ran, in order.
+RECORDING: contextvars.ContextVar[list[LooseOp | GraphRun] | None] = contextvars.ContextVar("ampfx", default=None)
+
+
+@dataclasses.dataclass
+class Call:
+    model: Installation
+    record: list[LooseOp | GraphRun] | None
+    failures_before: int
+    statistics: Statistics | None = None
+    matmuls_in_half: int = 0
+    unasked_fp32: str | None = None
+    """The reason that a matmul ran in fp32 although nobody asked for that."""
+    fallback: str | None = None
+    """Where, and why, a matmul first ran outside a graph."""
+
+    def note_op(self, policy: Policy, op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scope) -> None:
+        if op.kind is Kind.ALLOW:
+            self.matmuls_in_half += decision.dtype in HALF
+            self.unasked_fp32 = self.unasked_fp32 or unasked_fp32(policy, op, decision)
+            matters = decision.dtype in HALF and op.name not in _lists.RECURRENT and not scope.single_op
+            if matters and self.fallback is None and scope.not_captured != OUTER_TRACER and self.model.minds_fallbacks:
+                self.fallback = f"{running_line()} ({self._why(scope)})"
+        if self.record is not None:
+            tensors = tensors_in(args, kwargs)
+            written = destination(op, args, kwargs)
+            casts = 0
+            if op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not (
+                (decision.dtype is FP32 and promotes_itself(op, tensors))
+                or (written is not None and op.name in _lists.PROMOTES_ITSELF)
+            ):
+                operands = tensors[:1] if op.kind is Kind.BATCHNORM else tensors
+                casts = sum(tensor.dtype in CASTABLE and tensor.dtype is not decision.dtype for tensor in operands)
+            self.record.append(LooseOp(scope.module, op, decision, casts, running_line(), self._why(scope)))
+
+    def note_graph(self, graph: PlannedGraph, module: torch.nn.Module | None) -> None:
+        self.matmuls_in_half += graph.matmuls_in_half
+        self.unasked_fp32 = self.unasked_fp32 or graph.unasked_fp32
+        if graph.backend_failure is not None:
+            self.model.notices.once("backend", graph.backend_failure)
+        if self.record is not None:
+            self.record.append(GraphRun(module, graph))
+
+    def _why(self, scope: Scope) -> str:
+        return self.model.tracer.why_outside() if scope.capturing else scope.not_captured or "it was not captured"
+
+    def warn(self, is_whole_model: bool) -> None:
+        """After the call has returned."""
+        if self.fallback is not None:
+            self.model.notices.once(
+                "fallback",
+                f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but not "
+                "the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
+            )
+        if is_whole_model and self.unasked_fp32 is not None and not self.matmuls_in_half:
+            self.model.notices.once(
+                "fp32", f"no matmul or convolution of this model runs in half: {self.unasked_fp32}. See ampfx.explain."
+            )
+
+
+def unasked_fp32(policy: Policy, op: Op, decision: Decision) -> str | None:
+    """The reason for a matmul in fp32, unless the user chose that through ampfx."""
+    asked = op.name in policy.deny or policy.fp32_reason not in (None, AUTHORS_REGION)
+    return None if decision.dtype in HALF or asked else decision.reason or "its operands are not fp32"

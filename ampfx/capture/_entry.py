@@ -1,0 +1,217 @@
+"""The ways into a transformed model: `forward` and the public methods of each of its modules.
+
+An `Entry` is an attribute of the instance, so the module's class, hooks and state-dict keys stay as they were.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ampfx import _torch
+from ampfx.capture._call import OUTER_TRACER, RECORDING, Call
+from ampfx.capture._modes import current_scope, only_scope, set_autocast
+from ampfx.capture._outputs import convert_outputs, reachable_tensors
+from ampfx.capture._region import REGION
+from ampfx.capture._scope import Scope
+from ampfx.ops._operands import Args, Kwargs
+from ampfx.ops._policy import fp32_key, policy_of
+
+if TYPE_CHECKING:
+    from ampfx.capture._site import Site
+
+
+@functools.lru_cache(maxsize=1024)
+def entry_names(kind: type) -> tuple[str, ...]:
+    """The methods of a module class through which model code can be reached."""
+    names = [] if inspect.getattr_static(kind, "forward", None) in (None, _torch.missing_forward) else ["forward"]
+    for name in dir(kind):
+        found = inspect.getattr_static(kind, name, None)
+        if name.startswith("_") or hasattr(torch.nn.Module, name) or not inspect.isfunction(found):
+            continue
+        runs_later = inspect.isgeneratorfunction(found) or inspect.iscoroutinefunction(found)
+        if not runs_later and not _is_torchs(found):
+            names.append(name)
+    return tuple(names)
+
+
+def _is_torchs(thing: Any) -> bool:
+    return (getattr(thing, "__module__", None) or "").startswith("torch.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _drives_the_model(kind: type, name: str) -> bool:
+    """Whether a method is a driver, like `generate`: it loops, or comes from a base class that is no model itself.
+
+    Capturing it would unroll the model many times over. It runs in the scope, and the forwards that it calls are captured.
+    """
+    owner = next((base for base in kind.__mro__ if name in vars(base)), kind)
+    code = getattr(inspect.unwrap(getattr(kind, name)), "__code__", None)
+    if code is None or getattr(owner, "forward", _torch.missing_forward) is _torch.missing_forward:
+        return True
+    jumps = (step for step in dis.get_instructions(code) if step.opcode in (*dis.hasjrel, *dis.hasjabs))
+    return any(step.argval <= step.offset for step in jumps)
+
+
+@_torch.folded
+def _nested_key(outer: int, own: int) -> int:
+    """A region in fp32 holds for the modules that are called in it."""
+    return outer if policy_of(outer).fp32_reason else own
+
+
+_autocast_depth = _torch.folded(lambda: _torch.autocast_depth())
+_must_be_one_graph = _torch.folded(lambda: _torch.tracing_one_graph())
+
+
+class Entry:
+    def __init__(self, site: Site, name: str, inner: Callable[..., Any] | None) -> None:
+        self.site = site
+        self.name = name
+        self.inner = inner
+        """The instance attribute that was here before, if there was one."""
+
+    @_torch.captured_below
+    def invoke(self, args: Args, kwargs: Kwargs) -> Any:
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
+        module = self.site.module
+        return getattr(type(module), self.name)(module, *args, **kwargs)
+
+    @_torch.captured_below
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        if torch.compiler.is_dynamo_compiling():
+            if scope is None or not scope.in_model:
+                return self._traced_outermost(args, kwargs)
+            outer = scope.key
+            key = outer if outer == self.site.key else _nested_key(outer, self.site.key)
+            if key == outer:
+                return self.invoke(args, kwargs)
+            scope.key = key
+            try:
+                return self.invoke(args, kwargs)
+            finally:
+                scope.key = outer
+        if scope is not None and scope.in_model:
+            return self._nested(scope, args, kwargs)
+
+        scope, autocast = self._begin(scope)
+        try:
+            with only_scope(scope):
+                result = self._nested(scope, args, kwargs)
+        except BaseException:
+            self._fail(scope)
+            raise
+        finally:
+            if autocast:
+                set_autocast(autocast, enabled=True)
+        return self._end(scope, result)
+
+    def _traced_outermost(self, args: Args, kwargs: Kwargs) -> Any:
+        """Another compiler is tracing the caller."""
+        if not torch.compiler.is_exporting() and not _must_be_one_graph():
+            # The call is then made outside that graph, with all its duties, and the compiler starts again inside it.
+            _torch.graph_break("a model that ampfx has transformed")
+        with Scope(self.site.key, in_model=True, depth=_autocast_depth()):
+            result = self.invoke(args, kwargs)
+        dtype = self.site.model.options.output_dtype
+        return result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
+
+    @_torch.never_captured
+    def _begin(self, region: Scope | None) -> tuple[Scope, list[str]]:
+        model, key = self.site.model, self.site.key
+        model.before_call(self.site)
+        scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=_torch.autocast_depth())
+        scope.call = Call(model, RECORDING.get(), failures_before=model.tracer.mark())
+        scope.call.statistics = model.statistics_below(self.site)
+        hooks = _torch.top_saved_tensor_hooks(False)
+        scope.outer_hooks = hooks and hooks[1]  # A checkpoint around the model recomputes by calling it again.
+        autocast = _torch.autocast_devices() if _torch.any_autocast_enabled() else []
+        set_autocast(autocast, enabled=False)
+        return scope, autocast
+
+    @_torch.never_captured
+    def _fail(self, scope: Scope) -> None:
+        assert scope.call is not None
+        self.site.model.tracer.forget_since(scope.call.failures_before)
+        if scope.call.statistics is not None:
+            scope.call.statistics.repair()
+
+    @_torch.never_captured
+    def _end(self, scope: Scope, result: Any) -> Any:
+        call, model = scope.call, self.site.model
+        assert call is not None
+        if call.statistics is not None:
+            model.keep_finite(call.statistics)
+        if scope.saw_functions:
+            scope.hook_functions(reachable_tensors(result))
+        call.warn(self.site.is_root and self.name == "forward")
+        dtype = model.options.output_dtype
+        return result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
+
+    @_torch.captured_below
+    def _nested(self, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
+        before, start, args, kwargs = self._enter(scope, _torch.under_another_tracer(), args, kwargs)
+        try:
+            return self.invoke(args, kwargs) if start is None else start(self, args, kwargs)
+        finally:
+            scope.key, scope.module, scope.capturing, scope.tracer, scope.not_captured, scope.single_op = before
+
+    @_torch.never_captured
+    def _enter(self, scope: Scope, has_tracer: bool, args: Args, kwargs: Kwargs) -> tuple[Any, Any, Args, Kwargs]:
+        site, start = self.site, None
+        before = scope.key, scope.module, scope.capturing, scope.tracer, scope.not_captured, scope.single_op
+        scope.key, scope.module = _nested_key(scope.look(), site.key), site.module
+        if site.is_script:
+            args, kwargs = convert_outputs((args, kwargs), torch.float32)
+        if not scope.capturing:
+            scope.single_op = site.is_single_op and not site.is_root
+            scope.not_captured = self._why_not_captured(scope, args, kwargs)
+            if has_tracer:
+                if scope.not_captured is None and before[1] is None:
+                    start = site.model.tracer.start_for_outer_compiler(type(site.module), self.name)
+                    site.model.note_outer_tracer()
+                scope.not_captured = OUTER_TRACER
+            elif scope.not_captured is None:
+                start = site.model.tracer.start_for(type(site.module), self.name)
+                scope.capturing, scope.tracer = start is not None, site.model.tracer
+                scope.not_captured = None if start else "Dynamo is switched off, or does not support this Python"
+        return before, start, args, kwargs
+
+    def _why_not_captured(self, scope: Scope, args: Args, kwargs: Kwargs) -> str | None:
+        site = self.site
+        if not site.model.options.capture:
+            return "capture=False"
+        if scope.single_op or site.is_script:
+            return "a single op was called directly"
+        if self.name == "forward":
+            return None
+        if self.inner is not None or _drives_the_model(type(site.module), self.name):
+            return f"{self.name} loops or is inherited; only the forwards that it calls are captured"
+        if not reachable_tensors((args, kwargs), depth=3):
+            return f"{self.name} was given no tensor; only the forwards that it calls are captured"
+        return None
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The method itself, for `inspect.signature`."""
+        module = self.site.module
+        return self.inner or getattr(type(module), self.name).__get__(module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__", "__self__", "__code__", "__annotations__", "__globals__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ampfx._saved import load_entry
+
+        return load_entry, (1, self.site, self.name, self.inner)
+
+    def __repr__(self) -> str:
+        return f"<ampfx entry to {type(self.site.module).__name__}.{self.name}>"

@@ -1,0 +1,170 @@
+"""What the modules of one transformed model share."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ampfx import _hardware, _torch
+from ampfx._dtypes import FP16, FP32, HALF, short_name
+from ampfx._errors import Notices, UsageError
+from ampfx._options import Options
+from ampfx.capture._call import RECORDING
+from ampfx.capture._site import Site, site_of
+from ampfx.capture._tracer import Tracer
+from ampfx.ops._policy import Policy, key_of
+from ampfx.training._backward import scaled_backward_is_running
+from ampfx.training._optimizers import watch_all_optimizers
+from ampfx.training._ranks import Replicas, is_distributed, is_sharded
+from ampfx.training._scaler import Scaler
+from ampfx.training._statistics import Statistics
+
+FSDP_FIX = 'Use "O1", which keeps fp32 shards, and give fully_shard a MixedPrecisionPolicy if the gathered weights should be half.'
+_FORWARDS_KEPT = 4
+
+
+class Installation:
+    def __init__(self, options: Options, scaler: Scaler) -> None:
+        self.options = options
+        self.scaler = scaler
+        self.key = key_of(_policy(options))
+        self.notices = Notices()
+        self.replicas: Replicas | None = None
+        self.statistics: list[Statistics] = []
+        self._sites: weakref.WeakKeyDictionary[Site, None] = weakref.WeakKeyDictionary()
+        self._checked = False
+        self._backward_hooks: list[Any] | None = None
+        scaler._members.models[self] = None
+        if options.half_weights:
+            watch_all_optimizers()
+
+    @functools.cached_property
+    def tracer(self) -> Tracer:
+        return Tracer(self.options.backend, self.options.disable_passes)
+
+    @property
+    def needs_scaling(self) -> bool:
+        return self.options.dtype is FP16 and self.options.level in ("O1", "O2")
+
+    @property
+    def minds_fallbacks(self) -> bool:
+        return self.options.capture and self.options.level in ("O1", "O2") and "fallback" not in self.notices.messages
+
+    def add_site(self, site: Site) -> None:
+        self._sites[site] = None
+
+    def remove_site(self, site: Site) -> None:
+        self._sites.pop(site, None)
+        if not self._sites:
+            self.scaler._members.models.pop(self, None)
+            for hook in self._backward_hooks or ():
+                hook.remove()
+
+    def modules(self) -> Iterator[torch.nn.Module]:
+        return (site.module for site in self._sites)
+
+    def _roots(self) -> list[Site]:
+        return [site for site in self._sites if site.is_root] or list(self._sites)
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return (pair for site in self._roots()[:1] for pair in site.module.named_parameters())
+
+    def adopt_half_weights(self) -> None:
+        for root in self._roots():
+            for module in root.module.modules():
+                site = site_of(module)
+                halves = [name for name, param in module.named_parameters(recurse=False) if param.dtype in HALF]
+                if halves and site is None:
+                    site = Site(module, self, None, is_root=False, masters={})
+                    site.attach()
+                for name in halves:
+                    site.adopt(name)  # type: ignore[union-attr]
+                    watch_all_optimizers()
+
+    def warn_if_slow(self, device: torch.device) -> None:
+        dtype = self.options.dtype
+        if self.options.level != "O0" and not _hardware.is_native(device, dtype):
+            other = next(half for half in HALF if half is not dtype)
+            advice = (
+                f'dtype="{short_name(other)}" is native here'
+                if _hardware.is_native(device, other)
+                else '"O0" is faster here'
+            )
+            self.notices.once(
+                "slow",
+                f"this {device.type.upper()} has no native {short_name(dtype)}, so it works but is slow; {advice}.",
+            )
+
+    def note_outer_tracer(self) -> None:
+        if self.options.level in ("O1", "O2") and RECORDING.get() is None:
+            self.notices.once(
+                "outer",
+                "under an outer torch.compile or another tracer, the model gets the op lists but not the passes that "
+                'protect fragile maths. For both, leave torch.compile out and pass backend="inductor" to transform.',
+            )
+
+    def before_call(self, site: Site) -> None:
+        """Checks that can only be made when the model runs: it may have been moved or wrapped since the transform."""
+        if not self._checked:
+            params = [param for module in self.modules() for param in module.parameters(recurse=False)]
+            if (
+                self.options.half_weights
+                and is_distributed()
+                and (any(map(is_sharded, params)) or any(map(_torch.is_fully_sharded, self.modules())))
+            ):
+                raise UsageError(
+                    f"FSDP2 cannot shard master weights, but this model is at {self.options.level}. {FSDP_FIX}"
+                )
+            self._checked = True
+            if params:
+                self.warn_if_slow(params[0].device)
+        wrapper = _torch.running_ddp()
+        if wrapper is not None:
+            if self.replicas is None or self.replicas.wrapper() is not wrapper:
+                self.replicas = (
+                    Replicas(wrapper) if any(module is site.module for module in wrapper.modules()) else self.replicas
+                )
+            if self.replicas is not None and self.replicas.wrapper() is wrapper and torch.is_grad_enabled():
+                self.replicas.syncing = wrapper.require_backward_grad_sync
+        if self._backward_hooks is None and self.needs_scaling and torch.is_grad_enabled():
+            self._watch_backward()
+
+    def _watch_backward(self) -> None:
+        trained = [p for module in self.modules() for p in module.parameters(recurse=False) if p.requires_grad]
+        watched = {id(p): p for p in trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:]}
+        notices, scaler = self.notices, weakref.ref(self.scaler)
+
+        def check(param: torch.Tensor) -> None:
+            owner = scaler()
+            if not scaled_backward_is_running() and owner is not None and not owner._scale.is_one:
+                notices.once(
+                    "unscaled",
+                    "a backward through an fp16 model ran without the scaler, so small gradients underflow to zero. "
+                    "Call scaler.backward(loss) and scaler.step(optimizer), or use bf16.",
+                )
+
+        self._backward_hooks = [param.register_post_accumulate_grad_hook(check) for param in watched.values()]
+
+    def statistics_below(self, site: Site) -> Statistics | None:
+        return Statistics(site.norms_below) if site.norms_below else None
+
+    def keep_finite(self, statistics: Statistics) -> None:
+        """Repair after this forward, and again at the next step."""
+        if statistics:
+            statistics.repair()
+            self.statistics[:] = [*self.statistics[1 - _FORWARDS_KEPT :], statistics]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ampfx._saved import load_model, options_to_dict
+
+        return load_model, (1, options_to_dict(self.options), self.scaler)
+
+
+def _policy(options: Options) -> Policy:
+    if options.level == "O0":
+        return Policy(FP32, fp32_reason="O0 runs everything in fp32")
+    return Policy(options.dtype, options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny)

@@ -1,0 +1,73 @@
+"""The scope's place on torch's stack of function modes, and its dealings with autocast.
+
+All of a scope's state is on that stack. torch keeps it for each thread and restores it after each autograd node, so
+nothing is left behind by an exception.
+"""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ampfx import _torch
+from ampfx.ops._policy import fp32_key
+
+AUTHORS_REGION = "its author turned autocast off here"
+
+
+class BaseScope(TorchFunctionMode):
+    """What marks a mode as ours."""
+
+
+@_torch.never_captured
+def current_scope() -> Any:
+    for mode in _torch.function_modes():
+        if isinstance(mode, BaseScope):
+            return mode
+    return None
+
+
+class only_scope:  # noqa: N801
+    """Within the block, this scope is the only one, or there is none. Other modes stay."""
+
+    @_torch.never_captured
+    def __init__(self, scope: BaseScope | None) -> None:
+        self._scope = scope
+        self._before: list[Any] = []
+
+    @_torch.never_captured
+    def __enter__(self) -> None:
+        self._before = _torch.function_modes()
+        others = [mode for mode in self._before if not isinstance(mode, BaseScope)]
+        _set_modes(others if self._scope is None else [*others, self._scope])
+
+    @_torch.never_captured
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        _set_modes(self._before)
+
+
+def _set_modes(modes: list[Any]) -> None:
+    for _ in range(_torch.count_function_modes()):
+        _torch.pop_function_mode()
+    for mode in modes:
+        _torch.push_function_mode(mode)
+
+
+def author_key(key: int, depth: int) -> int:
+    """The policy in force, given how many autocast blocks surrounded the model.
+
+    A block with autocast off that the model itself has entered is its author's request for fp32.
+    """
+    if _torch.autocast_depth() > depth and not _torch.any_autocast_enabled():
+        return fp32_key(key, AUTHORS_REGION)
+    return key
+
+
+def set_autocast(devices: list[str], enabled: bool) -> None:
+    for device in devices:
+        torch.set_autocast_enabled(device, enabled)

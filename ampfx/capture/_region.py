@@ -1,0 +1,67 @@
+"""`ampfx.fp32()`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar
+
+import torch
+
+from ampfx import _torch
+from ampfx._dtypes import FP32
+from ampfx.capture._modes import current_scope
+from ampfx.capture._scope import Scope
+from ampfx.ops._policy import Policy, fp32_key, key_of
+
+REGION = "it is inside ampfx.fp32()"
+_OUTSIDE_A_MODEL = key_of(Policy(FP32, fp32_reason=REGION))
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_region_key = _torch.folded(lambda key: fp32_key(key, REGION))
+
+
+class fp32:  # noqa: N801
+    """Context manager and decorator: this part of a model runs in fp32.
+
+    Half inputs are widened at the ops that read them, and the results stay fp32. At O2 the weights that it reads have
+    been rounded to half; to keep those too, name their module in `keep_fp32`.
+    """
+
+    __module__ = "ampfx"
+
+    @_torch.never_captured
+    def __init__(self) -> None:
+        self._entered: list[tuple[Scope, int | None]] = []
+
+    @_torch.never_captured
+    def __enter__(self) -> None:
+        scope = current_scope()
+        if scope is None:
+            scope = Scope(_OUTSIDE_A_MODEL, in_model=False, depth=0)
+            scope.__enter__()
+            self._entered.append((scope, None))
+            return
+        if not torch.compiler.is_dynamo_compiling():
+            scope.look()
+        self._entered.append((scope, scope.key))
+        scope.key = _region_key(scope.key)
+
+    @_torch.never_captured
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        scope, key = self._entered.pop()
+        if key is None:
+            scope.__exit__(kind, error, trace)
+        else:
+            scope.key = key
+
+    def __call__(self, function: _Function) -> _Function:
+        @functools.wraps(function)
+        def in_fp32(*args: Any, **kwargs: Any) -> Any:
+            with fp32():
+                return function(*args, **kwargs)
+
+        return _torch.captured_below(in_fp32)  # type: ignore[return-value]

@@ -1,0 +1,154 @@
+"""The scope: a function mode that gives the op lists to code that no graph holds."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from ampfx import _torch
+from ampfx._dtypes import HALF
+from ampfx.capture._call import Call
+from ampfx.capture._local import LocalRules
+from ampfx.capture._modes import BaseScope, author_key, only_scope
+from ampfx.capture._traced import trace_call
+from ampfx.ops._catalog import Kind, op_of
+from ampfx.ops._operands import tensors_in
+from ampfx.ops._policy import policy_of
+from ampfx.passes._sources import running_line
+from ampfx.training._masters import master_of
+
+
+def _running_text() -> str:
+    return running_line().text
+
+
+class Resume(NamedTuple):
+    """What a backward needs to enter the scope again as its forward had it."""
+
+    key: int
+    capturing: bool
+    autocast_blocks: int
+    """How many autocast blocks the model had entered."""
+
+    def scope(self) -> Scope:
+        scope = Scope(self.key, in_model=True, depth=-1)
+        scope.capturing, scope.blocks_at_first_op, scope.counts_uses = self.capturing, self.autocast_blocks, False
+        return scope
+
+
+class Scope(BaseScope):
+    # Defaults live on the class, which keeps the constructor cheap to run and to trace.
+    capturing = False
+    """Dynamo is watching the frames below, or has been switched off in them."""
+    tracer: Any = None
+    not_captured: str | None = None
+    """Why the running method was not given to Dynamo at all."""
+    single_op = False
+    """The running module is one of torch's single ops, in which a pass would see no more than the scope."""
+    counts_uses = True
+    call: Call | None = None
+    module: torch.nn.Module | None = None
+    """The innermost module whose method was entered outside a graph."""
+    outer_hooks: Any = None
+    blocks_at_first_op = 0
+    _rules: LocalRules | None = None
+    _functions: dict[int, Resume] | None = None
+
+    @_torch.never_captured
+    def __init__(self, key: int, *, in_model: bool, depth: int) -> None:
+        super().__init__()
+        self.key = key
+        self.in_model = in_model
+        """False for `ampfx.fp32()` around code outside any model."""
+        self.depth = depth
+        """How many autocast blocks surround the model; -1 until the first op of a backward."""
+
+    @_torch.never_captured
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs is None:
+            kwargs = {}
+        if torch.compiler.is_dynamo_compiling():
+            return trace_call(self.key, self.depth, func, types, args, kwargs)
+        op = op_of(func)
+        if op.kind is Kind.INERT or _torch.is_compiled_code(func, sys._getframe().f_back):
+            return func(*args, **kwargs)
+        if op.kind is Kind.BACKWARD:
+            self.hook_functions(_torch.tree_leaves(args[:1]))
+            return func(*args, **kwargs)
+        policy = policy_of(self.look())
+        rules = self._rules = self._rules or LocalRules(_running_text)
+        decision = rules.decide(policy, op, func, args, kwargs)
+        if decision.dtype is not None:
+            if self.call is not None:
+                self.call.note_op(policy, op, decision, args, kwargs, self)
+            if self.counts_uses and builds_gradients():
+                for tensor in tensors_in(args, kwargs):
+                    if tensor.dtype in HALF and (master := master_of(_torch.base_of(tensor))) is not None:
+                        master.count_uses(1)
+        return rules.run(policy, decision, op, func, args, kwargs)
+
+    def look(self) -> int:
+        """The key of the policy in force. On the way, make sure that a backward through this point has the scope.
+
+        A checkpoint's recomputation and a custom Function's backward run model code after the model has returned.
+        """
+        if self.depth < 0:  # A recomputation enters autocast blocks of its own before it reaches model code.
+            self.depth = _torch.autocast_depth() - self.blocks_at_first_op
+        hooks = _torch.top_saved_tensor_hooks(False)
+        if hooks is not None and hooks[1] is not self.outer_hooks and _torch.is_checkpoint_hook(hooks[1]):
+            _recompute_in_scope(*hooks, self._resume())
+        if not _torch.forward_ad_enabled() and not torch.is_inference_mode_enabled():  # Inside a Function's forward.
+            if self._functions is None:
+                self._functions = {}
+            number = _torch.next_node_number() - 1
+            if number not in self._functions:
+                self._functions[number] = self._resume()
+        return author_key(self.key, self.depth)
+
+    def _resume(self) -> Resume:
+        return Resume(self.key, self.capturing, _torch.autocast_depth() - self.depth)
+
+    @property
+    def saw_functions(self) -> bool:
+        return bool(self._functions)
+
+    def hook_functions(self, outputs: Iterable[Any]) -> None:
+        """Have the custom Functions that this scope saw, and that lead to these tensors, run their backward in it."""
+        functions = self._functions
+        if not functions:
+            return
+        first = min(functions)
+        stack = [
+            output.grad_fn for output in outputs if isinstance(output, torch.Tensor) and output.grad_fn is not None
+        ]
+        seen = set(stack)
+        while stack and functions:
+            node = stack.pop()
+            number = _torch.node_number(node)
+            if isinstance(node, BackwardCFunction) and number in functions:
+                resume = functions.pop(number)
+                node.register_prehook(lambda grads, resume=resume: only_scope(resume.scope()).__enter__())
+            if number >= first:
+                fresh = {child for child, _ in node.next_functions if child is not None} - seen
+                seen |= fresh
+                stack += fresh
+
+
+def builds_gradients() -> bool:
+    """Whether ops that run now will have a backward, at once or through a reentrant checkpoint."""
+    return torch.is_grad_enabled() or not (_torch.forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _recompute_in_scope(pack: Any, unpack: Any, resume: Resume) -> None:
+    """Take the place of a checkpoint's saved-tensor hooks. The checkpoint pops ours when it ends."""
+
+    def unpack_in_scope(saved: Any) -> Any:
+        with only_scope(resume.scope()):
+            return unpack(saved)
+
+    _torch.pop_saved_tensor_hooks()
+    _torch.push_saved_tensor_hooks(pack, unpack_in_scope)

@@ -1,0 +1,201 @@
+"""All that ampfx attaches to one module, and its removal."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._dtypes import FP32, HALF
+from ampfx.capture._entry import Entry, entry_names
+from ampfx.kernels._master_bits import join
+from ampfx.ops._policy import fp32_key
+from ampfx.training._masters import Master, halve, record_of
+from ampfx.training._statistics import has_statistics
+
+if TYPE_CHECKING:
+    from ampfx.capture._installation import Installation
+
+_ATTRIBUTE = "_ampfx"
+
+
+def site_of(module: torch.nn.Module) -> Site | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+class Site:
+    """It refers to no other module, so a copy of a submodule is whole and does not bring the rest of the model along."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        model: Installation,
+        fp32_reason: str | None,
+        is_root: bool,
+        masters: dict[str, Master],
+    ) -> None:
+        self.module = module  # When a model is being unpickled, it has no attributes yet.
+        self.model = model
+        self.fp32_reason = fp32_reason
+        self.is_root = is_root
+        self.masters = masters
+        self.key = model.key if fp32_reason is None else fp32_key(model.key, fp32_reason)
+        self.is_script = isinstance(module, torch.jit.ScriptModule)
+        model.add_site(self)
+
+    @functools.cached_property
+    def is_single_op(self) -> bool:
+        home = getattr(type(self.module).forward, "__module__", "") if not self.is_script else ""
+        return home.startswith("torch.nn.") and (self.fp32_reason is not None or not any(self.module.children()))
+
+    @functools.cached_property
+    def norms_below(self) -> list[torch.nn.Module]:
+        return [module for module in self.module.modules() if has_statistics(module)]
+
+    def attach(self) -> None:
+        module, attributes = self.module, vars(self.module)
+        attributes[_ATTRIBUTE] = self
+        if self.is_script:
+            if hasattr(module, "forward"):
+                attributes["forward"] = Entry(self, "forward", module.forward)
+            return
+        names = entry_names(type(module))
+        for name in names if "forward" in names or "forward" not in attributes else ("forward", *names):
+            if callable(attributes.get(name, callable)):
+                attributes[name] = Entry(self, name, attributes.get(name))
+        overrides = [_torch.REPLICATE]
+        if _torch.own_parameters(module):
+            overrides += [_torch.APPLY, _torch.SAVE, _torch.LOAD]
+        if isinstance(module, torch.nn.RNNBase):
+            overrides.append("check_input")
+        for name in overrides:
+            attributes[name] = Override(self, name, attributes.get(name))
+
+    def detach(self) -> None:
+        _remove_attributes(vars(self.module))
+        self.model.remove_site(self)
+        # Another library may have wrapped an entry and still call it.
+        self.key = fp32_key(self.key, "the model was restored")
+
+    def adopt(self, name: str, *, halves: bool = False) -> None:
+        """Keep the record of a weight in step with the parameter that now has this name."""
+        param, old = _torch.own_parameters(self.module).get(name), self.masters.pop(name, None)
+        if type(param) is not torch.nn.Parameter:
+            return
+        master = record_of(param)
+        if master is None and (param.dtype in HALF or (halves and param.dtype is FP32)):
+            master = Master(param, old.exact if old else self.model.options.master_weights)
+            if param.dtype is FP32:
+                param.data, master.rest = halve(param.data, self.model.options.dtype, master.exact)
+        if master is not None:
+            self.masters[name] = master
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ampfx._saved import load_site
+
+        return load_site, (1, self.module, self.model, self.fp32_reason, self.is_root, self.masters)
+
+
+def _remove_attributes(attributes: dict[str, Any]) -> None:
+    attributes.pop(_ATTRIBUTE, None)
+    for name, value in list(attributes.items()):
+        if isinstance(value, (Entry, Override)) and value.name == name:
+            if value.inner is None:
+                del attributes[name]
+            else:
+                attributes[name] = value.inner
+
+
+class Override:
+    """Stands in for one of `nn.Module`'s own methods on one instance."""
+
+    def __init__(self, site: Site, name: str, inner: Callable[..., Any] | None) -> None:
+        self.site, self.name, self.inner = site, name, inner
+
+    @_torch.never_captured
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.site.module
+        original = self.inner or getattr(type(module), self.name).__get__(module)
+        return _OVERRIDES[self.name](self.site, original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ampfx._saved import load_override
+
+        return load_override, (1, self.site, self.name, self.inner)
+
+
+def _apply(site: Site, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`.to(device)` moves the masters too; a change of dtype starts from the master."""
+    before = {name: (master.param.data, master.valid_rest()) for name, master in site.masters.items()}
+    for master in site.masters.values():
+        if master.param.grad is not None or master.param.grad_dtype is not master.param.dtype:
+            master.param.grad_dtype = None
+    result = original(*args, **kwargs)
+    for name, (weight, rest) in before.items():
+        site.adopt(name)
+        master = site.masters.get(name)
+        param = _torch.own_parameters(site.module).get(name)
+        if param is None or param.is_meta or weight.is_meta:
+            continue
+        with torch.no_grad(), _torch.no_function_modes():
+            if param.dtype is not weight.dtype:
+                value = join(weight, rest) if weight.dtype in HALF else weight
+                if master is not None and param.dtype in HALF:
+                    master.assign(value)
+                else:
+                    param.copy_(value)
+                if param.grad_dtype not in (None, param.dtype):
+                    param.grad_dtype = param.dtype
+            elif master is not None:
+                master.rest = rest if master.rest is None else master.rest
+            if master is not None:
+                master.valid_rest()
+    return result
+
+
+def _save(site: Site, original: Callable[..., Any], destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    original(destination, prefix, keep_vars)
+    for name, master in site.masters.items() if not keep_vars else ():
+        current = _torch.own_parameters(site.module).get(name)
+        if current is master.param and master.exact and current.dtype in HALF and prefix + name in destination:
+            destination[prefix + name] = master.exported(destination, prefix + name)
+
+
+def _load(
+    site: Site, original: Callable[..., Any], state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+) -> None:
+    original(state, prefix, *args, **kwargs)
+    for name, master in list(site.masters.items()):
+        value = state.get(prefix + name)
+        if _torch.own_parameters(site.module).get(name) is not master.param:  # As with assign=True.
+            site.adopt(name, halves=master.param.dtype in HALF)
+        elif isinstance(value, torch.Tensor) and value.shape == master.param.shape and master.param.dtype in HALF:
+            if value is not master.param:
+                master.assign(value)
+
+
+def _replicate(site: Site, original: Callable[..., Any]) -> torch.nn.Module:
+    """DataParallel's shallow copy must run its own weights, not the original's."""
+    replica: torch.nn.Module = original()
+    _remove_attributes(vars(replica))
+    Site(replica, site.model, site.fp32_reason, is_root=False, masters={}).attach()
+    return replica
+
+
+def _check_input(site: Site, original: Callable[..., Any], input: torch.Tensor, batch_sizes: Any) -> None:
+    """An RNN refuses input that is not in its weights' dtype. Here the op casts both, so only the shape matters."""
+    dtype = next(site.module.parameters()).dtype
+    mixed = input.dtype is not dtype and {input.dtype, dtype} <= {FP32, *HALF}
+    original(torch.empty(input.shape, dtype=dtype, device="meta") if mixed else input, batch_sizes)
+
+
+_OVERRIDES: dict[str, Callable[..., Any]] = {
+    _torch.APPLY: _apply,
+    _torch.SAVE: _save,
+    _torch.LOAD: _load,
+    _torch.REPLICATE: _replicate,
+    "check_input": _check_input,
+}

@@ -1,0 +1,167 @@
+"""What the scope does while Dynamo traces through it.
+
+Each listed op goes into the graph as `scoped_call(token, ...)`, which Dynamo runs on fake tensors without tracing it.
+So `x.dtype` folds to the dtype that the lists give, and tracing stays cheap. `unwrap` then turns the graph back into
+the user's own ops, for the passes. Under an outer torch.compile the calls stay, and apply the lists when they run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ampfx import _torch
+from ampfx._dtypes import CASTABLE, HALF, fit
+from ampfx.capture._local import LocalRules
+from ampfx.capture._modes import author_key, only_scope
+from ampfx.ops import _lists
+from ampfx.ops._catalog import Kind, op_of
+from ampfx.ops._operands import Args, Kwargs
+from ampfx.ops._policy import Policy, policy_of
+from ampfx.passes._notes import add_note, all_graphs, call_target
+from ampfx.passes._sources import Source, users_line
+
+_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _BREAK = range(6)
+
+_TOKENS: dict[tuple[Any, int], int] = {}
+_CALLS: list[tuple[Any, int]] = []
+_THREAD = threading.local()
+
+
+class CaptureLimitError(Exception):
+    """Stops a capture that has grown too large or too slow."""
+
+
+@dataclasses.dataclass
+class Capture:
+    """One running capture of ours."""
+
+    policy: Policy
+    module: torch.nn.Module
+    """The module whose method is being traced."""
+    most_ops: int
+    deadline: float
+    ops: int = 0
+    exceeded: str | None = None
+    stack: list[Any] = dataclasses.field(default_factory=list)
+    rules: LocalRules = dataclasses.field(default_factory=lambda: LocalRules(_traced_line, in_graph=True))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        before, _THREAD.capture = running_capture(), self
+        try:
+            yield
+        finally:
+            _THREAD.capture = before
+
+    def count_op(self) -> None:
+        self.ops += 1
+        if self.ops > self.most_ops:
+            self.exceeded = f"it unrolls past {self.most_ops:,} ops"
+        elif time.monotonic() > self.deadline:
+            self.exceeded = "capturing it again, for other shapes, takes too long"
+        if self.exceeded:
+            self.stack = _torch.traced_stack()
+            raise CaptureLimitError(self.exceeded)
+
+
+def running_capture() -> Capture | None:
+    return getattr(_THREAD, "capture", None)
+
+
+def _traced_line() -> str:
+    return users_line(Source(frame.filename, frame.lineno) for frame in reversed(_torch.traced_stack())).text
+
+
+@_torch.folded
+def _route(function: Any, key: int, depth: int, writes: bool, types: tuple[type, ...]) -> tuple[int, int]:
+    """How to trace a call, and its token."""
+    capture, op = running_capture(), op_of(function)
+    if capture is not None:
+        # Dynamo would freeze the Function's backward, and lose its second derivative.
+        if _torch.tracing_custom_function():
+            return _BREAK, 0
+        if op.kind is not Kind.INERT:
+            capture.count_op()
+    subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
+    if op.kind in (Kind.INERT, Kind.BACKWARD) or op.name == "getitem" or subclass:
+        return _AS_IT_IS, 0
+    if op.in_place or writes:  # Dynamo must see a write for itself.
+        if op.name in _lists.PROMOTES_ITSELF and not writes:
+            return _AS_IT_IS, 0
+        return (_WRITE_CAST if capture is None else _WRITE), 0
+    call = function, author_key(key, depth)
+    if call not in _TOKENS:  # Dynamo holds its own lock while it traces.
+        _TOKENS[call] = len(_CALLS)
+        _CALLS.append(call)
+    return (_FACTORY if op.kind is Kind.FACTORY else _SCOPED), _TOKENS[call]
+
+
+@torch.compiler.allow_in_graph
+def scoped_call(token: int, /, *args: Any, **kwargs: Any) -> Any:
+    function, key = _CALLS[token]
+    capture, policy, op = running_capture(), policy_of(key), op_of(function)
+    rules = LocalRules(str) if capture is None else capture.rules
+    with only_scope(None):
+        return rules.run(policy, rules.decide(policy, op, function, args, kwargs), op, function, args, kwargs)
+
+
+@torch.compiler.allow_in_graph
+def provisional_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with only_scope(None):
+        return tensor.to(dtype)
+
+
+_fit = _torch.folded(lambda dtype, value: fit(dtype, value))
+
+
+def trace_call(key: int, depth: int, function: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+    """Dynamo traces this for every torch call, so it is kept short."""
+    route, token = _route(function, key, depth, kwargs.get("out") is not None or kwargs.get("inplace") is True, types)
+    if route == _AS_IT_IS:
+        return function(*args, **kwargs)
+    # Another mode, such as a default device, must see a factory call.
+    if route == _SCOPED or (route == _FACTORY and not _torch.function_modes()):
+        return scoped_call(token, *args, **kwargs)
+    if route == _BREAK:
+        _torch.graph_break("it is a custom autograd Function")
+    elif route != _FACTORY:
+        out = kwargs.get("out")
+        target = args[0] if out is None else out
+        if isinstance(target, torch.Tensor) and target.dtype in CASTABLE:
+            args = tuple([_written(value, target.dtype, route == _WRITE_CAST) for value in args])
+            kwargs = {name: _written(value, target.dtype, route == _WRITE_CAST) for name, value in kwargs.items()}
+    return function(*args, **kwargs)
+
+
+def _written(value: Any, dtype: torch.dtype, fits_constants: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        return provisional_cast(value, dtype) if value.dtype != dtype and value.dtype in CASTABLE else value
+    return _fit(dtype, value) if fits_constants and dtype in HALF and type(value) is float else value
+
+
+def unwrap(graph: GraphModule, policy: Policy) -> None:
+    """Turn a traced graph into the user's own ops, and give each node its note."""
+    for part in all_graphs(graph):
+        for node in list(part.graph.nodes):
+            if node.target is provisional_cast:
+                node.replace_all_uses_with(node.args[0])
+                part.graph.erase_node(node)
+            elif node.target is scoped_call:
+                function, key = _CALLS[node.args[0]]
+                name = op_of(function).name.replace("::", "_")
+                with part.graph.inserting_before(node):
+                    plain = part.graph.create_node(*call_target(function), node.args[1:], node.kwargs, name=name)
+                plain.meta = node.meta
+                node.replace_all_uses_with(plain)
+                part.graph.erase_node(node)
+                add_note(plain, policy_of(key))
+            else:
+                add_note(node, policy)

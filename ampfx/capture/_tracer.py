@@ -1,0 +1,138 @@
+"""Runs a model's methods under Dynamo, within bounds. Whatever cannot be captured goes on in the scope."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._errors import is_own_file
+from ampfx.capture._backend import NotPlannableError, backend_for
+from ampfx.capture._modes import current_scope
+from ampfx.capture._traced import Capture
+from ampfx.ops._policy import policy_of
+from ampfx.passes._sources import python_stack
+
+MOST_CAPTURES = 12
+"""Of one function, for one model. Training and evaluation at changing shapes take up to 8."""
+BASE_OPS, OPS_PER_WEIGHT = 1000, 40
+"""A graph may hold BASE_OPS ops, and OPS_PER_WEIGHT more for each parameter tensor. More means an unrolled loop."""
+_RECAPTURE_SECONDS, _RECAPTURE_FACTOR = 20.0, 5.0
+
+_NUMBERS = itertools.count()
+
+
+def _start(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return entry.invoke(args, kwargs)
+
+
+def _new_start(name: str) -> Callable[..., Any]:
+    """Dynamo keeps graphs and shape history by code object. With a copy, they are one model's and die with it."""
+    code = _start.__code__.replace(co_name=f"ampfx_{next(_NUMBERS)}", co_filename=f"<ampfx {name}>")
+    return types.FunctionType(code, {"__name__": "ampfx_capture", "__builtins__": __builtins__})
+
+
+class Tracer:
+    """One for each transformed model."""
+
+    def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
+        self._backend = backend_for(lower, disabled)
+        self._starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
+        self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
+        self._captures: collections.Counter[types.CodeType] = collections.Counter()
+        self._first_seconds: dict[types.CodeType, float] = {}
+        self.failures: dict[tuple[str, str, int], str] = {}
+        """Why a function gets no new graphs, by file, name and first line."""
+        self._unrolled: dict[tuple[str, str], str] = {}
+
+    def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
+        """The function through which a method is captured, or None if Dynamo is not available."""
+        key = owner, name
+        if key not in self._starts:
+            self._starts[key] = _torch.capturing(_new_start(name), self._backend, _handle)
+        return self._starts[key]
+
+    def start_for_outer_compiler(self, owner: type, name: str) -> Callable[..., Any]:
+        """A frame in which an outer torch.compile can begin a graph, even if the method is torch's own."""
+        if (owner, name) not in self._outer_starts:
+            self._outer_starts[owner, name] = _new_start(name)
+        return self._outer_starts[owner, name]
+
+    def convert(self, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
+        """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
+        place = code.co_filename, code.co_name, code.co_firstlineno
+        if place in self.failures:
+            return _torch.leave_frame()
+        reason = self._unrolled.get(place[:2])
+        if reason is None and self._captures[code] >= MOST_CAPTURES:
+            reason = f"it was captured {MOST_CAPTURES} times and keeps changing"
+        if reason is not None:
+            self.failures[place] = reason
+            return _torch.leave_frame()
+
+        started, breaks = time.monotonic(), _torch.count_graph_breaks()
+        allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
+        most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.module.parameters())
+        capture = Capture(policy_of(scope.key), scope.module, most_ops, started + allowed)
+        try:
+            with capture.running():
+                result = convert()
+        except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
+            self.failures[place] = capture.exceeded or _describe(error)
+            if capture.exceeded:  # The functions around the loop would each unroll it again.
+                self._unrolled |= {(frame.filename, frame.name): capture.exceeded for frame in capture.stack}
+            return _torch.leave_frame()
+        finally:
+            for why, frames in _torch.graph_breaks(breaks):
+                self._backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
+        if result.guarded_code is not None:
+            self._captures[code] += 1
+            self._first_seconds.setdefault(code, time.monotonic() - started)
+        return result
+
+    def why_outside(self) -> str:
+        """Why the op that is now running is in no graph."""
+        if not (_torch.forward_ad_enabled() or torch.is_inference_mode_enabled()):
+            return "it is in a custom autograd Function or a reentrant checkpoint"
+        for frame in python_stack():
+            code = frame.f_code
+            found = self.failures.get((code.co_filename, code.co_name, code.co_firstlineno))
+            found = found or self._backend.breaks.get((code.co_filename, frame.f_lineno))
+            if found is not None:
+                return found
+        return "Dynamo does not trace this code"
+
+    def mark(self) -> int:
+        return len(self.failures)
+
+    def forget_since(self, mark: int) -> None:
+        """The call raised, so its failures say nothing about calls with good input."""
+        while len(self.failures) > mark:
+            self.failures.popitem()
+
+
+def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
+    scope = current_scope()
+    if is_own_file(code.co_filename) or scope is None or scope.tracer is None:
+        return _torch.leave_frame()
+    if not (_torch.forward_ad_enabled() or torch.is_inference_mode_enabled()):  # A custom Function's forward.
+        return _torch.leave_frame(and_below=True)
+    return scope.tracer.convert(code, scope, convert)
+
+
+def _first_line(text: str) -> str:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    own = next((line.partition("Message: ")[2] for line in lines if "Message: " in line), "")
+    return (own or (lines[0] if lines else "Dynamo could not trace it"))[:160]
+
+
+def _describe(error: BaseException) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return str(cause) if isinstance(cause, NotPlannableError) else _first_line(str(cause))

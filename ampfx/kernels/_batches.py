@@ -1,0 +1,147 @@
+"""What the kernels work on. Each batch holds all the tensors of one device and one combination of dtypes."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from typing import NamedTuple, Protocol
+
+import torch
+
+
+class Mode(enum.IntEnum):
+    """What `unscale` does with `source * factor`."""
+
+    READ = 0  # nothing: it only checks and measures the source
+    WRITE = 1  # target = it
+    ADD = 2  # target += it
+
+
+class Rule(enum.IntEnum):
+    SGD = 0
+    MOMENTUM = 1
+    ADAM = 2
+
+
+class Rest(enum.IntEnum):
+    """How the bits that a half weight lacks are kept."""
+
+    NONE = 0
+    SPARE = 1  # int16: with a bf16 weight, exactly one fp32 number
+    WHOLE = 2  # fp32: the master itself, valid while it still rounds to the weight
+
+
+class Settings(NamedTuple):
+    """One parameter group's numbers, in the order in which the kernels read them."""
+
+    lr: float
+    sign: float = 1.0
+    l2: float = 0.0
+    """Weight decay that is added to the gradient."""
+    decay: float = 1.0
+    """Decoupled weight decay, as the factor on the weight."""
+    beta1: float = 0.0
+    """Adam's first beta, or SGD's momentum."""
+    beta2: float = 0.0
+    eps: float = 0.0
+    nesterov: float = 0.0
+    max_norm: float = math.inf
+
+
+class ScaleRule(NamedTuple):
+    growth_factor: float
+    backoff_factor: float
+    growth_interval: int
+    min_scale: float
+    max_scale: float
+
+
+CLIP_EPS = 1e-6  # As in torch.nn.utils.clip_grad_norm_.
+
+# The loss scale's state is three fp32 numbers on the device.
+SCALE, INVERSE, CLEAN_STEPS = range(3)
+
+
+@dataclasses.dataclass
+class Gradients:
+    """A target is an fp32 tensor of its source's layout. Where the dtypes agree and nothing is added, it is the source."""
+
+    mode: Mode
+    sources: list[torch.Tensor]
+    targets: list[torch.Tensor]
+    plain: bool = True
+    """Each tensor is dense memory in fp32, fp16 or bf16, as the Triton and CPU kernels need."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.sources[0].device
+
+    @property
+    def variant(self) -> tuple[Mode, torch.dtype, torch.dtype]:
+        return self.mode, self.sources[0].dtype, self.targets[0].dtype
+
+
+@dataclasses.dataclass
+class Weights:
+    """The tensors of one weight are dense and share its layout. Lists that the rule does not need are empty."""
+
+    rule: Rule
+    rest: Rest
+    weights: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    grads: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    rests: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    first_moments: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    second_moments: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    steps: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    groups: list[int] = dataclasses.field(default_factory=list)
+    """Each weight's index in the list of `Settings`."""
+    plain: bool = True
+
+    @property
+    def device(self) -> torch.device:
+        return self.weights[0].device
+
+    @property
+    def variant(self) -> tuple[Rule, Rest, torch.dtype, torch.dtype]:
+        return self.rule, self.rest, self.weights[0].dtype, self.grads[0].dtype
+
+
+class Kernels(Protocol):
+    """One implementation of the step. No call reads a value from the device.
+
+    `total` is the float64 sum of the squares of all gradients. It is finite exactly if they all are, so this one
+    number carries both the norm and the decision to skip.
+    """
+
+    def seed(self, gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        """The fp32 gradient that starts a scaled backward."""
+
+    def unscale(self, batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
+        """Apply the factor, and return each result's sum of squares in float64."""
+
+    def update(self, batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
+        """Clip, apply the rule in fp32, and write master and weight; nothing if `total` is not finite."""
+
+    def update_scale(self, scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
+        """The next state of the loss scale."""
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a tensor fills one run of memory, in any order of its dimensions."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether the same element lies at the same offset in both."""
+    if one.shape != other.shape:
+        return False
+    strides = one.stride(), other.stride()
+    return strides[0] == strides[1] or all(a == b or size < 2 for a, b, size in zip(*strides, one.shape, strict=True))

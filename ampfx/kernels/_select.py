@@ -1,0 +1,81 @@
+"""Chooses a device's kernels, and falls back to the reference for any that fails at its first use."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._errors import Notices, brief
+from ampfx.kernels import _reference, _samples
+from ampfx.kernels._batches import Gradients, Kernels, ScaleRule, Settings, Weights
+
+_FAST = {
+    "cpu": ("Numba", "ampfx.kernels._numba", 'Install the extra "cpu" of ampfx for a fused step.'),
+    "cuda": ("Triton", "ampfx.kernels._triton", "Install Triton for a fused step."),
+}
+_NOTICEABLE_WEIGHTS = 1_000_000  # Below this the reference takes a few milliseconds.
+
+
+class DeviceKernels:
+    """The kernels in use on one device."""
+
+    def __init__(self, name: str, fast: Kernels | None, missing: str = "") -> None:
+        self.name = name
+        self.missing = missing
+        """Why there are no fast kernels, and the fix."""
+        self.notices = Notices()
+        self._fast = fast
+        self._chosen: dict[tuple[Any, ...], Kernels] = {}
+
+    def _choose(self, operation: str, variant: tuple[Any, ...], tensor: torch.Tensor, plain: bool = True) -> Kernels:
+        if self._fast is None or not plain or isinstance(tensor, _torch.FakeTensor):
+            return _reference
+        key = (operation, *variant)
+        if key not in self._chosen:
+            self._chosen[key] = self._fast
+            try:
+                with _torch.no_dispatch_modes(), torch.no_grad():
+                    _samples.check(self._fast, operation, variant, tensor.device)
+            except Exception as error:  # Compilers raise many kinds.
+                self._chosen[key] = _reference
+                self.notices.once(
+                    operation,
+                    f"the {self.name} kernel for {operation} failed its first-use check on {tensor.device} "
+                    f"({brief(error)}). The slower torch reference runs in its place.",
+                )
+            except BaseException:
+                del self._chosen[key]
+                raise
+        return self._chosen[key]
+
+    def seed(self, gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        plain = type(gradient) is torch.Tensor and gradient.dtype is torch.float32 and not gradient.requires_grad
+        return self._choose("seed", (), gradient, plain).seed(gradient, scale)
+
+    def unscale(self, batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
+        return self._choose("unscale", batch.variant, batch.sources[0], batch.plain).unscale(batch, factor)
+
+    def update(self, batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
+        if self.missing and sum(map(torch.Tensor.numel, batch.weights)) >= _NOTICEABLE_WEIGHTS:
+            self.notices.once("missing", f"the step runs on slow reference kernels: {self.missing}")
+        self._choose("update", batch.variant, batch.weights[0], batch.plain).update(batch, settings, total)
+
+    def update_scale(self, scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
+        plain = not isinstance(total, _torch.FakeTensor)
+        return self._choose("update_scale", (), scale, plain).update_scale(scale, total, rule)
+
+
+@functools.cache
+def kernels_for(device: torch.device) -> DeviceKernels:
+    if device.type not in _FAST:
+        return DeviceKernels("reference", None, f"ampfx has no fused kernels for {device.type}.")
+    name, module, fix = _FAST[device.type]
+    try:
+        fast: Any = importlib.import_module(module)
+    except Exception as error:  # A broken install raises more than ImportError.
+        return DeviceKernels("reference", None, f"{name} could not be imported ({error}). {fix}")
+    return DeviceKernels(name, fast)

@@ -1,0 +1,151 @@
+"""Carries out a decision. The scope casts tensors with it, and a pass writes cast nodes with it."""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import CASTABLE, FP32, HALF, fit
+from ampfx.kernels._lookup import embedding_with_fp32_gradient
+from ampfx.ops import _lists
+from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
+from ampfx.ops._policy import Policy
+from ampfx.ops._rules import Decision, statistics_dtype
+
+
+class Builder(abc.ABC):
+    """How operands are read and calls are made: on tensors at once, or as nodes of a graph."""
+
+    @abc.abstractmethod
+    def value(self, operand: Any) -> Any:
+        """The real or fake value behind an argument."""
+
+    @abc.abstractmethod
+    def cast(self, operand: Any, dtype: torch.dtype) -> Any: ...
+
+    @abc.abstractmethod
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        """Make a call that helps the op."""
+
+    @abc.abstractmethod
+    def finish(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Make the op's own call."""
+
+    def needs_widening(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Whether half operands must be cast for an op that runs in fp32."""
+        return True
+
+
+def promotes_itself(op: Op, values: list[torch.Tensor]) -> bool:
+    """Whether torch would compute this call in fp32 without a cast."""
+    return op.name in _lists.PROMOTES_ITSELF and any(value.dtype is FP32 and value.ndim for value in values)
+
+
+def apply(
+    builder: Builder, policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs
+) -> Any:
+    """Make a call as decided, and return its result."""
+    if decision.dtype is None:
+        return builder.finish(function, args, kwargs)
+    if op.kind is Kind.CAST or op.kind is Kind.FACTORY:
+        return _ask_for_fp32(builder, op, function, args, kwargs)
+    if decision.fp32_inside:
+        return _with_fp32_inside(builder, decision.dtype, op, function, args, kwargs)
+
+    dtype = affine = decision.dtype
+    written = destination(op, args, kwargs)
+    if op.kind is Kind.BATCHNORM:
+        affine = statistics_dtype(policy, op, function, builder.value(args), builder.value(kwargs))
+    # `half += fp32` rounds once, after the sum; a cast of the operand would round twice.
+    if written is None:
+        casts = dtype is not FP32 or builder.needs_widening(op, args, kwargs)
+    else:
+        casts = op.name not in _lists.PROMOTES_ITSELF or kwargs.get("out") is not None
+    casts_made: dict[int, Any] = {}  # Attention takes a faster path when query, key and value are one object.
+
+    def convert(operand: Any, role: Role) -> Any:
+        value = builder.value(operand)
+        if isinstance(value, torch.Tensor):
+            wanted = affine if role is Role.AFFINE else dtype
+            if not casts or role is Role.KEPT or value.dtype is wanted or value.dtype not in CASTABLE:
+                return operand
+            if id(operand) not in casts_made:
+                finite = _saturated(builder, operand, wanted) if role is Role.MASK and wanted in HALF else operand
+                casts_made[id(operand)] = builder.cast(finite, wanted)
+            return casts_made[id(operand)]
+        if dtype is FP32:
+            return FP32 if isinstance(value, torch.dtype) and value in HALF and op.kind is not Kind.VIEW else operand
+        takes_values = written is not None and op.kind in (Kind.FOLLOW, Kind.PROMOTE)
+        if takes_values and (type(value) is float or (type(value) is int and "fill" in op.name)):
+            return fit(dtype, value)
+        return operand
+
+    new_args, new_kwargs = map_operands(op, function, args, kwargs, convert)
+    result = builder.finish(function, new_args, new_kwargs)
+    for position, name in op.written:
+        original = args[position] if position < len(args) else kwargs.get(name)
+        for operand in original if isinstance(original, (list, tuple)) else [original]:
+            if id(operand) in casts_made:
+                builder.call(torch.Tensor.copy_, operand, casts_made[id(operand)])
+    return result
+
+
+def _saturated(builder: Builder, mask: Any, dtype: torch.dtype) -> Any:
+    """The mask with finite values kept finite in `dtype`: a row that is all -inf gives NaN."""
+    limits = torch.finfo(dtype)
+    # Half of the range leaves room for the scores, and for a second mask.
+    return builder.call(
+        torch.where,
+        builder.call(torch.isinf, mask),
+        mask,
+        builder.call(torch.clamp, mask, limits.min / 2, limits.max / 2),
+    )
+
+
+def _ask_for_fp32(builder: Builder, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Make a cast or factory call with fp32 in place of the half type that it names."""
+    if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
+        args = tuple(FP32 if isinstance(value, torch.dtype) else value for value in args)
+        kwargs = {name: FP32 if isinstance(value, torch.dtype) else value for name, value in kwargs.items()}
+        return builder.finish(function, args, kwargs)
+    if op.kind is Kind.FACTORY:
+        return builder.finish(function, args, {**kwargs, "dtype": FP32})
+    like = builder.value((*args, *kwargs.values())[1])
+    return builder.finish(torch.Tensor.to, (args[0], like.device, FP32), {})
+
+
+def _with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if function is torch.nn.functional.embedding:
+        return builder.finish(embedding_with_fp32_gradient, args, kwargs)
+
+    def widen(operand: Any, role: Role) -> Any:
+        value = builder.value(operand)
+        return builder.cast(operand, FP32) if isinstance(value, torch.Tensor) and value.dtype in HALF else operand
+
+    result = builder.finish(function, *map_operands(op, function, args, kwargs, widen))
+    if op.in_place:
+        return builder.call(torch.Tensor.copy_, args[0], result)
+    return builder.cast(result, dtype)
+
+
+class _AtOnce(Builder):
+    def value(self, operand: Any) -> Any:
+        return operand
+
+    def cast(self, operand: Any, dtype: torch.dtype) -> Any:
+        return operand.to(dtype) if isinstance(operand, torch.Tensor) else operand
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def finish(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        return function(*args, **kwargs)
+
+    def needs_widening(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        return not promotes_itself(op, tensors_in(args, kwargs))
+
+
+AT_ONCE = _AtOnce()

@@ -1,0 +1,182 @@
+"""From a callable or a name to its entry in the op lists."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._errors import ArgumentError, brief, nearest
+from ampfx.ops import _lists
+
+
+class Kind(enum.Enum):
+    ALLOW = "allow"
+    DENY = "deny"
+    FOLLOW = "follow"
+    PROMOTE = "promote"
+    BATCHNORM = "batchnorm"
+    LOOKUP = "lookup"
+    CAST = "cast"
+    FACTORY = "factory"
+    VIEW = "view"  # `Tensor.view`, which is inert unless it reinterprets bits
+    INERT = "inert"
+    BACKWARD = "backward"
+    UNLISTED = "unlisted"
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """What the lists know about one callable."""
+
+    name: str
+    kind: Kind
+    in_place: bool = False
+    written: tuple[tuple[int, str], ...] = ()
+    """Position and name of each argument that an extension op writes to."""
+
+    @property
+    def is_extension(self) -> bool:
+        return "::" in self.name
+
+
+DENY_REASONS = {name: reason for reason, names in _lists.DENY.items() for name in names}
+DENY_FP16_REASONS = {name: reason for reason, names in _lists.DENY_FP16.items() for name in names}
+
+KINDS: dict[str, Kind] = {
+    name: kind
+    for kind, names in (
+        (Kind.INERT, _lists.INERT),
+        (Kind.VIEW, ["view"]),
+        (Kind.BACKWARD, ["backward", "grad"]),
+        (Kind.FACTORY, _lists.FACTORY),
+        (Kind.CAST, _lists.CAST),
+        (Kind.LOOKUP, _lists.LOOKUP),
+        (Kind.BATCHNORM, _lists.BATCHNORM),
+        (Kind.PROMOTE, [*_lists.PROMOTE, "setitem", "copy"]),
+        (Kind.FOLLOW, [*_lists.FOLLOW, *DENY_FP16_REASONS]),
+        (Kind.DENY, DENY_REASONS),
+        (Kind.ALLOW, _lists.ALLOW),
+    )
+    for name in names
+}
+
+_BINARY = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul"}
+_OPERATORS = _BINARY | {"neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem"}
+_MOVABLE = (Kind.ALLOW, Kind.DENY, Kind.FOLLOW, Kind.PROMOTE, Kind.UNLISTED)
+_NAMESPACES = (torch.nn.functional, torch, torch.Tensor, torch.linalg, torch.special, torch.fft)
+
+
+def _plain_name(name: str) -> tuple[str, bool]:
+    """An op's name in the lists, and whether this spelling writes in place."""
+    in_place = False
+    if name.startswith("__") and name.endswith("__"):
+        core = name[2:-2]
+        if core[:1] in ("r", "i") and core[1:] in _BINARY:
+            name, in_place = core[1:], core[0] == "i"
+        elif core in _OPERATORS:
+            name = core
+    elif name.endswith("_"):
+        name, in_place = name[:-1], True
+    return _lists.ALIASES.get(name, name), in_place or name == "setitem"
+
+
+def _aten(name: str) -> Any:
+    found = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    return found if isinstance(found, _torch.OpOverloadPacket) else None
+
+
+def _returns_view(op: Any) -> bool:
+    aliases = [result.alias_info for schema in _torch.schemas(op) for result in schema.returns]
+    return any(alias is not None and not alias.is_write for alias in aliases)
+
+
+def _named(raw_name: str, computes: bool) -> Op:
+    name, in_place = _plain_name(raw_name)
+    kind = KINDS.get(name)
+    if kind is None:
+        aten = _aten(name) or _aten(raw_name)
+        # A complex view has no half form, and a broadcast of half to sparse has few kernels.
+        is_view = aten is not None and name != "view_as_complex" and _returns_view(aten)
+        kind = Kind.UNLISTED if (computes or aten is not None) and not is_view else Kind.INERT
+    return Op(name, kind, in_place)
+
+
+def _extension(op: Any, name: str) -> Op:
+    if _returns_view(op) or name.startswith(("c10d", "_c10d", "profiler", "prim::", "fsdp", "_dtensor", "streams")):
+        return Op(name, Kind.INERT)
+    arguments = [pair for schema in _torch.schemas(op) for pair in enumerate(schema.arguments)]
+    written = {(at, arg.name) for at, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write}
+    return Op(name, Kind.UNLISTED, written=tuple(sorted(written)))
+
+
+@functools.lru_cache(maxsize=8192)
+def op_of(function: Any) -> Op:
+    """The entry for a torch function, a tensor method, a Python operator or a `torch.ops` op."""
+    if isinstance(function, (_torch.OpOverload, _torch.OpOverloadPacket)):
+        name = _torch.qualified_name(function)
+        return _named(name[6:], computes=True) if name.startswith("aten::") else _extension(function, name)
+    name = getattr(function, "__name__", "")
+    if function is getattr(operator, name, None):
+        return _named(f"__{name.rstrip('_')}__", computes=False)
+    if function is torch.nn.functional.unfold or function is torch.nn.functional.fold:
+        return Op({"unfold": "im2col", "fold": "col2im"}[name], Kind.UNLISTED)
+    home = getattr(function, "__module__", None) or "torch"
+    if home.partition(".")[0] != "torch" or home.startswith(("torch.distributed", "torch.nn.init")):
+        return Op(name, Kind.INERT)
+    return _named(name, computes=home in ("torch.nn.functional", "torch.functional"))
+
+
+@functools.cache
+def _interceptable() -> frozenset[Any]:
+    return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
+
+
+def _find(name: str) -> Any:
+    """The callable that a name stands for, such as "softmax", "F.gelu", "linalg.det" or "torchvision::nms"."""
+    path = name.replace("::", ".").removeprefix("torch.").removeprefix("ops.")
+    for prefix in ("F.", "nn.functional.", "functional."):
+        path = path.removeprefix(prefix)
+    for root in (*_NAMESPACES, torch.ops.aten, torch.ops):
+        try:
+            found = operator.attrgetter(path)(root)
+        except (AttributeError, RuntimeError):
+            continue
+        if callable(found) and not isinstance(found, type):
+            return found
+    return None
+
+
+def op_name(entry: object, option: str) -> str:
+    """The list name of an op that the user gave to `allow` or `deny`."""
+    if isinstance(entry, torch.nn.Module) or (isinstance(entry, type) and issubclass(entry, torch.nn.Module)):
+        raise ArgumentError(
+            f"{option} takes ops, but got the module {brief(entry)}. Name its op, such as torch.nn.functional.linear, "
+            "or use keep_fp32 for modules."
+        )
+    function = _find(entry) if isinstance(entry, str) else getattr(entry, "_opoverload", entry)
+    if function is None and isinstance(entry, str):
+        listed = [name for name, kind in KINDS.items() if kind in _MOVABLE]
+        raise ArgumentError(f"{option} takes torch ops, but none is named {entry!r}. {nearest(entry, listed)}")
+    builtin = type(function) in (type(torch.mm), type(torch.Tensor.mm))
+    if (
+        builtin
+        or isinstance(function, (_torch.OpOverload, _torch.OpOverloadPacket))
+        or (callable(function) and function in _interceptable())
+    ):
+        op = op_of(function)
+        if op.kind in _MOVABLE:
+            return op.name
+        if op.kind is Kind.BATCHNORM:
+            raise ArgumentError(
+                f"{option} cannot move {op.name}, which has a rule of its own. Use keep_batchnorm_fp32 or keep_fp32."
+            )
+    raise ArgumentError(
+        f"{option} takes ops that compute and that torch lets ampfx intercept, but {brief(entry)} is not one. "
+        "Name the torch ops that it calls, or run it under ampfx.fp32()."
+    )

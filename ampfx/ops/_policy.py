@@ -1,0 +1,44 @@
+"""A policy is all that decides dtypes at one point of a model."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    half: torch.dtype
+    """The half type; fp32 where there is none, as at O0."""
+    everything_half: bool = False
+    batchnorm_fp32: bool = True
+    allow: frozenset[str] = frozenset()
+    deny: frozenset[str] = frozenset()
+    fp32_reason: str | None = None
+    """Set inside a region that runs in fp32, to the reason for it."""
+
+
+# Dynamo guards on an integer cheaply, and can write one into a graph. Equal policies share a key, and so share graphs.
+_POLICIES: list[Policy] = []
+_KEYS: dict[Policy, int] = {}
+_LOCK = threading.Lock()
+
+policy_of = _POLICIES.__getitem__
+
+
+def key_of(policy: Policy) -> int:
+    with _LOCK:
+        if policy not in _KEYS:
+            _KEYS[policy] = len(_POLICIES)
+            _POLICIES.append(policy)
+        return _KEYS[policy]
+
+
+@functools.cache
+def fp32_key(key: int, reason: str) -> int:
+    """The key of a region that runs in fp32. An outer region keeps its reason."""
+    policy = policy_of(key)
+    return key if policy.fp32_reason else key_of(dataclasses.replace(policy, fp32_reason=reason))

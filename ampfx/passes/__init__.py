@@ -1,0 +1,3 @@
+"""Private. Graph to graph, one pass a file; `_pipeline` orders them."""
+
+__all__: list[str] = []

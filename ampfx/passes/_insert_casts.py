@@ -1,0 +1,65 @@
+"""Writes the plan into the graph, with one cast for each operand that is not in its op's dtype.
+
+h = linear(x, w)     ->     h = linear(x.to(bfloat16), w.to(bfloat16))
+y = exp(h)                  y = exp(h.to(float32))
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx.ops._apply import Builder, apply
+from ampfx.ops._operands import Args, Kwargs
+from ampfx.passes._notes import add_call, call_target, is_float, note, planned, subgraphs_of, traced
+from ampfx.passes._plan import is_opaque
+
+
+class _InGraph(Builder):
+    """Adds helper nodes before one node, and after it once its own call is made."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._next = node
+
+    def value(self, operand: Any) -> Any:
+        return planned(operand)
+
+    def cast(self, operand: Any, dtype: torch.dtype) -> Node:
+        return self.call(torch.Tensor.to, operand, dtype)
+
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> Node:
+        with self._node.graph.inserting_before(self._next):
+            return add_call(self._node, function, args, kwargs)
+
+    def finish(self, function: Any, args: Args, kwargs: Kwargs) -> Node:
+        node = self._node
+        if function is not note(node).function:
+            node.op, node.target = call_target(function)
+        node.args, node.kwargs = args, kwargs
+        self._next = node.next
+        return node
+
+
+def insert_casts(graph: GraphModule) -> None:
+    for node in list(graph.graph.nodes):
+        own = note(node)
+        if is_opaque(node):
+            for boundary in (node, *[subgraph.graph.output_node() for subgraph in subgraphs_of(node)]):
+                _restore_traced_dtypes(boundary)
+        elif own.decision.dtype is not None:
+            users = list(node.users)
+            result = apply(_InGraph(node), own.policy, own.decision, own.op, own.function, node.args, node.kwargs)
+            if result is not node:
+                note(result).value, result.meta["example_value"] = own.value, traced(node)
+                for user in users:
+                    user.replace_input_with(node, result)
+
+
+def _restore_traced_dtypes(node: Node) -> None:
+    for source in node.all_input_nodes:
+        before, now = traced(source), planned(source)
+        if is_float(now) and is_float(before) and now.dtype is not before.dtype:
+            node.replace_input_with(source, _InGraph(node).cast(source, before.dtype))

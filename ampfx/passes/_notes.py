@@ -1,0 +1,146 @@
+"""What the passes know about each node, kept in `node.meta["ampfx"]`, and the graph helpers that they share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from ampfx import _torch
+from ampfx._dtypes import CASTABLE
+from ampfx.ops._catalog import Kind, Op, op_of
+from ampfx.ops._operands import Args, Kwargs, destination
+from ampfx.ops._policy import Policy
+from ampfx.ops._rules import UNTOUCHED, Decision
+
+_NO_OP = Op("", Kind.INERT)
+_CAST = op_of(torch.Tensor.to)
+
+
+@dataclasses.dataclass
+class Note:
+    policy: Policy
+    op: Op = _NO_OP
+    function: Any = None
+    fed: bool = False
+    """A parameter feeds this value."""
+    widened: bool = False
+    """Its author cast this value to fp32."""
+    pinned: str | None = None
+    """A pass's reason to run this node in fp32."""
+    remark: str | None = None
+    """What a pass changed here, for `explain`."""
+    decision: Decision = UNTOUCHED
+    value: Any = None
+    """A fake value of the dtype that the plan gives this node."""
+    module: str = ""
+    """The module that ran this node, relative to the one whose method was captured."""
+    added: bool = False
+    """ampfx wrote this node; the model's author did not."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Note:
+        return dataclasses.replace(self)  # Fake values belong to their mode, and are never written to.
+
+
+def note(node: Node) -> Note:
+    return node.meta["ampfx"]  # type: ignore[no-any-return]
+
+
+def add_note(node: Node, policy: Policy) -> None:
+    function = {"call_function": node.target, "call_method": getattr(torch.Tensor, str(node.target), None)}.get(node.op)
+    op = _NO_OP if function is None else op_of(function)
+    if op.kind is Kind.LOOKUP and op.name == "getitem" and not isinstance(traced(node.args[0]), torch.Tensor):
+        op = _NO_OP  # An item of a tuple.
+    node.meta["ampfx"] = Note(policy, op, function, value=_torch.example_value(node))
+
+
+def traced(argument: Any) -> Any:
+    """An argument with the values that Dynamo traced in place of its nodes."""
+    return map_arg(argument, _torch.example_value)
+
+
+def planned(argument: Any) -> Any:
+    """An argument with the planned values in place of its nodes."""
+    return map_arg(argument, lambda node: note(node).value)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in CASTABLE
+
+
+def tensor_inputs(node: Node) -> list[Node]:
+    """The nodes whose numbers, not only whose shape or dtype, this node reads."""
+    op = note(node).op
+    if op.kind is Kind.FACTORY or op.name.startswith("new_") or op.name.endswith("_like"):
+        return []
+    inputs = node.all_input_nodes
+    if op.kind is Kind.CAST or op.name.endswith("_as"):
+        inputs = inputs[:1]
+    return [n for n in inputs if any(isinstance(leaf, torch.Tensor) for leaf in _torch.tree_leaves(note(n).value))]
+
+
+def written_by(node: Node) -> Node | None:
+    """The node that this one writes to in place."""
+    found = destination(note(node).op, node.args, node.kwargs)
+    return found if isinstance(found, Node) else None
+
+
+def is_view(node: Node) -> bool:
+    """Whether this node passes its first input on, rearranged or copied but with the same numbers."""
+    op = note(node).op
+    moves = op.kind in (Kind.INERT, Kind.VIEW) or op.name == "getitem"
+    if not (moves and node.op.startswith("call") and node.args and isinstance(node.args[0], Node)):
+        return False
+    floats = any(map(is_float, _torch.tree_leaves(note(node).value)))
+    return floats and node.args[0] in tensor_inputs(node) and not subgraphs_of(node)
+
+
+def subgraphs_of(node: Node) -> list[GraphModule]:
+    """The graphs that a higher-order op, such as a checkpoint, runs."""
+    owner = node.graph.owning_module
+    found = [getattr(owner, str(n.target), None) for n in node.all_input_nodes if n.op == "get_attr"]
+    return [graph for graph in found if isinstance(graph, GraphModule)]
+
+
+def checkpointed(node: Node) -> tuple[GraphModule, list[tuple[Node, Any]]] | None:
+    """A checkpoint's graph, and each of its placeholders with the argument that it receives."""
+    if not _torch.is_checkpoint_op(node.target):
+        return None
+    (body,) = subgraphs_of(node)
+    return body, list(zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))
+
+
+def all_graphs(graph: GraphModule) -> Iterator[GraphModule]:
+    """A graph and those nested in it."""
+    return (module for module in graph.modules() if isinstance(module, GraphModule))
+
+
+@functools.cache
+def _method_names() -> dict[int, str]:
+    return {id(getattr(torch.Tensor, name)): name for name in sorted(dir(torch.Tensor), key=len, reverse=True)}
+
+
+def call_target(function: Any) -> tuple[str, Any]:
+    """A node's `op` and `target` for a call of this function."""
+    name = _method_names().get(id(function))
+    if name is not None and getattr(torch.Tensor, name) is function:
+        return "call_method", name
+    return "call_function", function
+
+
+def add_call(near: Node, function: Any, args: Args, kwargs: Kwargs, value: Any = None) -> Node:
+    """Add a node at the graph's insertion point, with the module and source line of `near`."""
+    node = near.graph.create_node(*call_target(function), args, kwargs)
+    node.meta = {name: near.meta[name] for name in ("nn_module_stack", "stack_trace") if name in near.meta}
+    node.meta["example_value"] = value
+    node.meta["ampfx"] = Note(note(near).policy, op_of(function), function, note(near).fed, value=value, added=True)
+    return node
+
+
+def is_added_cast(node: Node) -> bool:
+    return note(node).added and note(node).op is _CAST

@@ -1,0 +1,88 @@
+"""Marks the values that a parameter feeds, and those that their author widened.
+
+angles = positions @ frequencies        # fed: no, so the plan keeps it in fp32
+hidden = linear(x, weight)              # fed: yes
+router = hidden.float() @ gate.float()  # both operands widened, so the plan keeps it in fp32
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx import _torch
+from ampfx.ops._by_hand import main_operands, narrows_by_hand, widens_by_hand
+from ampfx.ops._catalog import Kind
+from ampfx.ops._rules import Origin, is_fed
+from ampfx.passes._notes import checkpointed, is_float, note, subgraphs_of, tensor_inputs, traced, written_by
+from ampfx.passes._sources import source_of
+
+
+def mark_origins(graph: GraphModule) -> None:
+    _mark_inputs(graph)
+    _propagate(graph)
+
+
+def _mark_inputs(graph: GraphModule) -> None:
+    for node in graph.graph.nodes:
+        value = note(node).value
+        if node.op in ("placeholder", "get_attr") and isinstance(value, torch.Tensor):
+            note(node).fed = is_fed(value)
+
+
+def _propagate(graph: GraphModule) -> None:
+    for node in graph.graph.nodes:
+        if not node.op.startswith("call"):
+            continue
+        own = note(node)
+        inputs = [note(n) for n in tensor_inputs(node)]
+        leaves = [leaf for leaf in _torch.tree_leaves(own.value) if isinstance(leaf, torch.Tensor)]
+        # Indices and counts computed from activations are positions like any others.
+        numeric = any(leaf.is_floating_point() or leaf.is_complex() for leaf in leaves) or not leaves
+        own.fed = numeric and (any(n.fed for n in inputs) or any(leaf.requires_grad for leaf in leaves))
+        if own.op.kind is Kind.CAST and (own.op.name == "float" or any(isinstance(a, torch.dtype) for a in _all(node))):
+            own.widened = widens_by_hand(
+                own.op, traced(node.args), traced(node.kwargs), lambda n=node: source_of(n).text
+            )  # type: ignore[misc]
+        elif own.op.kind is not Kind.ALLOW:
+            floats = [n for n in inputs if is_float(n.value) or isinstance(n.value, (tuple, list))]
+            own.widened = bool(floats) and all(n.widened for n in floats) and _only_rescales(node)
+        target = written_by(node)
+        while target is not None and own.fed and not note(target).fed:
+            note(target).fed = True
+            target = next(iter(tensor_inputs(target)), None) if note(target).op.kind is not Kind.PROMOTE else None
+        _enter_subgraphs(node)
+
+
+def _all(node: Node) -> tuple[object, ...]:
+    return (*node.args, *node.kwargs.values())
+
+
+def _only_rescales(node: Node) -> bool:
+    op = note(node).op
+    return op.kind in (Kind.INERT, Kind.VIEW, Kind.CAST) or op.name in ("getitem", "mul", "div", "neg", "normalize")
+
+
+def _enter_subgraphs(node: Node) -> None:
+    found = checkpointed(node)
+    if found is None:
+        for graph in subgraphs_of(node):
+            mark_origins(graph)
+        return
+    body, pairs = found
+    for placeholder, argument in pairs:
+        if isinstance(argument, Node):
+            note(placeholder).fed, note(placeholder).widened = note(argument).fed, note(argument).widened
+    _propagate(body)
+
+
+def origin_of(node: Node) -> Origin:
+    """Where the operands of a node come from."""
+    if note(node).op.kind is Kind.ALLOW:
+        operands = [n for n in _torch.tree_leaves(_all(node)) if isinstance(n, Node) and is_float(note(n).value)]
+        main = main_operands(note(node).op, [note(n).value for n in operands])
+        if main and all(note(operands[at]).widened for at in main):
+            return Origin.BY_HAND
+    if note(node).op.kind in (Kind.CAST, Kind.FACTORY) and narrows_by_hand(note(node).op, lambda: source_of(node).text):
+        return Origin.BY_HAND
+    return Origin.MODEL if any(note(n).fed for n in tensor_inputs(node)) else Origin.DATA

@@ -1,0 +1,58 @@
+"""The order of the passes. To add a pass, write its file and add a line here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from torch.fx import GraphModule
+
+from ampfx.passes._insert_casts import insert_casts
+from ampfx.passes._notes import all_graphs
+from ampfx.passes._origins import mark_origins
+from ampfx.passes._plan import plan
+from ampfx.passes._protect_phases import protect_phases
+from ampfx.passes._protect_reductions import protect_reductions
+from ampfx.passes._protect_saturation import protect_saturation
+from ampfx.passes._protect_scores import protect_scores
+from ampfx.passes._protect_weight_views import protect_weight_views
+from ampfx.passes._protect_writes import protect_writes
+from ampfx.passes._remove_casts import remove_casts
+
+
+class Pass(NamedTuple):
+    run: Callable[[GraphModule], None]
+    optional: bool = True
+    """`disable_passes` may name it."""
+    at_o3: bool = True
+    enters_subgraphs: bool = False
+    """It follows values into nested graphs itself. Other passes are run on each graph in turn."""
+
+
+PASSES = (
+    Pass(mark_origins, optional=False, enters_subgraphs=True),
+    Pass(protect_saturation, at_o3=False),
+    Pass(protect_phases, at_o3=False),
+    Pass(protect_reductions, at_o3=False),
+    Pass(protect_scores, at_o3=False),
+    Pass(protect_writes),
+    Pass(protect_weight_views),
+    Pass(plan, optional=False, enters_subgraphs=True),
+    Pass(insert_casts, optional=False),
+    Pass(remove_casts),
+)
+
+OPTIONAL = tuple(step.run.__name__ for step in PASSES if step.optional)
+
+
+def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collection[str] = ()) -> None:
+    """Rewrite a graph whose nodes have notes, in place."""
+    graphs = list(all_graphs(graph))
+    for step in PASSES:
+        if step.run.__name__ in disabled or (everything_half and not step.at_o3):
+            continue
+        for part in [graph] if step.enters_subgraphs else graphs:
+            step.run(part)
+            part.graph.lint()
+    for part in graphs:
+        part.recompile()

@@ -1,0 +1,89 @@
+"""Gives every node a dtype and a reason, by the op lists and by what earlier passes pinned. It rewrites nothing.
+
+h = linear(x, w)        # bf16: allow list
+h = batch_norm(h, ...)  # bf16 in and out; weights, statistics and arithmetic in fp32
+y = exp(h)              # fp32: deny list
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx import _torch
+from ampfx._dtypes import CASTABLE, FP32, HALF
+from ampfx.ops._catalog import Kind
+from ampfx.ops._rules import cast_target, decide
+from ampfx.passes._notes import checkpointed, is_float, note, planned, subgraphs_of, traced, written_by
+from ampfx.passes._origins import origin_of
+
+
+def plan(graph: GraphModule) -> None:
+    for node in graph.graph.nodes:
+        if not node.op.startswith("call"):
+            continue
+        own = note(node)
+        found = checkpointed(node)
+        if found is not None:
+            body, pairs = found
+            for placeholder, argument in pairs:
+                note(placeholder).value = planned(argument)
+            plan(body)
+            own.value = planned(body.graph.output_node().args[0])
+        elif is_opaque(node):
+            for subgraph in subgraphs_of(node):
+                plan(subgraph)
+        else:
+            args, kwargs = planned(node.args), planned(node.kwargs)
+            own.decision = decide(
+                own.policy, own.op, own.function, args, kwargs, origin_of(node), pinned=own.pinned, in_graph=True
+            )
+            own.value = _result(node, args, kwargs)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a node runs code that the lists say nothing of. Its inputs keep the dtypes that they were traced with."""
+    if node.op != "call_function" or _torch.is_checkpoint_op(node.target):
+        return node.op == "call_module"
+    home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    return bool(subgraphs_of(node)) or home not in ("torch", "_operator", "builtins", "math")
+
+
+def _result(node: Node, args: Any, kwargs: Any) -> Any:
+    """The traced result, in the dtype that the op gives on its planned inputs."""
+    own = note(node)
+    before = traced(node)
+    if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
+        return args[0][args[1]]
+    floats = [leaf for leaf in _torch.tree_leaves(before) if is_float(leaf)]
+    if not floats:
+        return before
+    target = written_by(node)
+    named = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)), None)
+    sources = [n for n in node.all_input_nodes if is_float(note(n).value)]
+    if target is not None:
+        dtype = note(target).value.dtype
+    elif own.op.kind in (Kind.CAST, Kind.FACTORY):
+        unchanged = args[0].dtype if own.op.kind is Kind.CAST and len(sources) == 1 else floats[0].dtype
+        dtype = own.decision.dtype or cast_target(own.op, args, kwargs) or unchanged
+    elif named is not None:
+        dtype = FP32 if own.decision.dtype is FP32 and named in HALF and own.op.kind is not Kind.VIEW else named
+    elif own.decision.dtype is not None:
+        dtype = own.decision.dtype
+    elif len(sources) > 1 and len(floats) == len(sources) and not isinstance(before, torch.Tensor):
+        return type(before)(_retyped(leaf, note(n).value.dtype) for leaf, n in zip(before, sources, strict=True))
+    elif sources:
+        dtype = note(sources[0]).value.dtype
+    else:
+        return before
+    if dtype is floats[0].dtype or dtype not in CASTABLE:
+        return before
+    return _torch.tree_map(lambda leaf: _retyped(leaf, dtype) if is_float(leaf) else leaf, before)
+
+
+def _retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with torch.enable_grad():
+        return value.to(dtype)

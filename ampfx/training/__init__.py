@@ -1,0 +1,3 @@
+"""Private. The scaler, master weights, optimizers and ranks."""
+
+__all__: list[str] = []

@@ -1,0 +1,126 @@
+"""The two ways to a scaled backward: `scaler.backward(loss)` and `scaler.scale(loss).backward()`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._dtypes import FP32, HALF
+from ampfx.passes._lower_step import compiled
+from ampfx.passes._step_graph import backward_graph, on_device
+from ampfx.training._ledger import Ledger, Reach, reach_of
+from ampfx.training._loss_scale import Factors
+from ampfx.training._members import Members, distinct
+from ampfx.training._ranks import is_distributed
+
+# The passes now running, of any scaler: a backward from one model's loss often reaches another's weights.
+_RUNNING: weakref.WeakSet[_Pass] = weakref.WeakSet()
+
+
+def scaled_backward_is_running() -> bool:
+    return len(_RUNNING) > 0
+
+
+class _Pass:
+    """One backward, from the moment before it writes a gradient to the moment after."""
+
+    def __init__(self, owner: Backward, reach: Reach | None, scale: Factors | None, *, unscale: bool) -> None:
+        self._owner, self._scale, self._unscale = owner, scale, unscale
+        # DDP and FSDP write gradients of parameters that this rank's graph does not reach.
+        adds_members = reach is None or not reach.complete or is_distributed()
+        self._leaves = distinct(reach.leaves if reach else (), owner.known_leaves() if adds_members else ())
+        owner.note_reach(self._leaves, scale if reach and (reach.has_reentrant_checkpoint or not unscale) else None)
+        self._aside = owner.ledger.before_backward(self._leaves, scale, unscales_at_once=unscale)
+        _RUNNING.add(self)
+
+    def extend(self, reach: Reach | None) -> None:
+        """Another scaled output joins this backward."""
+        known = set(map(id, self._leaves))
+        more = distinct(reach.leaves if reach else (), () if reach and reach.complete else self._owner.known_leaves())
+        more = [leaf for leaf in more if id(leaf) not in known]
+        self._aside |= self._owner.ledger.before_backward(more, self._scale, unscales_at_once=self._unscale)
+        self._leaves += more
+        self._owner.remember(self._leaves)
+
+    def finish(self) -> None:
+        _RUNNING.discard(self)
+        if is_distributed():  # FSDP has swapped the modules' parameters by now.
+            self._leaves = distinct(self._leaves, self._owner.members.parameters())
+            self._owner.remember(self._leaves)
+        self._owner.ledger.after_backward(self._leaves, self._aside, self._scale, unscale=self._unscale)
+
+
+class Backward:
+    def __init__(self, members: Members) -> None:
+        self.members = members
+        self.ledger = Ledger()
+        self._sharded: list[weakref.ref[torch.Tensor]] = []
+        self._covered: frozenset[int] = frozenset()
+        self._scale_elsewhere: Factors | None = None
+        self._pass: weakref.ref[_Pass] | None = None
+
+    def known_leaves(self) -> Iterable[torch.Tensor]:
+        return [*self.members.parameters(), *filter(lambda leaf: leaf is not None, (ref() for ref in self._sharded))]  # type: ignore[list-item]
+
+    def remember(self, leaves: list[torch.Tensor]) -> None:
+        """FSDP's shards are not among a module's parameters between forward and backward."""
+        self._sharded = [weakref.ref(leaf) for leaf in leaves if hasattr(leaf, "device_mesh")]
+        self._covered = frozenset(map(id, leaves)) if self._scale_elsewhere else self._covered
+
+    def note_reach(self, leaves: list[torch.Tensor], scale_elsewhere: Factors | None) -> None:
+        self._scale_elsewhere = scale_elsewhere
+        self._covered = frozenset(map(id, leaves)) if scale_elsewhere else frozenset()
+
+    def meet(self, params: list[torch.Tensor]) -> None:
+        """An optimizer is new. If the last backward may have reached its weights unseen, their gradients are scaled."""
+        if self._scale_elsewhere is not None:
+            unseen = [param for param in params if param.grad is not None and id(param) not in self._covered]
+            self.ledger.mark(unseen, self._scale_elsewhere)
+            self._covered |= frozenset(map(id, unseen))
+
+    def run(self, loss: torch.Tensor, scale: Factors | None, options: dict[str, Any]) -> None:
+        reach = None
+        if scale is not None:
+            reach = reach_of([loss])
+            inputs = options.get("inputs")
+            if inputs is not None:
+                inputs = options["inputs"] = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
+                for tensor in inputs:
+                    if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
+                        tensor.retain_grad()  # As backward itself would.
+                        reach.leaves.append(tensor)
+        running = _Pass(self, reach, scale, unscale=True)
+        try:
+            if scale is None:
+                loss.backward(**options)
+            else:
+                gradient = options.pop("gradient", None)
+                wide = loss.float() if loss.dtype in HALF else loss
+                gradient = torch.ones_like(wide) if gradient is None else gradient.to(wide.dtype)
+                compiled(backward_graph, loss.device).forward(
+                    wide, gradient, on_device(scale.state, loss.device), options
+                )
+        finally:
+            running.finish()
+
+    def scaled(self, output: torch.Tensor, scale: Factors | None) -> torch.Tensor:
+        """`output * scale`. A backward through it leaves scaled gradients, and the ledger knows of them."""
+        wide = output.to(FP32) if output.dtype in HALF else output
+        result = wide.clone() if scale is None else wide * on_device(scale.scale, output.device)
+        if result.requires_grad:
+            reach = None if scale is None else reach_of([result])
+            result.register_hook(lambda gradient: self._begin(reach, scale))
+        return result
+
+    def _begin(self, reach: Reach | None, scale: Factors | None) -> None:
+        running = self._pass() if self._pass else None
+        if running is not None and running in _RUNNING:  # Several scaled outputs meet in one backward.
+            running.extend(reach)
+            return
+        running = _Pass(self, reach, scale, unscale=False)
+        self._pass = weakref.ref(running)
+        _torch.after_backward(running.finish)

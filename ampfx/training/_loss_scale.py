@@ -1,0 +1,126 @@
+"""The loss scale: its options, and its state, which stays on the device."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._errors import ArgumentError, ArgumentTypeError, brief
+from ampfx.kernels._batches import CLEAN_STEPS, INVERSE, SCALE, ScaleRule
+from ampfx.kernels._table import upload
+from ampfx.passes._step_graph import on_device
+
+_CPU = torch.device("cpu")
+_SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # A scale and its inverse are normal fp32 numbers.
+
+
+class Factors:
+    """One value of the scale. It is never written to, so its identity stands for its value."""
+
+    def __init__(self, state: torch.Tensor) -> None:
+        self.state = state
+        self.scale, self.inverse = state[SCALE], state[INVERSE]
+
+    @classmethod
+    def of(cls, scale: float, clean_steps: int, device: torch.device) -> Factors:
+        rounded = array.array("f", [scale])[0]
+        with _torch.no_dispatch_modes(), torch.inference_mode(False):
+            return cls(upload(array.array("f", [rounded, 1 / rounded, clean_steps]), device))
+
+    @staticmethod
+    @functools.cache
+    def one(device: torch.device) -> Factors:
+        return Factors.of(1.0, 0, device)
+
+
+class LossScale:
+    def __init__(self, scale: float, rule: ScaleRule, *, dynamic: bool, clean_steps: int = 0) -> None:
+        self.rule = rule
+        self.dynamic = dynamic
+        self.is_one = not dynamic and scale == 1
+        self._current = Factors.of(scale, clean_steps, _CPU)
+        self._pending: torch.Tensor | None = None
+        self._held = False
+        self.since_change: torch.Tensor | None = None
+        """The sum of the totals of the steps since the scale last changed."""
+
+    def current(self, device: torch.device | None = None) -> Factors:
+        """The scale in force. It moves to the first accelerator that it meets, and stays there."""
+        state = self._current.state
+        if device is not None and device.type != "cpu" and state.is_cpu:
+            self._current = Factors(on_device(state, device))
+        return self._current
+
+    def propose(self, since_change: torch.Tensor, state: torch.Tensor) -> None:
+        self.since_change, self._pending = since_change, state
+
+    def commit(self) -> None:
+        if self._pending is not None and not self._held:
+            self._current, self._pending, self.since_change = Factors(self._pending), None, None
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep one scale through a step that runs several backwards."""
+        self.commit()
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+
+    def read(self) -> tuple[float, int]:
+        """The pending scale and count of clean steps. This waits for the device."""
+        values = (self._current.state if self._pending is None else self._pending).tolist()
+        return values[SCALE], int(values[CLEAN_STEPS])
+
+
+def check_number(name: str, value: Any, rule: str, holds: Any, example: object) -> float:
+    """`value` as a float, if it is a real number for which `holds` is true."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    message = f"{name} must be {rule}, but got {brief(value)}. Use, for example, {example}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentTypeError(message)
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ArgumentError(message) from None
+    if not holds(number):
+        raise ArgumentError(message)
+    return number
+
+
+def check_scale(name: str, value: Any) -> float:
+    rule = "a positive, finite number within fp32's range"
+    return check_number(name, value, rule, lambda x: _SMALLEST <= x <= _LARGEST, "2**16")
+
+
+def check_count(name: str, value: Any, least: int, example: int) -> int:
+    rule = f"a whole number, at least {least}"
+    return int(check_number(name, value, rule, lambda x: least <= x < math.inf and x == int(x), example))
+
+
+def check_rule(
+    growth_factor: Any, backoff_factor: Any, growth_interval: Any, min_scale: Any, max_scale: Any
+) -> ScaleRule:
+    rule = ScaleRule(
+        check_number("growth_factor", growth_factor, "a finite number above 1", lambda x: 1 < x < math.inf, 2),
+        check_number("backoff_factor", backoff_factor, "a number between 0 and 1", lambda x: 0 < x < 1, 0.5),
+        check_count("growth_interval", growth_interval, 1, 2000),
+        check_scale("min_scale", min_scale),
+        check_scale("max_scale", max_scale),
+    )
+    if rule.min_scale > rule.max_scale:
+        raise ArgumentError(
+            f"min_scale must not exceed max_scale, but got {rule.min_scale:g} and {rule.max_scale:g}. Lower the first "
+            "or raise the second."
+        )
+    return rule

@@ -1,0 +1,135 @@
+"""The record that goes with each weight that ampfx stores in half."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._dtypes import BF16, FP32, HALF, MOST_HALF_SUMS
+from ampfx.kernels._batches import Rest, same_layout
+from ampfx.kernels._master_bits import join, split
+
+# An index only: modules own their records. A record holds its parameter, so an id here is never stale.
+_BY_PARAMETER: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
+
+
+def master_of(tensor: torch.Tensor) -> Master | None:
+    """The record of a weight that is now in half."""
+    return _BY_PARAMETER.get(id(tensor)) if tensor.dtype in HALF else None
+
+
+def record_of(tensor: torch.Tensor) -> Master | None:
+    """A weight's record, even while `.float()` has put it out of use."""
+    return _BY_PARAMETER.get(id(tensor))
+
+
+def any_masters() -> bool:
+    return len(_BY_PARAMETER) > 0
+
+
+class Master:
+    """A half weight, with the rest of its fp32 value if `exact`."""
+
+    def __init__(self, param: torch.nn.Parameter, exact: bool, rest: torch.Tensor | None = None) -> None:
+        self.param = param
+        self.exact = exact
+        self.rest = rest
+        """None while the half weight is the whole value, so that frozen weights loaded in half cost nothing more."""
+        self.uses = 0
+        """Uses in forward passes since the last backward or step."""
+        self.replicas: Any = None
+        """The `Replicas` of the DDP wrapper that reduces this weight's gradient."""
+        self._exported: tuple[str, weakref.ref[torch.Tensor]] | None = None
+        _BY_PARAMETER[id(param)] = self
+
+    def release(self) -> None:
+        _BY_PARAMETER.pop(id(self.param), None)
+
+    def valid_rest(self) -> torch.Tensor | None:
+        """The rest, after whatever was done to `param.data`."""
+        rest, param = self.rest, self.param
+        if rest is not None and (rest.device != param.device or not same_layout(rest, param)):
+            fits = rest.shape == param.shape and not rest.is_meta
+            rest = self.rest = torch.empty_like(param, dtype=rest.dtype).copy_(rest) if fits else None
+        if rest is not None and (param.dtype not in HALF or (rest.dtype is not FP32 and param.dtype is not BF16)):
+            rest = self.rest = None
+        return rest
+
+    @_torch.plainly
+    def value(self) -> torch.Tensor:
+        """The fp32 master, as a new tensor."""
+        weight = self.param.detach()
+        return join(weight, self.valid_rest()) if weight.dtype in HALF else weight.clone()
+
+    @_torch.plainly
+    def assign(self, value: torch.Tensor) -> None:
+        """Set weight and master in place."""
+        weight, self.rest = halve(value.detach().to(self.param.device, FP32), self.param.dtype, self.exact)
+        self.param.copy_(weight)
+
+    def rest_for_update(self) -> tuple[Rest, torch.Tensor | None]:
+        """The rest as the kernels need it: present, and in the weight's layout."""
+        if not self.exact:
+            return Rest.NONE, None
+        rest = self.valid_rest()
+        if rest is None:
+            weight = self.param.detach()
+            rest = self.rest = torch.zeros_like(weight, dtype=torch.int16) if weight.dtype is BF16 else weight.float()
+        return (Rest.WHOLE if rest.dtype is FP32 else Rest.SPARE), rest
+
+    def exported(self, state: dict[str, Any], key: str) -> torch.Tensor:
+        """The master for a state dict. Tied weights get one tensor."""
+        if self._exported is not None:
+            earlier_key, reference = self._exported
+            earlier = reference()
+            if earlier is not None and earlier_key != key and state.get(earlier_key) is earlier:
+                return earlier
+        value = self.value()
+        self._exported = key, weakref.ref(value)
+        return value
+
+    def count_uses(self, uses: int) -> None:
+        """Have autograd sum this weight's gradients in fp32, once there are too many to sum in half."""
+        self.uses += uses
+        if self.uses > MOST_HALF_SUMS and self.replicas is None and self.param.grad_dtype is not FP32:
+            self.widen_grad()
+            self.param.grad_dtype = FP32
+
+    def widen_grad(self) -> None:
+        grad = self.param.grad
+        if grad is not None and grad.dtype is not FP32:
+            set_grad(self.param, grad.float())
+
+    def finish_backward(self) -> None:
+        self.uses = 0
+        if self.param.grad_dtype is FP32:
+            self.param.grad_dtype = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from ampfx._saved import load_master
+
+        return load_master, (1, self.param, self.exact, self.rest)
+
+
+def set_grad(leaf: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """Give a leaf a gradient, which may be wider than the leaf."""
+    if grad is not None and leaf.is_leaf and leaf.grad_dtype not in (None, grad.dtype):
+        leaf.grad_dtype = None
+    leaf.grad = grad
+
+
+def halve(value: torch.Tensor, dtype: torch.dtype, exact: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """An fp32 tensor as a half weight and its rest. Neither shares memory with it."""
+    if not exact or value.is_meta:
+        return value.to(dtype), None
+    readable = not isinstance(value, _torch.FakeTensor)
+    if dtype is BF16:
+        weight, rest = split(value)
+        # Spare bits cannot carry what rounds to zero; such a tensor keeps a whole master.
+        if not readable or not ((weight == 0) & (value != 0)).any():
+            return weight, rest if not readable or rest.any() else None
+    weight = value.to(dtype)
+    return weight, None if readable and torch.equal(weight.float(), value) else value.clone()

@@ -1,0 +1,136 @@
+"""Keeps ranks in agreement: one skip decision, one norm and one set of master weights."""
+
+from __future__ import annotations
+
+import array
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ampfx import _torch
+from ampfx._dtypes import FP32
+from ampfx.kernels._table import upload
+from ampfx.training._masters import Master, master_of
+
+_BUCKET = 1 << 23  # Elements in one all-reduce.
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+class Replicas:
+    """What a DDP wrapper leaves undone for half weights."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self.wrapper = weakref.ref(wrapper)
+        self.group = wrapper.process_group
+        self.finds_unused = bool(wrapper.find_unused_parameters)
+        self.syncing = True
+        """The last forward ran outside `no_sync`."""
+        self._unsynced = False
+        ignored = set(wrapper.parameters_to_ignore)
+        params = [param for name, param in wrapper.module.named_parameters() if name not in ignored]
+        self.ids = frozenset(map(id, params))
+        self._masters = [master for master in map(master_of, params) if master is not None]
+        self._share_masters()
+
+    @_torch.plainly
+    def _share_masters(self) -> None:
+        """DDP has sent rank 0's half weights to all; send the rest of their bits too."""
+        for master in self._masters:
+            master.replicas = self
+            if master.exact:
+                value = master.value().contiguous()
+                dist.broadcast(value, group=self.group, group_src=0)
+                master.assign(value)
+            if master.param.grad is None:
+                master.param.grad_dtype = master.param.dtype
+
+    def reduce_earlier(self, earlier: dict[int, torch.Tensor]) -> None:
+        """Average the fp32 gradients of earlier batches, which were set aside where DDP does not see them."""
+        if not self.syncing:
+            self._unsynced = True
+            return
+        if not self._unsynced:
+            return
+        self._unsynced = False
+        bucket: list[torch.Tensor] = []
+        size = 0
+        for master in self._masters:
+            param = master.param
+            if param.requires_grad:
+                # Every rank must send the same tensors, also those that it did not use.
+                held = (
+                    earlier[id(param)].to_dense().float()
+                    if id(param) in earlier
+                    else torch.zeros_like(param, dtype=FP32)
+                )
+                if id(param) in earlier or param.grad is not None:
+                    earlier[id(param)] = held
+                bucket.append(held)
+                size += held.numel()
+            if size >= _BUCKET:
+                self._average(bucket)
+                bucket, size = [], 0
+        if bucket:
+            self._average(bucket)
+
+    def _average(self, tensors: list[torch.Tensor]) -> None:
+        flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(dist.get_world_size(self.group))
+        dist.all_reduce(flat, group=self.group)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        _torch.copy_all(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
+
+
+def replicas_of(master: Master | None) -> Replicas | None:
+    """The live DDP wrapper of a half weight."""
+    if master is None or master.replicas is None:
+        return None
+    if master.replicas.wrapper() is None:
+        master.replicas = None
+    return master.replicas  # type: ignore[no-any-return]
+
+
+def total_over_ranks(
+    squares: torch.Tensor,
+    flag: torch.Tensor | None,
+    owners: Sequence[torch.Tensor],
+    params: Sequence[torch.Tensor],
+    group: Any,
+) -> torch.Tensor:
+    """The sum of `squares` over the whole model, the same on every rank.
+
+    `owners` are the parameters that `squares` belong to, and `params` all of the optimizer's. A DTensor's shards are
+    added up; any other tensor is taken to be a replica, and counts once.
+    """
+    meshes = {param.device_mesh for param in params if is_sharded(param)}  # type: ignore[attr-defined]
+    if group is not None:
+        groups = [group]
+    elif len(meshes) == 1:
+        groups = meshes.pop().get_all_groups()
+    else:
+        groups = [dist.group.WORLD] if meshes else []
+    ranks = math.prod(dist.get_world_size(each) for each in groups)
+    if ranks > 1 and owners:
+        squares = squares * upload(array.array("d", [_shards(owner) / ranks for owner in owners]), squares.device)
+    total = squares.sum() if flag is None else squares.sum() + flag
+    for each in groups:
+        dist.all_reduce(total, group=each)
+    return total
+
+
+def _shards(param: Any) -> int:
+    if not is_sharded(param):
+        return 1
+    return math.prod(
+        param.device_mesh.size(dim) for dim, place in enumerate(param.placements) if not place.is_replicate()
+    )

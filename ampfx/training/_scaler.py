@@ -1,0 +1,248 @@
+"""The companion of a transformed model."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import HALF
+from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brief, check_flag
+from ampfx.training import _fused, _optimizers, _scaler_state
+from ampfx.training._backward import Backward
+from ampfx.training._loss_scale import Factors, LossScale, check_count, check_number, check_rule, check_scale
+from ampfx.training._masters import master_of
+from ampfx.training._members import Members
+from ampfx.training._scaler_state import ScalerState
+from ampfx.training._stepper import Stepper
+from ampfx.training._watch import StepResult, Watch
+
+_LOSSES_KEPT = 64
+
+
+class Scaler:
+    """Scales the loss, unscales and checks the gradients, and steps optimizers.
+
+    Use `backward` and `step`, or the calls of `torch.amp.GradScaler`. A dynamic scale is multiplied by `backoff_factor`
+    after a non-finite step and by `growth_factor` after `growth_interval` clean ones, between `min_scale` and
+    `max_scale`. After `max_skipped` non-finite steps in a row, `step` raises `NonFiniteError`. With `enabled=False`
+    nothing is scaled or skipped. Ranks in `process_group` share one skip decision, norm and scale.
+    """
+
+    __module__ = "ampfx"
+
+    def __init__(
+        self,
+        *,
+        init_scale: float = 2**16,
+        growth_factor: float = 2,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        min_scale: float = 2**-4,
+        max_scale: float = 2**24,
+        dynamic: bool = True,
+        enabled: bool = True,
+        max_skipped: int = 100,
+        process_group: torch.distributed.ProcessGroup | None = None,
+    ) -> None:
+        rule = check_rule(growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
+        self._scale = LossScale(check_scale("init_scale", init_scale), rule, dynamic=check_flag("dynamic", dynamic))
+        self._enabled = check_flag("enabled", enabled)
+        if not enabled:
+            self._scale = LossScale(1.0, rule, dynamic=False)
+        self._max_skipped = check_count("max_skipped", max_skipped, 1, 100)
+        if process_group is not None and not isinstance(process_group, torch.distributed.ProcessGroup):
+            raise ArgumentTypeError(
+                f"process_group must be a ProcessGroup or None, but got {brief(process_group)}. "
+                "Use, for example, torch.distributed.group.WORLD."
+            )
+        self._group = process_group
+        self._members = Members()
+        self._backward = Backward(self._members)
+        self._watch = Watch()
+        self._losses: collections.deque[torch.Tensor] = collections.deque(maxlen=_LOSSES_KEPT)
+        self._stepped = False
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """Run a scaled backward and unscale. On return every `.grad` is true. Takes `Tensor.backward`'s keywords."""
+        if not isinstance(loss, torch.Tensor):
+            raise ArgumentTypeError(
+                f"The loss must be a tensor, but got {brief(loss)}. Pass the scalar itself, such as output.loss."
+            )
+        if loss.numel() != 1 and kwargs.get("gradient") is None:
+            raise ArgumentError(
+                f"The loss must be one number, but its shape is {tuple(loss.shape)}. Reduce it, as with loss.mean(), "
+                "or pass gradient=."
+            )
+        self._backward.run(loss, self._begin(loss), kwargs)
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiply a tensor, or each in an iterable, by the scale. Gradients stay scaled until `unscale_` or `step`."""
+        if isinstance(outputs, torch.Tensor):
+            return self._backward.scaled(outputs, self._begin(outputs))
+        if isinstance(outputs, (str, Mapping)) or not isinstance(outputs, Iterable):
+            raise ArgumentTypeError(
+                f"scale takes a tensor or an iterable of tensors, but got {brief(outputs)}. Pass the loss itself."
+            )
+        scaled = [self.scale(output) for output in outputs]
+        return tuple(scaled) if isinstance(outputs, tuple) else scaled
+
+    def _begin(self, loss: torch.Tensor) -> Factors | None:
+        """The scale for a new backward; None if it is always 1."""
+        if self._stepped:
+            self._stepped = False
+            self._losses.clear()
+        if loss.numel() == 1:
+            self._losses.append(loss.detach())
+        self._scale.commit()
+        return None if self._scale.is_one else self._scale.current(loss.device)
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Make this optimizer's gradients true. Those that already are stay as they are."""
+        self.attach(optimizer)
+        self._backward.ledger.unscale(_optimizers.params_of(optimizer))
+
+    def step(
+        self,
+        optimizer: torch.optim.Optimizer,
+        closure: Callable[[], Any] | None = None,
+        *,
+        max_grad_norm: float | None = None,
+    ) -> StepResult:
+        """Check the gradients, clip them to a 2-norm of `max_grad_norm`, and update. A non-finite step is skipped.
+
+        A `closure` recomputes the loss and calls `scaler.backward`. The result has `.skipped` and `.grad_norm`.
+        """
+        max_norm = math.inf
+        if max_grad_norm is not None:
+            max_norm = check_number("max_grad_norm", max_grad_norm, "a positive number or None", lambda x: x > 0, 1.0)
+        if closure is not None and not callable(closure):
+            raise ArgumentTypeError(
+                f"closure must be a function or None, but got {brief(closure)}. To clip, name the limit: max_grad_norm=1.0."
+            )
+        self.attach(optimizer)
+        if closure is not None and _fused.is_fused_type(optimizer):  # These evaluate it once, first.
+            with torch.enable_grad():
+                closure()
+            closure = None
+        group = self._group or self._members.group_with_strays(_optimizers.params_of(optimizer))
+        stepper = Stepper(optimizer, self._backward.ledger, self._scale, group, max_norm, self._losses)
+        reason = _fused.why_not_fused(optimizer) if self._enabled else "the scaler is disabled"
+        self._members.optimizers[optimizer] = reason
+        if closure is not None:
+            stepper.with_closure(closure, can_skip=self._enabled)
+        elif reason is None:
+            stepper.fused()
+        else:
+            stepper.general(can_skip=self._enabled)
+        self._stepped = True
+        self._members.repair_statistics()
+        if self._enabled and stepper.outcome is not None:
+            self._watch.add(stepper.outcome)
+            self._watch.catch_up()
+            if self._watch.in_a_row >= self._max_skipped:
+                raise NonFiniteError(self._describe_failure())
+        return StepResult(stepper.total, can_skip=self._enabled)
+
+    def attach(self, *optimizers: torch.optim.Optimizer) -> None:
+        """Keep these optimizers' state in fp32 at O2. Call it before `optimizer.load_state_dict`; `step` does too."""
+        for optimizer in optimizers:
+            _optimizers.check_optimizer(optimizer)
+        for optimizer in optimizers:
+            params = _optimizers.params_of(optimizer)
+            if any(param.dtype in HALF and master_of(param) is None for param in params):
+                for model in self._members.models:
+                    model.adopt_half_weights()
+            _optimizers.attach(optimizer)
+            if optimizer not in self._members.optimizers:
+                self._backward.meet(params)
+                self._members.optimizers[optimizer] = _fused.why_not_fused(optimizer)
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Let the scale change now, or set it. Without this call it changes at the next `backward` or `scale`."""
+        if new_scale is not None and self._enabled:
+            value, old = check_scale("new_scale", new_scale), self._scale
+            self._scale = LossScale(value, old.rule, dynamic=old.dynamic, clean_steps=old.read()[1])
+        self._scale.commit()
+
+    def get_scale(self) -> float:
+        """The scale that the next backward will use. This waits for the device."""
+        return self._scale.read()[0]
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def stats(self) -> dict[str, float]:
+        """Numbers for a logger, with an `overflow/<name>` for each parameter at fault in the last skipped step.
+
+        This waits for the device.
+        """
+        watch = self._watch
+        watch.catch_up(wait=True)
+        culprits = self._members.names(watch.last_skipped.culprits()) if watch.last_skipped else []
+        counts = {"steps_taken": watch.taken, "steps_skipped": watch.skipped, "skipped_in_a_row": watch.in_a_row}
+        return {"scale": self.get_scale(), **counts, **{f"overflow/{name}": 1 for name in culprits}}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers, which GradScaler can load too; `{}` if the scaler is disabled."""
+        return _scaler_state.to_dict(self._state()) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load what this class or GradScaler saved. A damaged state is an error, and changes nothing."""
+        if not self._enabled or (self._scale.is_one and isinstance(state_dict, Mapping) and not state_dict):
+            return
+        state = _scaler_state.from_dict(state_dict, self._state())
+        # A bf16 run's fixed scale of 1 must not switch off the scaling of an fp16 run that resumes from it.
+        if state.scale.is_one and any(model.needs_scaling for model in self._members.models):
+            state = state._replace(scale=self._scale)
+        self._set_state(state)
+
+    def _state(self) -> ScalerState:
+        self._watch.catch_up(wait=True)
+        return ScalerState(self._scale, self._max_skipped, self._watch.taken, self._watch.skipped)
+
+    def _set_state(self, state: ScalerState) -> None:
+        self._scale, self._max_skipped, self._watch = state.scale, state.max_skipped, Watch()
+        self._watch.taken, self._watch.skipped = state.taken, state.skipped
+
+    def _describe_failure(self) -> str:
+        outcome, count = self._watch.last_skipped, self._watch.in_a_row
+        assert outcome is not None
+        self._watch.forget_run()
+        start = f"{count} steps in a row were not finite, and were skipped; the weights are from the last good step."
+        if not outcome.loss_was_finite():
+            return (
+                f"{start} The loss itself is not finite, which no loss scale can mend. Check the inputs for inf and NaN. "
+                "If the model overflows in fp16, use bf16, or name the module in keep_fp32."
+            )
+        names = self._members.names(outcome.culprits())
+        where = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+        which = (
+            f"the gradient of {where}"
+            if names
+            else "a gradient on another rank, or one that was clipped before the step,"
+        )
+        return (
+            f"{start} The loss is finite, but {which} is not, at a loss scale of {self.get_scale():g}. Look for an op "
+            "without a finite derivative, such as sqrt at 0. In fp16, name the module in keep_fp32, or lower the scale."
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group cannot be saved; models join the copy again as they are loaded."""
+        return {"enabled": self._enabled, "state": _scaler_state.to_dict(self._state())}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        Scaler.__init__(self, enabled=saved["enabled"])
+        self._set_state(_scaler_state.from_dict(saved["state"], self._state()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Scaler:
+        twin = copy.copy(self)
+        twin._group = self._group
+        return twin
+
+    def __repr__(self) -> str:
+        return f"Scaler(scale={self.get_scale():g}, dynamic={self._scale.dynamic}, enabled={self._enabled})"

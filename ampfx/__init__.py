@@ -3,7 +3,8 @@
 from ampfx._errors import AmpfxError, NonFiniteError
 from ampfx._transform import restore, transform
 from ampfx.capture._region import fp32
+from ampfx.inspection._explain import explain
 from ampfx.training._scaler import Scaler
 
 __version__ = "0.1.0"
-__all__ = ["AmpfxError", "NonFiniteError", "Scaler", "fp32", "restore", "transform"]
+__all__ = ["AmpfxError", "NonFiniteError", "Scaler", "explain", "fp32", "restore", "transform"]

@@ -22,7 +22,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.module import _forward_unimplemented as missing_forward
@@ -35,6 +35,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 __all__ = [
     "BatchNorm",
     "FakeTensor",
+    "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
     "function_modes",
@@ -181,6 +182,10 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
@@ -273,6 +278,8 @@ def torch_library() -> ctypes.CDLL:
 
 # Dynamo
 
+# Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise refuse.
+undone_later: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 DynamoRestart = torch._dynamo.exc.RestartAnalysis
 graph_break: Callable[..., None] = torch._dynamo.graph_break
 lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend

@@ -15,7 +15,7 @@ import torch
 
 from ampfx import _torch
 from ampfx.capture._call import OUTER_TRACER, RECORDING, Call
-from ampfx.capture._modes import current_scope, only_scope, set_autocast
+from ampfx.capture._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.capture._outputs import convert_outputs, reachable_tensors
 from ampfx.capture._region import REGION
 from ampfx.capture._scope import Scope
@@ -92,11 +92,11 @@ class Entry:
             key = outer if outer == self.site.key else _nested_key(outer, self.site.key)
             if key == outer:
                 return self.invoke(args, kwargs)
-            scope.key = key
+            set_key(scope, key)
             try:
                 return self.invoke(args, kwargs)
             finally:
-                scope.key = outer
+                set_key(scope, outer)
         if scope is not None and scope.in_model:
             return self._nested(scope, args, kwargs)
 
@@ -116,7 +116,7 @@ class Entry:
         """Another compiler is tracing the caller."""
         if not torch.compiler.is_exporting() and not _must_be_one_graph():
             # The call is then made outside that graph, with all its duties, and the compiler starts again inside it.
-            _torch.graph_break("a model that ampfx has transformed")
+            _torch.graph_break(msg="a model that ampfx has transformed")
         with Scope(self.site.key, in_model=True, depth=_autocast_depth()):
             result = self.invoke(args, kwargs)
         dtype = self.site.model.options.output_dtype

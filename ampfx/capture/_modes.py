@@ -58,6 +58,16 @@ def _set_modes(modes: list[Any]) -> None:
         _torch.push_function_mode(mode)
 
 
+@_torch.never_captured
+def set_key(scope: Any, key: int) -> None:
+    """Change a scope's policy. The caller changes it back."""
+    _torch.undone_later(_assign_key, scope, key)
+
+
+def _assign_key(scope: Any, key: int) -> None:
+    scope.key = key
+
+
 def author_key(key: int, depth: int) -> int:
     """The policy in force, given how many autocast blocks surrounded the model.
 

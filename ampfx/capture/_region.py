@@ -11,7 +11,7 @@ import torch
 
 from ampfx import _torch
 from ampfx._dtypes import FP32
-from ampfx.capture._modes import current_scope
+from ampfx.capture._modes import current_scope, set_key
 from ampfx.capture._scope import Scope
 from ampfx.ops._policy import Policy, fp32_key, key_of
 
@@ -46,7 +46,7 @@ class fp32:  # noqa: N801
         if not torch.compiler.is_dynamo_compiling():
             scope.look()
         self._entered.append((scope, scope.key))
-        scope.key = _region_key(scope.key)
+        set_key(scope, _region_key(scope.key))
 
     @_torch.never_captured
     def __exit__(
@@ -56,7 +56,7 @@ class fp32:  # noqa: N801
         if key is None:
             scope.__exit__(kind, error, trace)
         else:
-            scope.key = key
+            set_key(scope, key)
 
     def __call__(self, function: _Function) -> _Function:
         @functools.wraps(function)

@@ -72,7 +72,7 @@ class Scope(BaseScope):
         if kwargs is None:
             kwargs = {}
         if torch.compiler.is_dynamo_compiling():
-            return trace_call(self.key, self.depth, func, types, args, kwargs)
+            return trace_call(self, func, types, args, kwargs)
         op = op_of(func)
         if op.kind is Kind.INERT or _torch.is_compiled_code(func, sys._getframe().f_back):
             return func(*args, **kwargs)

@@ -28,7 +28,7 @@ from ampfx.ops._policy import Policy, policy_of
 from ampfx.passes._notes import add_note, all_graphs, call_target
 from ampfx.passes._sources import Source, users_line
 
-_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _BREAK = range(6)
+_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _BREAK, _HIGHER_ORDER = range(7)
 
 _TOKENS: dict[tuple[Any, int], int] = {}
 _CALLS: list[tuple[Any, int]] = []
@@ -90,6 +90,8 @@ def _route(function: Any, key: int, depth: int, writes: bool, types: tuple[type,
             return _BREAK, 0
         if op.kind is not Kind.INERT:
             capture.count_op()
+    if isinstance(function, _torch.HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
+        return _HIGHER_ORDER, 0
     subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
     if op.kind in (Kind.INERT, Kind.BACKWARD) or op.name == "getitem" or subclass:
         return _AS_IT_IS, 0
@@ -122,16 +124,20 @@ def provisional_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 _fit = _torch.folded(lambda dtype, value: fit(dtype, value))
 
 
-def trace_call(key: int, depth: int, function: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
     """Dynamo traces this for every torch call, so it is kept short."""
-    route, token = _route(function, key, depth, kwargs.get("out") is not None or kwargs.get("inplace") is True, types)
+    route, token = _route(
+        function, scope.key, scope.depth, kwargs.get("out") is not None or kwargs.get("inplace") is True, types
+    )
     if route == _AS_IT_IS:
         return function(*args, **kwargs)
     # Another mode, such as a default device, must see a factory call.
     if route == _SCOPED or (route == _FACTORY and not _torch.function_modes()):
         return scoped_call(token, *args, **kwargs)
-    if route == _BREAK:
-        _torch.graph_break("it is a custom autograd Function")
+    if route == _HIGHER_ORDER:
+        args = tuple([_in_scope(scope, value) if callable(value) else value for value in args])
+    elif route == _BREAK:
+        _torch.graph_break(msg="it is a custom autograd Function")
     elif route != _FACTORY:
         out = kwargs.get("out")
         target = args[0] if out is None else out
@@ -139,6 +145,26 @@ def trace_call(key: int, depth: int, function: Any, types: tuple[type, ...], arg
             args = tuple([_written(value, target.dtype, route == _WRITE_CAST) for value in args])
             kwargs = {name: _written(value, target.dtype, route == _WRITE_CAST) for name, value in kwargs.items()}
     return function(*args, **kwargs)
+
+
+def _in_scope(scope: Any, body: Any) -> Any:
+    """A mode is off inside the call that it handles, and so in the body of a checkpoint or a `torch.cond`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        _torch.undone_later(_push, scope)
+        result = body(*args, **kwargs)
+        _torch.undone_later(_pop)
+        return result
+
+    return run
+
+
+def _push(scope: Any) -> None:
+    _torch.push_function_mode(scope)
+
+
+def _pop() -> None:
+    _torch.pop_function_mode()
 
 
 def _written(value: Any, dtype: torch.dtype, fits_constants: bool) -> Any:

@@ -19,6 +19,7 @@ from ampfx.capture._modes import current_scope
 from ampfx.capture._traced import Capture
 from ampfx.ops._policy import policy_of
 from ampfx.passes._sources import python_stack
+from ampfx.training._masters import wide_grads_hidden
 
 MOST_CAPTURES = 12
 """Of one function, for one model. Training and evaluation at changing shapes take up to 8."""
@@ -82,7 +83,7 @@ class Tracer:
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.module.parameters())
         capture = Capture(policy_of(scope.key), scope.module, most_ops, started + allowed)
         try:
-            with capture.running():
+            with capture.running(), wide_grads_hidden():
                 result = convert()
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             self.failures[place] = capture.exceeded or _describe(error)

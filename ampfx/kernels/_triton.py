@@ -15,22 +15,29 @@ from ampfx.kernels import _triton_programs as programs
 from ampfx.kernels._batches import Gradients, ScaleRule, Settings, Weights
 from ampfx.kernels._table import gradient_table, settings_table, upload, weight_table
 
-# With four warps, 1,024 elements give each thread one 128-bit load of a half tensor.
+# 1,024 elements give each of 128 threads one 128-bit load of a half tensor.
+THREADS = 128
 UPDATE_BLOCK = 1024
 UNSCALE_BLOCK = 2048
 _STORED_AS = {FP32: tl.float32, FP16: tl.float16, BF16: tl.int16}
 
 
-def launch(program: Any, programs_needed: int, device: torch.device, *args: Any, warps: int = 4) -> None:
+@functools.cache
+def warp_size(device: torch.device) -> int:
+    """32 threads on NVIDIA's GPUs, and 64 on most of AMD's."""
+    return int(torch.cuda.get_device_properties(device).warp_size) if device.type == "cuda" else 32
+
+
+def launch(program: Any, programs_needed: int, device: torch.device, *args: Any, one_warp: bool = False) -> None:
     if programs_needed:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            program[(programs_needed,)](*args, num_warps=warps)
+            program[(programs_needed,)](*args, num_warps=1 if one_warp else THREADS // warp_size(device))
 
 
 def seed(gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     source = gradient.contiguous()
     result, size = torch.empty_like(source), source.numel()
-    launch(programs.seed, -(-size // 128), source.device, source, scale, result, size, 128, warps=1)
+    launch(programs.seed, -(-size // 128), source.device, source, scale, result, size, 128, one_warp=True)
     return result
 
 
@@ -73,7 +80,7 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
         coefficients,
         table.rows,
         int(rule),
-        warps=1,
+        one_warp=True,
     )
     launch(
         programs.update,
@@ -99,5 +106,5 @@ def _rule_table(rule: ScaleRule, device: torch.device) -> torch.Tensor:
 
 def update_scale(scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
     result = torch.empty_like(scale)
-    launch(programs.update_scale, 1, scale.device, scale, total, _rule_table(rule, scale.device), result, warps=1)
+    launch(programs.update_scale, 1, scale.device, scale, total, _rule_table(rule, scale.device), result, one_warp=True)
     return result

@@ -45,12 +45,12 @@ DENY = {
         multilabel_margin_loss multilabel_soft_margin_loss soft_margin_loss triplet_margin_loss
         triplet_margin_with_distance_loss log_softmax log_sigmoid logsigmoid gumbel_softmax
     """),
-    "a long reduction overflows or loses digits in half": REDUCTIONS | SCATTERS,
-    "steep function: it magnifies rounding": _names("""
+    "a long reduction loses digits or overflows": REDUCTIONS | SCATTERS,
+    "a steep function magnifies rounding": _names("""
         exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp acos asin acosh atanh erfinv erfc
     """),
-    "periodic function: its argument needs all its bits": PERIODIC,
-    "its statistics and weight gradients are long reductions": _names("""
+    "a periodic function needs all its argument's bits": PERIODIC,
+    "its statistics and gradients are long sums": _names("""
         layer_norm native_layer_norm rms_norm group_norm local_response_norm
     """),
     "its gradient is summed in place, in the input's dtype": _names("""

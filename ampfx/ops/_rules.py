@@ -33,7 +33,7 @@ class Decision(NamedTuple):
 
 
 UNTOUCHED = Decision(None, "")
-NO_PARAMETER = "no parameter feeds it: positions, angles and data need all their bits"
+NO_PARAMETER = "no parameter feeds it: positions and data keep their bits"
 SATURATES = "it saturates in half, and a loss or an output may read it"
 
 _SCALAR_OPTIONS = ("other", "value", "min", "max", "alpha", "weight", "fill_value", "nan", "posinf", "neginf")
@@ -170,7 +170,7 @@ def _lookup(op: Op, tensors: list[torch.Tensor], table: torch.Tensor) -> Decisio
     """On a CPU, the gradient of a row that is read many times would be summed in half."""
     indexed = any(tensor.dtype in (torch.int64, torch.int32) and tensor.ndim for tensor in tensors)
     if indexed and table.dtype in HALF and table.requires_grad and (table.is_cpu or op.name != "embedding"):
-        return Decision(table.dtype, "follows its table; repeated rows' gradients are summed in fp32", True)
+        return Decision(table.dtype, "follows its table; its gradient is summed in fp32", True)
     return Decision(None, "follows its table") if op.name == "embedding" else UNTOUCHED
 
 
@@ -182,7 +182,7 @@ def _batchnorm(
     reason = policy.fp32_reason or pinned
     if reason is not None:
         return Decision(FP32, reason)
-    return Decision(first.dtype, "batchnorm: weights, statistics and arithmetic in fp32; its input keeps its dtype")
+    return Decision(first.dtype, "batchnorm: fp32 weights, statistics and arithmetic")
 
 
 def statistics_dtype(policy: Policy, op: Op, function: Any, args: Args, kwargs: Kwargs) -> torch.dtype:

@@ -17,7 +17,7 @@ from ampfx.ops._catalog import Kind
 from ampfx.passes._notes import is_float, is_view, note, tensor_inputs
 
 _REACH = 6  # Ops to go back through; further would climb a residual stream.
-_REASON = "it forms the argument of a periodic function, which needs all its bits"
+_REASON = "it forms the argument of a periodic function"
 
 
 def protect_phases(graph: GraphModule) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,6 +30,20 @@ def record_of(tensor: torch.Tensor) -> Master | None:
 
 def any_masters() -> bool:
     return len(_BY_PARAMETER) > 0
+
+
+@contextlib.contextmanager
+def wide_grads_hidden() -> Iterator[None]:
+    """Dynamo refuses to trace a half weight while it has an fp32 gradient."""
+    params = [master.param for master in _BY_PARAMETER.values()]
+    hidden = [(param, param.grad) for param in params if param.grad is not None and param.grad.dtype is not param.dtype]
+    try:
+        for param, _ in hidden:
+            param.grad = None
+        yield
+    finally:
+        for param, grad in hidden:
+            param.grad = grad
 
 
 class Master:

@@ -1,0 +1,77 @@
+"""`explain`."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import short_name
+from ampfx._errors import ArgumentError
+from ampfx._transform import root_of
+from ampfx.capture._call import RECORDING, GraphRun, LooseOp
+from ampfx.capture._site import site_of
+from ampfx.inspection._plan import Plan
+from ampfx.inspection._rows import Row, graph_rows, loose_row
+from ampfx.inspection._sample import sample_call, state_kept
+from ampfx.inspection._step import kernels_in, step_graphs, step_notes
+
+
+def explain(
+    model: torch.nn.Module,
+    args: tuple[Any, ...] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    method: str = "forward",
+) -> Plan:
+    """Run a transformed model once on a sample, and return what it ran: each op's dtype, reason and source line.
+
+    Weights, buffers, gradients and the random state are left as they were. `print` the result for a table.
+    """
+    root = root_of(model, "explain")
+    installations = list(dict.fromkeys(site.model for site in map(site_of, root.modules()) if site is not None))
+    if not installations:
+        raise ArgumentError(
+            f"explain shows what transform did, but this {type(root).__name__} has not been transformed. "
+            "Call ampfx.transform(model) first."
+        )
+    function, args, kwargs = sample_call(root, args, kwargs, method)
+    ran: list[LooseOp | GraphRun] = []
+    token = RECORDING.set(ran)
+    statistics = [list(installation.statistics) for installation in installations]
+    try:
+        with state_kept(root):
+            function(*args, **kwargs)
+    finally:
+        RECORDING.reset(token)
+        for installation, before in zip(installations, statistics, strict=True):
+            installation.statistics[:] = before
+
+    names = {id(module): name for name, module in root.named_modules()}
+    rows: list[Row] = []
+    for item in ran:
+        module = names.get(id(item.module), "")
+        rows += graph_rows(item.graph.graph, module) if isinstance(item, GraphRun) else [loose_row(item, module)]
+    weights: collections.Counter[str] = collections.Counter()
+    for param in root.parameters():
+        weights[short_name(param.dtype)] += param.numel()
+    options, scaler = installations[0].options, installations[0].scaler
+    devices = tuple(dict.fromkeys(param.device for param in root.parameters())) or (torch.device("cpu"),)
+    step = step_graphs(scaler, devices)
+    notes = [text for each in installations for topic, text in each.notices.messages.items() if topic != "fallback"]
+    if site_of(root) is None:
+        notes.append("only part of this model has been transformed. The rest runs as it is, and is not listed.")
+    if options.disable_passes:
+        notes.append(f"these passes are turned off: {', '.join(sorted(options.disable_passes))}.")
+    return Plan(
+        level=options.level,
+        dtype="fp32" if options.level == "O0" else short_name(options.dtype),
+        graphs=list(dict.fromkeys(item.graph.graph for item in ran if isinstance(item, GraphRun))),
+        rows=rows,
+        kernels=kernels_in(step),
+        step_graphs=step,
+        weights=dict(weights),
+        notes=notes + step_notes(scaler, devices),
+    )

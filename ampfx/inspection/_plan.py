@@ -1,0 +1,122 @@
+"""The result of `explain`, and its table."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+from torch.fx import GraphModule
+
+from ampfx.inspection._rows import Row, fold
+from ampfx.inspection._step import Kernel
+
+_COLOURS = {"fp32": "yellow", "fp16": "cyan", "bf16": "green"}
+_NARROWEST = 120
+# ASCII, so that any console and log file can take it.
+_RULED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+
+
+def as_text(value: str, style: str = "") -> Text:
+    """Users' text as text: no markup, and no control characters for a terminal to obey."""
+    return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in value), style)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Plan:
+    """What one call of a transformed model ran. `print` it for the table."""
+
+    level: str
+    dtype: str
+    graphs: list[GraphModule]
+    """The rewritten graphs, in the order in which they first ran."""
+    rows: list[Row]
+    """One for each op, in the order in which they ran."""
+    kernels: list[Kernel]
+    step_graphs: list[GraphModule]
+    weights: dict[str, int]
+    """The number of weights in each dtype."""
+    notes: list[str]
+    """Fallbacks that belong to no single op."""
+
+    @property
+    def casts(self) -> int:
+        """How many casts ampfx added to the call."""
+        return sum(row.casts for row in self.rows)
+
+    @property
+    def outside(self) -> list[Row]:
+        """The rows that ran outside a graph."""
+        return [row for row in self.rows if row.outside is not None]
+
+    def to_json(self) -> str:
+        """All but the graphs, in format version 1."""
+        rows, kernels = ([dataclasses.asdict(item) for item in items] for items in (self.rows, self.kernels))
+        fields = {name: getattr(self, name) for name in ("level", "dtype", "weights", "casts", "notes")}
+        return json.dumps({"version": 1, **fields, "graphs": len(self.graphs), "rows": rows, "kernels": kernels})
+
+    def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
+        counts = collections.Counter(row.dtype for row in self.rows)
+        ops = ", ".join(f"{count} in {dtype}" for dtype, count in counts.most_common())
+        weights = ", ".join(f"{count:,} in {dtype}" for dtype, count in self.weights.items())
+        yield Text(f"ampfx plan: {self.level}, {self.dtype}", "bold")
+        yield Text(
+            f"ops: {ops or 'none'}; casts: {self.casts}; graphs: {len(self.graphs)}; weights: {weights or 'none'}"
+        )
+        yield self._table()
+        reasons = collections.Counter(row.outside for row in self.outside)
+        yield Text(
+            f"Outside a graph (*): {len(self.outside)} of {len(self.rows)} ops"
+            if reasons
+            else "Outside a graph: nothing",
+            "bold",
+        )
+        for reason, count in reasons.items():
+            first = next(row for row in self.rows if row.outside == reason)
+            yield as_text(f"  {count} from {os.path.basename(first.source)} on: {reason}")
+        yield Text("Step", "bold")
+        for kernel in self.kernels:
+            yield Text(f"  {kernel.name}: {kernel.implementation} kernel on {kernel.device} ({kernel.work})")
+        if self.notes:
+            yield Text("Notes", "bold")
+            yield from (as_text(f"  {message}") for message in self.notes)
+
+    def _table(self) -> Table:
+        table = Table(box=_RULED, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for heading in ("module", "op", "dtype", "runs", "casts", "reason", "source"):
+            numeric = heading in ("runs", "casts")
+            table.add_column(
+                heading, justify="right" if numeric else "left", no_wrap=heading != "reason", overflow="fold"
+            )
+        for row, count in fold(self.rows):
+            table.add_row(
+                as_text(row.module or "(model)"),
+                as_text(row.op + " *" * (row.outside is not None)),
+                Text(row.dtype, _COLOURS.get(row.dtype, "")),
+                str(count),
+                str(row.casts or ""),
+                as_text(row.reason),
+                as_text(os.path.basename(row.source)),
+            )
+        return table
+
+    def __str__(self) -> str:
+        """As wide as the terminal, or wider if names need it: only reasons are wrapped."""
+        rows = [row for row, _ in fold(self.rows)]
+        columns = ((row.module, row.op, os.path.basename(row.source)) for row in rows)
+        names = sum(max(as_text(cell).cell_len for cell in column) for column in zip(*columns, strict=True))
+        width = max(shutil.get_terminal_size().columns, _NARROWEST, names + 90)
+        file = io.StringIO()
+        Console(file=file, width=width, color_system=None, force_jupyter=False, legacy_windows=False).print(self)
+        return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+    __repr__ = __str__

@@ -1,0 +1,110 @@
+"""A row for each op that ran, in a graph or outside one."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from ampfx import _torch
+from ampfx._dtypes import short_name
+from ampfx.capture._call import LooseOp
+from ampfx.ops._catalog import Kind
+from ampfx.ops._rules import UNTOUCHED
+from ampfx.passes._notes import is_added_cast, is_float, note, planned, subgraphs_of
+from ampfx.passes._plan import is_opaque
+from ampfx.passes._sources import Source, source_of
+
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    module: str
+    """The module's name in `named_modules()`; "" is the model itself."""
+    op: str
+    dtype: str
+    """"fp32", "fp16" or "bf16"."""
+    reason: str
+    source: str
+    """`file:line` of the user's code."""
+    code: str
+    casts: int
+    """The casts that ampfx added for this op."""
+    outside: str | None
+    """Why the op ran outside a graph; None if a graph holds it."""
+
+
+def loose_row(ran: LooseOp, module: str) -> Row:
+    assert ran.decision.dtype is not None
+    dtype = short_name(ran.decision.dtype)
+    return _row(module, ran.op.name + "_" * ran.op.in_place, dtype, ran.decision.reason, ran.source, ran.casts, ran.why)
+
+
+def _row(module: str, op: str, dtype: str, reason: str, source: Source, casts: int, outside: str | None) -> Row:
+    return Row(module, "setitem" if op == "setitem_" else op, dtype, reason, str(source), source.text, casts, outside)
+
+
+def graph_rows(graph: GraphModule, base: str) -> Iterator[Row]:
+    """The ops that compute on floating tensors. Views and shape arithmetic have no dtype to choose."""
+    counted: set[Node] = set()
+    for node in graph.graph.nodes:
+        own = note(node)
+        for subgraph in subgraphs_of(node):
+            yield from graph_rows(subgraph, base)
+        described = _describe(node) if node.op.startswith("call") and not subgraphs_of(node) else None
+        if described is not None:
+            around = [*node.all_input_nodes, *(node.users if own.decision.fp32_inside else ())]
+            casts = {n for n in around if is_added_cast(n) and note(n).remark is None} - counted
+            counted |= casts
+            module = ".".join(filter(None, (base, own.module)))
+            yield _row(module, *described, source_of(node), len(casts) + is_added_cast(node), None)
+
+
+def _describe(node: Node) -> tuple[str, str, str] | None:
+    own = note(node)
+    name = own.op.name + "_" * own.op.in_place
+    result: Any = next(filter(is_float, _torch.tree_leaves(planned(node))), None)
+    if own.decision.dtype is not None:
+        return name, short_name(own.decision.dtype), own.remark or own.decision.reason
+    if result is None or (own.added and own.remark is None):
+        return None
+    if own.remark is not None or own.decision is not UNTOUCHED:
+        return name, short_name(result.dtype), own.remark or own.decision.reason
+    if is_opaque(node):
+        return name, short_name(result.dtype), "Dynamo does not look into it, so it runs on the dtypes that arrive"
+    changes = own.op.kind is Kind.CAST and planned(node.args[0]).dtype is not result.dtype
+    return (name, short_name(result.dtype), "the model's own cast") if changes else None
+
+
+def fold(rows: list[Row]) -> list[tuple[Row, int]]:
+    """Rows that differ only in the numbers in their module's name, as one row with a count."""
+    groups: dict[Row, list[Row]] = collections.defaultdict(list)
+    for row in rows:
+        groups[dataclasses.replace(row, module=_INDEX.sub("#", row.module), casts=0)].append(row)
+    folded = []
+    for first, *others in groups.values():
+        members = [first, *others]
+        columns = zip(*(row.module.split(".") for row in members), strict=True)
+        module = ".".join(_span(list(dict.fromkeys(parts))) for parts in columns)
+        folded.append(
+            (dataclasses.replace(first, module=module, casts=sum(row.casts for row in members)), len(members))
+        )
+    return folded
+
+
+def _span(parts: list[str]) -> str:
+    """One name, or numbers such as [0-3,5]."""
+    if len(parts) == 1:
+        return parts[0]
+    runs: list[list[int]] = []
+    for number in sorted(map(int, parts)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return "[" + ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs) + "]"

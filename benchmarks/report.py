@@ -1,0 +1,82 @@
+"""The benchmark's results as a table and a chart."""
+
+from __future__ import annotations
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+from variants import PEER
+
+Results = dict[str, dict[str, dict[str, Any]]]
+
+
+def table(workload: str, results: dict[str, dict[str, Any]]) -> Table:
+    headings = "variant", "step ms (q1-q3)", f"vs {PEER} (q1-q3)", "peak MiB", "start-up s", "grad error"
+    made = Table(*headings, title=Text(workload), box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for name, result in results.items():
+        if "error" in result:
+            made.add_row(name, Text(f"failed: {result['error']}"))
+            continue
+        step, speedup = result["step_seconds"], result.get("speedup")
+        made.add_row(
+            name,
+            "{:.1f} ({:.1f}-{:.1f})".format(*(1000 * step[key] for key in ("median", "q1", "q3"))),
+            "{median:.2f} ({q1:.2f}-{q3:.2f})".format(**speedup) if speedup else "",
+            f"{result['peak_bytes'] / 2**20:.0f}",
+            f"{result['startup_seconds']:.1f}",
+            f"{result['gradient_error']:.1e}",
+        )
+    return made
+
+
+def geometric_means(results: Results) -> dict[str, dict[str, float]]:
+    """Speed and memory relative to the peer, for the variants that ran on every workload."""
+    means = {}
+    for name in next(iter(results.values())):
+        if all("speedup" in variants[name] for variants in results.values()):
+            speedups = [variants[name]["speedup"]["median"] for variants in results.values()]
+            memory = [variants[name]["peak_bytes"] / variants[PEER]["peak_bytes"] for variants in results.values()]
+            means[name] = {"speedup": statistics.geometric_mean(speedups), "memory": statistics.geometric_mean(memory)}
+    return means
+
+
+def summary(means: dict[str, dict[str, float]]) -> Table:
+    made = Table(
+        "variant",
+        "speed",
+        "peak memory",
+        title=f"Geometric means, relative to {PEER}",
+        box=box.SIMPLE_HEAD,
+        min_width=44,
+    )
+    for name, mean in means.items():
+        made.add_row(name, f"{mean['speedup']:.2f}", f"{mean['memory']:.2f}")
+    return made
+
+
+def chart(results: Results, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    count = len(next(iter(results.values())))
+    figure = Figure(figsize=(9, 0.6 + len(results) * (0.7 + 0.2 * count)), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    rows = figure.subplots(len(results), 2, squeeze=False, sharey="row")
+    for (speed, memory), (workload, variants) in zip(rows, results.items(), strict=True):
+        ran = {name: result for name, result in reversed(variants.items()) if "error" not in result}
+        colours = ["tab:blue" if name.startswith("O") else "silver" for name in ran]
+        medians, low, high = (
+            [1000 * result["step_seconds"][key] for result in ran.values()] for key in ("median", "q1", "q3")
+        )
+        spread = [
+            [m - q for m, q in zip(medians, low, strict=True)],
+            [q - m for m, q in zip(medians, high, strict=True)],
+        ]
+        speed.barh(list(ran), medians, xerr=spread, color=colours)
+        memory.barh(list(ran), [result["peak_bytes"] / 2**20 for result in ran.values()], color=colours)
+        speed.set_title(f"{workload}: step, ms (median and quartiles)", loc="left", fontsize=10, parse_math=False)
+        memory.set_title("peak tensor memory, MiB", loc="left", fontsize=10)
+    figure.savefig(path, dpi=110)

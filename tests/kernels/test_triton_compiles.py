@@ -1,0 +1,128 @@
+"""Compiles what the real launch code asks for, for GPUs that need not be present, and reads the machine code."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+from kit import BF16, F16, F32
+
+from ampfx.kernels import _samples
+from ampfx.kernels._batches import Gradients, Mode, Rest, Rule, Settings, Weights
+
+triton = pytest.importorskip("triton")
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+from ampfx.kernels import _triton  # noqa: E402
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+CPU = torch.device("cpu")
+
+# Each with the number of tensors that it reads and that it writes.
+STREAMING = [
+    ("unscale", (Mode.READ, BF16, BF16), 1, 0),
+    ("unscale", (Mode.WRITE, F32, F32), 1, 1),
+    ("unscale", (Mode.WRITE, F16, F32), 1, 1),
+    ("unscale", (Mode.ADD, F16, F32), 2, 1),
+    ("update", (Rule.ADAM, Rest.NONE, F32, F32), 4, 3),
+    ("update", (Rule.ADAM, Rest.SPARE, BF16, BF16), 5, 4),
+    ("update", (Rule.ADAM, Rest.WHOLE, F16, F32), 5, 4),
+    ("update", (Rule.MOMENTUM, Rest.SPARE, BF16, F32), 4, 3),
+    ("update", (Rule.SGD, Rest.NONE, F16, F16), 2, 1),
+]
+
+
+class StubDriver:
+    def __init__(self, name):
+        self.name = name
+
+    def get_current_device(self):
+        return self.name  # Triton keeps one cache of compiled kernels for each device.
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return TARGETS[self.name]
+
+
+@pytest.fixture(params=TARGETS)
+def compile_launches(request, monkeypatch):
+    """Gives a function that runs an operation's launch code and returns the compiled kernels, by name."""
+    monkeypatch.setattr(triton.runtime.driver, "_active", StubDriver(request.param))
+    monkeypatch.setattr(_triton, "warp_size", lambda device: TARGETS[request.param].warp_size)
+
+    def run(operation, variant):
+        kernels = {}
+
+        def compile_only(program, grid):
+            def warm_up(*args, **options):
+                kernels[program.__name__] = program.warmup(*args, grid=grid, **options)
+
+            return warm_up
+
+        monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+        getattr(_triton, operation)(*_samples._inputs(operation, variant, CPU, 0.0))
+        return kernels
+
+    return run
+
+
+def spilled_bytes(kernel, tmp_path):
+    if "amdgcn" in kernel.asm:
+        counts = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size):\s*(\d+)", kernel.asm["amdgcn"])
+    else:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        tool = triton.knobs.nvidia.cuobjdump.path
+        usage = subprocess.run(
+            [tool, "-res-usage", tmp_path / "kernel.cubin"], capture_output=True, text=True, check=True
+        )
+        counts = re.findall(r"(?:STACK|LOCAL):(\d+)", usage.stdout)
+    assert counts
+    return sum(map(int, counts))
+
+
+def unmasked_widths(kernel, kind):
+    """The width in bits of each vector load or store. The masked tail and the table use scalar ones."""
+    if "amdgcn" in kernel.asm:
+        return [
+            32 * int(words)
+            for words in re.findall(rf"(?:global|buffer|flat)_{kind}_dwordx([34])", kernel.asm["amdgcn"])
+        ]
+    found = re.findall(rf"\b{'ld' if kind == 'load' else 'st'}\.global[.\w:]*\.v(\d)\.[bfu](\d+)", kernel.asm["ptx"])
+    return [int(lanes) * int(bits) for lanes, bits in found]
+
+
+@pytest.mark.parametrize(("operation", "variant", "reads", "writes"), STREAMING, ids=str)
+def test_streaming_kernels_use_128_bit_accesses_and_do_not_spill(
+    compile_launches, operation, variant, reads, writes, tmp_path
+):
+    kernels = compile_launches(operation, variant)
+    assert len(kernels) == 2
+    loads, stores = unmasked_widths(kernels[operation], "load"), unmasked_widths(kernels[operation], "store")
+    assert len(loads) >= reads
+    assert len(stores) >= writes
+    assert min(loads + stores) >= 128
+    assert operation != "update" or kernels[operation].metadata.shared == 0, "it moves values between threads"
+    assert [spilled_bytes(kernel, tmp_path) for kernel in kernels.values()] == [0, 0]
+
+
+@pytest.mark.parametrize("operation", ["seed", "update_scale"])
+def test_scalar_kernels_compile_and_do_not_spill(compile_launches, operation, tmp_path):
+    assert spilled_bytes(compile_launches(operation, ())[operation], tmp_path) == 0
+
+
+@pytest.mark.parametrize("count", [1, 500])
+def test_launches_do_not_grow_with_tensors_or_groups(count, monkeypatch):
+    launches = []
+    monkeypatch.setattr(_triton, "launch", lambda program, *args, **options: launches.append(program.__name__))
+    tensors = [torch.zeros(3) for _ in range(count)]
+    _triton.unscale(Gradients(Mode.READ, tensors, tensors), torch.ones(()))
+    batch = Weights(Rule.ADAM, Rest.NONE, tensors, tensors, [], tensors, tensors, tensors, list(range(count)))
+    _triton.update(batch, [Settings(lr=0.1)] * count, torch.zeros((), dtype=torch.float64))
+    assert launches == ["unscale", "sum_blocks", "advance", "update"]

@@ -1,0 +1,21 @@
+"""Runs the kernel suite in Triton's interpreter, which needs a process of its own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+def test_the_kernel_suite_passes_in_the_interpreter():
+    pytest.importorskip("triton")
+    suite = Path(__file__).with_name("test_kernels.py")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)],
+        env={**environment, "TRITON_INTERPRET": "1"}, capture_output=True, text=True, check=False,
+    )  # fmt: skip
+    assert run.returncode == 0, run.stdout[-4000:]
+    assert re.search(r"\b\d{2,} passed in ", run.stdout), run.stdout[-400:]

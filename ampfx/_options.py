@@ -54,7 +54,8 @@ def parse_level(level: object) -> str:
     name = "O" + (text[1:] if len(text) == 2 and text[0] in "O0" else text)
     if name not in LEVELS:
         raise ArgumentError(
-            f'level must be one of {", ".join(LEVELS)}, but got {brief(level)}. "O1" is the safe start, and "O2" is faster.'
+            f'level must be one of {", ".join(LEVELS)}, but got {brief(level)}. "O1" is the safe start, and "O2" is '
+            "faster."
         )
     return name
 

@@ -20,7 +20,7 @@ import torch
 import torch._dynamo
 from torch._C._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 from torch._guards import TracingContext
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
@@ -278,7 +278,8 @@ def torch_library() -> ctypes.CDLL:
 
 # Dynamo
 
-# Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise refuse.
+# Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise
+# refuse.
 undone_later: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 DynamoRestart = torch._dynamo.exc.RestartAnalysis
 graph_break: Callable[..., None] = torch._dynamo.graph_break
@@ -384,9 +385,9 @@ class _Converter:
     def __call__(self, frame: Any, cache: Any, hooks: Any, state: Any, skip: int = 0) -> ConvertFrameReturn:
         def convert() -> ConvertFrameReturn:
             # The handler keeps its own count of captures, for each model and not for each class.
-            options = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
-            with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, **options), _quiet_dynamo():
-                return self._convert(frame, cache, hooks, state, skip=skip + 1)
+            limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+            with torch._dynamo.config.patch({"skip_nnmodule_hook_guards": False, **limits}), _quiet_dynamo():
+                return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
 
         return self._handler(frame.f_code, convert)
 
@@ -407,7 +408,7 @@ def _quiet_dynamo() -> Iterator[None]:
 
 def capturing(function: _Function, backend: Callable[..., Any], handler: FrameHandler) -> _Function | None:
     """`function` under Dynamo, or None where Dynamo is switched off or does not support this Python."""
-    if not torch._dynamo.is_dynamo_supported():
+    if not torch._dynamo.eval_frame.is_dynamo_supported():
         return None
     context: Any = torch._dynamo.optimize(backend)
     callback = getattr(context, "callback", None)

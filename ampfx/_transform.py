@@ -66,8 +66,8 @@ def transform(
         )
     if scaler is not None and not isinstance(scaler, Scaler):
         raise ArgumentTypeError(
-            f"scaler must be an ampfx.Scaler or None, but got {brief(scaler)}. Make one with ampfx.Scaler(); it loads a "
-            "GradScaler's state_dict()."
+            f"scaler must be an ampfx.Scaler or None, but got {brief(scaler)}. Make one with ampfx.Scaler(); it loads "
+            "a GradScaler's state_dict()."
         )
     device = next((param.device for param in root.parameters()), torch.device("cpu"))
     options = resolve(
@@ -140,7 +140,8 @@ def _refuse_under_ddp(root: torch.nn.Module, weights: NewWeights, action: str, f
         ours = set(map(id, root.parameters()))
         if any(id(param) in ours for wrapper in _torch.live_ddp_wrappers() for param in wrapper.parameters()):
             raise UsageError(
-                f"Weights must not change dtype inside DistributedDataParallel, but {action} would change this model's. {fix}"
+                f"Weights must not change dtype inside DistributedDataParallel, but {action} would change this "
+                f"model's. {fix}"
             )
 
 
@@ -150,9 +151,11 @@ def _warn(installation: Installation, root: torch.nn.Module, weights: NewWeights
     if installation.options.level == "O0":
         return
     notices = installation.notices
-    if weights.too_large:
+    if weights.left_fp32:
         notices.once(
-            "range", f"these weights stay fp32, and their modules belong in keep_fp32: {', '.join(weights.too_large)}."
+            "range",
+            "these weights stay fp32; name their modules in keep_fp32 to keep their ops so too: "
+            f"{', '.join(weights.left_fp32)}.",
         )
     doubles = [name for name, param in root.named_parameters() if param.dtype is torch.float64]
     if doubles:

@@ -28,8 +28,8 @@ class NewWeights:
         self._model = model
         self._exact = options is not None and options.master_weights
         self.changes: list[Change] = []
-        self.too_large: list[str] = []
-        """Weights that stay fp32 because the half type cannot hold them."""
+        self.left_fp32: list[str] = []
+        """Weights that stay fp32 although nobody asked for that, each with the reason."""
         half = options.dtype if options is not None and options.half_weights else None
         stay, halved_buffers = set(), set()
         for module in model.modules() if options is not None and half is not None else ():
@@ -40,10 +40,13 @@ class NewWeights:
         for name, param in model.named_parameters():
             if half is not None and torch.nn.parameter.is_lazy(param):
                 raise ArgumentError(
-                    f"Half weights need a shape, but {name} is lazy and has none yet. Run one batch through the model first."
+                    f"Half weights need a shape, but {name} is lazy and has none yet. Run one batch through the model "
+                    "first."
                 )
-            if type(param) is torch.nn.Parameter and param.dtype in CASTABLE:
+            if type(param) in (torch.nn.Parameter, _torch.FakeTensor) and param.dtype in CASTABLE:
                 self._plan(name, param, None if id(param) in stay or param.layout is not torch.strided else half)
+            elif half is not None and param.dtype is FP32:
+                self.left_fp32.append(f"{name} (a {type(param).__name__})")
         for buffer in model.buffers():
             wanted = half if half is not None and id(buffer) in halved_buffers else FP32
             if type(buffer) is torch.Tensor and buffer.dtype in CASTABLE and buffer.dtype is not wanted:
@@ -54,10 +57,10 @@ class NewWeights:
         value = record.value() if record is not None and param.dtype in HALF else param.detach().float()
         if half is not None:
             weight, rest = halve(value, half, self._exact)
-            if value.is_meta or not (weight.isinf() & value.isfinite()).any():
+            if value.is_meta or isinstance(value, _torch.FakeTensor) or not (weight.isinf() & value.isfinite()).any():
                 self.changes.append(Change(param, weight, rest))
                 return
-            self.too_large.append(f"{name} (beyond {short_name(half)}'s range)")
+            self.left_fp32.append(f"{name} (beyond {short_name(half)}'s range)")
         if param.dtype is not FP32:
             self.changes.append(Change(param, value))
 

@@ -15,7 +15,14 @@ Results = dict[str, dict[str, dict[str, Any]]]
 
 
 def table(workload: str, results: dict[str, dict[str, Any]]) -> Table:
-    headings = "variant", "step ms (q1-q3)", f"vs {PEER} (q1-q3)", "peak MiB", "start-up s", "grad error"
+    headings = (
+        "variant",
+        "step ms\n(quartiles)",
+        f"vs {PEER}\n(quartiles)",
+        "peak\nMiB",
+        "start\nup, s",
+        "gradient\nerror",
+    )
     made = Table(*headings, title=Text(workload), box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
     for name, result in results.items():
         if "error" in result:
@@ -24,7 +31,9 @@ def table(workload: str, results: dict[str, dict[str, Any]]) -> Table:
         step, speedup = result["step_seconds"], result.get("speedup")
         made.add_row(
             name,
-            "{:.1f} ({:.1f}-{:.1f})".format(*(1000 * step[key] for key in ("median", "q1", "q3"))),
+            ("{:.3g} ({:.3g}-{:.3g})" if step["q3"] < 0.1 else "{:.0f} ({:.0f}-{:.0f})").format(
+                *(1000 * step[key] for key in ("median", "q1", "q3"))
+            ),
             "{median:.2f} ({q1:.2f}-{q3:.2f})".format(**speedup) if speedup else "",
             f"{result['peak_bytes'] / 2**20:.0f}",
             f"{result['startup_seconds']:.1f}",

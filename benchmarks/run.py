@@ -13,6 +13,7 @@ import argparse
 import importlib
 import importlib.util
 import json
+import os
 import platform
 import runpy
 import sys
@@ -66,7 +67,8 @@ def build(name: str, factory: Callable[[], Any], device: str) -> tuple[torch.nn.
         made = factory()
     if not (isinstance(made, tuple) and len(made) == 2 and isinstance(made[0], torch.nn.Module) and callable(made[1])):
         raise SystemExit(
-            f"{name} must return (model, loss), where loss(model) runs one batch, but it returned a {type(made).__name__}."
+            f"{name} must return (model, loss), where loss(model) runs one batch, but it returned a "
+            f"{type(made).__name__}."
         )
     return made[0].to(device).train(), made[1]
 
@@ -112,6 +114,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> int:
     options, console = parse(argv), Console()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that measures memory announces every start and stop.
     factories = {name: find_factory(name) for name in options.workloads}
     names, machine = list(dict.fromkeys(options.variants)), describe_machine(options.device)
     title = f"{options.dtype} on {machine['device']}, {machine['threads']} threads, torch {machine['torch']}"

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
+from rich import box
 from rich.console import Console
 from rich.progress import track
 from rich.table import Table
@@ -113,7 +114,18 @@ def finetune(
 
 
 def show(results: list[Result]) -> None:
-    table = Table("", "train loss", "held out", "vs fp32", "first step", "step", "speed", "skipped")
+    table = Table(
+        "",
+        "train loss",
+        "held out",
+        "vs fp32",
+        "step 1",
+        "step",
+        "speed",
+        "skips",
+        box=box.SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+    )
     plain = results[0]
     for result in results:
         table.add_row(
@@ -136,7 +148,7 @@ def main(argv: list[str] | None = None) -> list[Result]:
     parser.add_argument("--encoding", help="the file's encoding; by default UTF-8, or UTF-16 with a byte-order mark")
     parser.add_argument("--levels", nargs="+", choices=["O0", "O1", "O2", "O3"], default=["O0", "O1", "O2", "O3"])
     parser.add_argument("--dtype", choices=["bf16", "fp16"], help="by default bf16, or fp16 on a GPU without it")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(argv)
     if options.steps < 2:

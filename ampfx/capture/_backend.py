@@ -93,8 +93,11 @@ class Backend:
         run_passes(graph, everything_half=capture.policy.everything_half, disabled=self._disabled)
         planned = PlannedGraph(graph, {id(module): name for name, module in capture.module.named_modules()})
         if self._lower != "eager":
+            # A backend may edit the graph that it gets, and `explain` still needs ours.
+            planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
+            planned.run = planned.graph.forward
             try:
-                planned.run = _torch.lookup_backend(self._lower)(_copy(graph), inputs)
+                planned.run = _torch.lookup_backend(self._lower)(graph, inputs)
             except _torch.DynamoRestart:
                 raise
             except Exception as error:
@@ -107,14 +110,6 @@ def _check(graph: GraphModule) -> None:
         for node in part.graph.nodes:
             if _torch.enables_autocast(node):
                 raise NotPlannableError("it turns torch.autocast on itself")
-
-
-def _copy(graph: GraphModule) -> GraphModule:
-    """Backends edit the graph that they get, and `explain` still needs ours."""
-    twin = copy.copy(graph)
-    twin.graph = copy.deepcopy(graph.graph)
-    vars(twin).update({name: value for name, value in vars(graph).items() if name not in vars(twin)})
-    return twin
 
 
 @functools.lru_cache(maxsize=64)

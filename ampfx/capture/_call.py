@@ -94,8 +94,8 @@ class Call:
         if self.fallback is not None:
             self.model.notices.once(
                 "fallback",
-                f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but not "
-                "the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
+                f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but "
+                "not the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
             )
         if is_whole_model and self.unasked_fp32 is not None and not self.matmuls_in_half:
             self.model.notices.once(

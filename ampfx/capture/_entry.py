@@ -5,9 +5,11 @@ An `Entry` is an attribute of the instance, so the module's class, hooks and sta
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -68,12 +70,21 @@ _autocast_depth = _torch.folded(lambda: _torch.autocast_depth())
 _must_be_one_graph = _torch.folded(lambda: _torch.tracing_one_graph())
 
 
+@functools.lru_cache(maxsize=8192)
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(types.MethodType(function, object()))
+
+
 class Entry:
     def __init__(self, site: Site, name: str, inner: Callable[..., Any] | None) -> None:
         self.site = site
         self.name = name
         self.inner = inner
         """The instance attribute that was here before, if there was one."""
+        # Models inspect their own methods as they run. Dynamo can follow that only through plain attributes.
+        self.__wrapped__ = inner or types.MethodType(getattr(type(site.module), name), site.module)
+        with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+            self.__signature__ = inspect.signature(inner) if inner else _signature(getattr(type(site.module), name))
 
     @_torch.captured_below
     def invoke(self, args: Args, kwargs: Kwargs) -> Any:
@@ -191,17 +202,11 @@ class Entry:
             return "a single op was called directly"
         if self.name == "forward":
             return None
-        if self.inner is not None or _drives_the_model(type(site.module), self.name):
+        if self.inner is not None or _drives_the_model(type(site.module), self.name):  # type: ignore[arg-type]
             return f"{self.name} loops or is inherited; only the forwards that it calls are captured"
         if not reachable_tensors((args, kwargs), depth=3):
             return f"{self.name} was given no tensor; only the forwards that it calls are captured"
         return None
-
-    @property
-    def __wrapped__(self) -> Any:
-        """The method itself, for `inspect.signature`."""
-        module = self.site.module
-        return self.inner or getattr(type(module), self.name).__get__(module)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__self__", "__code__", "__annotations__", "__globals__"):

@@ -128,8 +128,9 @@ class Installation:
                 self.replicas = (
                     Replicas(wrapper) if any(module is site.module for module in wrapper.modules()) else self.replicas
                 )
+            syncing = wrapper.require_backward_grad_sync
             if self.replicas is not None and self.replicas.wrapper() is wrapper and torch.is_grad_enabled():
-                self.replicas.syncing = wrapper.require_backward_grad_sync
+                self.replicas.syncing = syncing
         if self._backward_hooks is None and self.needs_scaling and torch.is_grad_enabled():
             self._watch_backward()
 

@@ -100,7 +100,7 @@ class Scope(BaseScope):
             self.depth = _torch.autocast_depth() - self.blocks_at_first_op
         hooks = _torch.top_saved_tensor_hooks(False)
         if hooks is not None and hooks[1] is not self.outer_hooks and _torch.is_checkpoint_hook(hooks[1]):
-            _recompute_in_scope(*hooks, self._resume())
+            _recompute_in_scope(hooks[0], hooks[1], self._resume())
         if not _torch.forward_ad_enabled() and not torch.is_inference_mode_enabled():  # Inside a Function's forward.
             if self._functions is None:
                 self._functions = {}

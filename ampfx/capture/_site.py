@@ -62,7 +62,7 @@ class Site:
             if hasattr(module, "forward"):
                 attributes["forward"] = Entry(self, "forward", module.forward)
             return
-        names = entry_names(type(module))
+        names = entry_names(type(module))  # type: ignore[arg-type]
         for name in names if "forward" in names or "forward" not in attributes else ("forward", *names):
             if callable(attributes.get(name, callable)):
                 attributes[name] = Entry(self, name, attributes.get(name))
@@ -130,9 +130,9 @@ class Override:
 def _apply(site: Site, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """`.to(device)` moves the masters too; a change of dtype starts from the master."""
     before = {name: (master.param.data, master.valid_rest()) for name, master in site.masters.items()}
-    for master in site.masters.values():
-        if master.param.grad is not None or master.param.grad_dtype is not master.param.dtype:
-            master.param.grad_dtype = None
+    for half in [master.param for master in site.masters.values()]:
+        if half.grad is not None or half.grad_dtype is not half.dtype:
+            half.grad_dtype = None
     result = original(*args, **kwargs)
     for name, (weight, rest) in before.items():
         site.adopt(name)
@@ -173,8 +173,7 @@ def _load(
         if _torch.own_parameters(site.module).get(name) is not master.param:  # As with assign=True.
             site.adopt(name, halves=master.param.dtype in HALF)
         elif isinstance(value, torch.Tensor) and value.shape == master.param.shape and master.param.dtype in HALF:
-            if value is not master.param:
-                master.assign(value)
+            master.assign(master.value() if value is master.param else value)
 
 
 def _replicate(site: Site, original: Callable[..., Any]) -> torch.nn.Module:

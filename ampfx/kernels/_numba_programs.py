@@ -226,7 +226,7 @@ def unscale(mode: int, source_kind: int, target_kind: int) -> Any:
                 squares = _add_in_any_order(squares, value * value)
             wide = np.float64(squares)
             if not math.isfinite(wide):  # Either a value is not finite, or only its square is too large for fp32.
-                wide = 0.0
+                wide = np.float64(0)
                 for at in range(start, end):
                     wide += np.float64(_load(target, at, target_kind)) ** 2
             partial_sums[block] = wide

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,6 +138,14 @@ def _interceptable() -> frozenset[Any]:
     return frozenset(f for functions in torch.overrides.get_overridable_functions().values() for f in functions)
 
 
+def _is_intercepted(function: Any) -> bool:
+    if isinstance(function, (type(torch.mm), type(torch.Tensor.mm), _torch.OpOverload, _torch.OpOverloadPacket)):
+        return True
+    # Some, such as F.tanh, only call the op of their own name.
+    is_alias = getattr(function, "__module__", "") == "torch.nn.functional" and hasattr(torch.Tensor, function.__name__)
+    return is_alias or (isinstance(function, Hashable) and function in _interceptable())
+
+
 def _find(name: str) -> Any:
     """The callable that a name stands for, such as "softmax", "F.gelu", "linalg.det" or "torchvision::nms"."""
     path = name.replace("::", ".").removeprefix("torch.").removeprefix("ops.")
@@ -163,12 +172,7 @@ def op_name(entry: object, option: str) -> str:
     if function is None and isinstance(entry, str):
         listed = [name for name, kind in KINDS.items() if kind in _MOVABLE]
         raise ArgumentError(f"{option} takes torch ops, but none is named {entry!r}. {nearest(entry, listed)}")
-    builtin = type(function) in (type(torch.mm), type(torch.Tensor.mm))
-    if (
-        builtin
-        or isinstance(function, (_torch.OpOverload, _torch.OpOverloadPacket))
-        or (callable(function) and function in _interceptable())
-    ):
+    if _is_intercepted(function):
         op = op_of(function)
         if op.kind in _MOVABLE:
             return op.name

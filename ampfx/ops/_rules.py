@@ -231,7 +231,7 @@ def _requested_dtype(
         return UNTOUCHED if reason is None else Decision(FP32, reason)
     reason = policy.fp32_reason or pinned or fragile_constant(target, op, args, kwargs)
     if reason is None and not policy.everything_half:
-        value = kwargs.get("fill_value", args[-1] if args else None)
+        value: Any = kwargs.get("fill_value", args[-1] if args else None)
         constant = ("full" in op.name or "tensor" in op.name) and type(value) in (int, float, bool)
         reason = None if constant and is_exact(target, float(value)) else NO_PARAMETER
     return UNTOUCHED if reason is None else Decision(FP32, reason)

@@ -41,9 +41,7 @@ def _propagate(graph: GraphModule) -> None:
         numeric = any(leaf.is_floating_point() or leaf.is_complex() for leaf in leaves) or not leaves
         own.fed = numeric and (any(n.fed for n in inputs) or any(leaf.requires_grad for leaf in leaves))
         if own.op.kind is Kind.CAST and (own.op.name == "float" or any(isinstance(a, torch.dtype) for a in _all(node))):
-            own.widened = widens_by_hand(
-                own.op, traced(node.args), traced(node.kwargs), lambda n=node: source_of(n).text
-            )  # type: ignore[misc]
+            own.widened = _widens_by_hand(node)
         elif own.op.kind is not Kind.ALLOW:
             floats = [n for n in inputs if is_float(n.value) or isinstance(n.value, (tuple, list))]
             own.widened = bool(floats) and all(n.widened for n in floats) and _only_rescales(node)
@@ -52,6 +50,10 @@ def _propagate(graph: GraphModule) -> None:
             note(target).fed = True
             target = next(iter(tensor_inputs(target)), None) if note(target).op.kind is not Kind.PROMOTE else None
         _enter_subgraphs(node)
+
+
+def _widens_by_hand(node: Node) -> bool:
+    return widens_by_hand(note(node).op, traced(node.args), traced(node.kwargs), lambda: source_of(node).text)
 
 
 def _all(node: Node) -> tuple[object, ...]:

@@ -70,7 +70,8 @@ def _settings(group: dict[str, Any], adam: bool, max_norm: float) -> tuple[Rule,
         rule = Rule.MOMENTUM if group["momentum"] else Rule.SGD
         return rule, Settings(lr, sign, decay, beta1=group["momentum"], nesterov=group["nesterov"], max_norm=max_norm)
     l2, factor = (0.0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1.0)
-    return Rule.ADAM, Settings(lr, sign, l2, factor, *group["betas"], group["eps"], max_norm=max_norm)
+    beta1, beta2 = group["betas"]
+    return Rule.ADAM, Settings(lr, sign, l2, factor, beta1, beta2, group["eps"], max_norm=max_norm)
 
 
 def prepare(optimizer: Any, max_norm: float = math.inf) -> Update:

@@ -76,9 +76,9 @@ class LossScale:
         finally:
             self._held = False
 
-    def read(self) -> tuple[float, int]:
-        """The pending scale and count of clean steps. This waits for the device."""
-        values = (self._current.state if self._pending is None else self._pending).tolist()
+    def read(self, *, pending: bool = True) -> tuple[float, int]:
+        """The scale and the count of clean steps. This waits for the device."""
+        values = (self._pending if pending and self._pending is not None else self._current.state).tolist()
         return values[SCALE], int(values[CLEAN_STEPS])
 
 

@@ -102,7 +102,7 @@ class Master:
             earlier_key, reference = self._exported
             earlier = reference()
             if earlier is not None and earlier_key != key and state.get(earlier_key) is earlier:
-                return earlier
+                return earlier  # type: ignore[return-value]
         value = self.value()
         self._exported = key, weakref.ref(value)
         return value

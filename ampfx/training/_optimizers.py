@@ -31,8 +31,8 @@ def params_of(optimizer: Any) -> list[torch.Tensor]:
 def check_optimizer(optimizer: object) -> None:
     if isinstance(optimizer, type) or not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
         raise ArgumentTypeError(
-            f"An optimizer must have param_groups and step, but got {brief(optimizer)}. Pass a torch optimizer, such as "
-            "torch.optim.AdamW(model.parameters())."
+            f"An optimizer must have param_groups and step, but got {brief(optimizer)}. Pass a torch optimizer, such "
+            "as torch.optim.AdamW(model.parameters())."
         )
 
 
@@ -49,12 +49,12 @@ def attach(optimizer: Any) -> None:
     """Keep the state of an optimizer, and of those that it wraps, in fp32."""
     for each in _with_wrapped(optimizer, set()):
         if _torch.runs_step_hooks(each):
-            check_state(each)
             if not vars(each).get(_HOOKED):
                 vars(each)[_HOOKED] = True
                 loader = _Loader()
                 each.register_load_state_dict_pre_hook(loader.keep)
                 each.register_load_state_dict_post_hook(loader.restore, prepend=True)
+            check_state(each)
 
 
 def check_state(optimizer: Any) -> None:
@@ -66,8 +66,9 @@ def check_state(optimizer: Any) -> None:
                 if isinstance(value, torch.Tensor) and value.dtype in HALF and (master := master_of(param)) is not None:
                     if master.exact and float(state.get("step", 1)) != 0:
                         raise UsageError(
-                            f"Optimizer state must stay fp32 at O2, but {name!r} was rounded to {value.dtype} when it was "
-                            "loaded. Call scaler.attach(optimizer) before optimizer.load_state_dict(...), and load again."
+                            f"Optimizer state must stay fp32 at O2, but {name!r} was rounded to {value.dtype} when it "
+                            "was loaded. Call scaler.attach(optimizer) before optimizer.load_state_dict(...), and load "
+                            "again."
                         )
                     found.append((state, name, master.exact))
     for state, name, unused in found:

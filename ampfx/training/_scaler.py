@@ -122,7 +122,8 @@ class Scaler:
             max_norm = check_number("max_grad_norm", max_grad_norm, "a positive number or None", lambda x: x > 0, 1.0)
         if closure is not None and not callable(closure):
             raise ArgumentTypeError(
-                f"closure must be a function or None, but got {brief(closure)}. To clip, name the limit: max_grad_norm=1.0."
+                f"closure must be a function or None, but got {brief(closure)}. To clip, name the limit: "
+                "max_grad_norm=1.0."
             )
         self.attach(optimizer)
         if closure is not None and _fused.is_fused_type(optimizer):  # These evaluate it once, first.
@@ -166,7 +167,7 @@ class Scaler:
         """Let the scale change now, or set it. Without this call it changes at the next `backward` or `scale`."""
         if new_scale is not None and self._enabled:
             value, old = check_scale("new_scale", new_scale), self._scale
-            self._scale = LossScale(value, old.rule, dynamic=old.dynamic, clean_steps=old.read()[1])
+            self._scale = LossScale(value, old.rule, dynamic=old.dynamic, clean_steps=old.read(pending=False)[1])
         self._scale.commit()
 
     def get_scale(self) -> float:
@@ -216,8 +217,8 @@ class Scaler:
         start = f"{count} steps in a row were not finite, and were skipped; the weights are from the last good step."
         if not outcome.loss_was_finite():
             return (
-                f"{start} The loss itself is not finite, which no loss scale can mend. Check the inputs for inf and NaN. "
-                "If the model overflows in fp16, use bf16, or name the module in keep_fp32."
+                f"{start} The loss itself is not finite, which no loss scale can mend. Check the inputs for inf and "
+                "NaN. If the model overflows in fp16, use bf16, or name the module in keep_fp32."
             )
         names = self._members.names(outcome.culprits())
         where = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -40,9 +40,10 @@ def from_dict(saved: object, present: ScalerState) -> ScalerState:
     if not isinstance(saved, Mapping):
         raise ArgumentTypeError(f"A scaler's state must be a dict, but got {brief(saved)}. {_FIX}")
     is_ours = any(key in saved for key in ("version", *_OWN_KEYS))
-    if is_ours and saved.get("version", VERSION) != VERSION:
+    version = saved.get("version", VERSION)
+    if type(version) is not int or version != VERSION:
         raise ArgumentError(
-            f"This ampfx reads scaler states of version {VERSION}, but got version {brief(saved['version'])}. "
+            f"This ampfx reads scaler states of version {VERSION}, but got version {brief(version)}. "
             "Upgrade ampfx to load it."
         )
     needed = (*_GRAD_SCALER_KEYS, "version", *_OWN_KEYS) if is_ours else _GRAD_SCALER_KEYS

@@ -114,5 +114,10 @@ def _fill(target: Any, source: Any, convert: Callable[[Any], Any]) -> None:
         target[:] = [convert(item) for item in source]
     else:
         items = [(convert(key), convert(item)) for key, item in source.items()]
-        target.clear()
-        target.update(items)
+        # A table of hooks that did not change must not be written to: torch is iterating over it.
+        same = len(items) == len(target) and all(
+            a is c and b is d for (a, b), (c, d) in zip(items, target.items(), strict=True)
+        )
+        if not same:
+            target.clear()
+            target.update(items)

@@ -1,6 +1,6 @@
 """Every private torch name that ampfx uses, for torch 2.11 to 2.14.
 
-Nothing here changes torch. Objects that ampfx made for itself, such as its own Dynamo callback, are the only ones edited.
+Nothing here changes torch. It edits only objects that ampfx made for itself, such as its own Dynamo callback.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import gc
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -22,6 +23,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 from torch._guards import TracingContext
+from torch._higher_order_ops.wrap import tag_activation_checkpoint as checkpoint_op
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
@@ -32,12 +34,15 @@ from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ampfx._errors import is_own_file
+
 __all__ = [
     "BatchNorm",
     "FakeTensor",
     "HigherOrderOperator",
     "OpOverload",
     "OpOverloadPacket",
+    "checkpoint_op",
     "function_modes",
     "missing_forward",
     "no_dispatch_modes",
@@ -144,8 +149,12 @@ def example_value(node: torch.fx.Node) -> Any:
 
 def is_checkpoint_op(target: object) -> bool:
     """Whether a node's target runs its subgraph once, on the node's other arguments."""
-    ops = torch.ops.higher_order
-    return target is ops.tag_activation_checkpoint or target is ops.wrap_activation_checkpoint or target is ops.wrap
+    return target is checkpoint_op
+
+
+def selective_options(body: torch.fx.GraphModule) -> dict[str, Any]:
+    """The `context_fn` that a captured checkpoint was given, as a keyword argument."""
+    return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
 
 
 def enables_autocast(node: torch.fx.Node) -> bool:
@@ -163,6 +172,16 @@ next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
 push_saved_tensor_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
 top_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def running_function_asks_for_fp32() -> bool:
+    """Whether the caller is inside a Function's `custom_fwd(cast_inputs=torch.float32)`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "decorate_fwd" and frame.f_locals.get("cast_inputs") is torch.float32:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def node_number(node: Any) -> int:
@@ -303,9 +322,13 @@ captured_below(under_another_tracer)
 
 def tracing_custom_function() -> bool:
     """Whether Dynamo is now inside a `torch.autograd.Function`."""
-    return any(
-        tracer.source_target == "autograd.Function" for tracer in InstructionTranslator.current_tx().output.tracers
-    )
+    output = InstructionTranslator.current_tx().output
+    frame: Any = output.current_tx
+    while frame is not None:  # Without gradients, Dynamo just inlines the forward.
+        if frame.f_code.co_name == "decorate_fwd":
+            return True
+        frame = frame.parent
+    return any(tracer.source_target == "autograd.Function" for tracer in output.tracers)
 
 
 def tracing_one_graph() -> bool:
@@ -346,7 +369,7 @@ def is_compiled_code(function: object, caller: FrameType | None) -> bool:
     for _ in range(16):
         if "_aot_autograd" in caller.f_code.co_filename or "extern_kernels" in caller.f_globals:
             return True
-        if caller.f_back is None or caller.f_code.co_name == "_call_impl":
+        if caller.f_back is None or is_own_file(caller.f_code.co_filename):
             break
         caller = caller.f_back
     return False

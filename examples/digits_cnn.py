@@ -1,6 +1,6 @@
 """Train a small batchnorm CNN on scikit-learn's digits, in fp32 and in mixed precision.
 
-The fp16 runs start from a loss scale that is far too high and raise it often, so they really overflow, skip and recover.
+The fp16 runs start from a loss scale that is far too high and raise it often, so they overflow, skip and recover.
 The digits are from the UCI repository's "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak.
 """
 

@@ -101,7 +101,8 @@ class Backend:
             except _torch.DynamoRestart:
                 raise
             except Exception as error:
-                planned.backend_failure = f"the backend {brief(self._lower)} failed ({brief(error)}), so that graph runs eagerly, with its casts."
+                failure = f"the backend {brief(self._lower)} failed ({brief(error)})"
+                planned.backend_failure = f"{failure}, so that graph runs eagerly, with its casts."
         return planned
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32, HALF
-from ampfx.capture._modes import AUTHORS_REGION
+from ampfx.capture._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.ops import _lists
 from ampfx.ops._apply import promotes_itself
 from ampfx.ops._catalog import Kind, Op
@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from ampfx.capture._scope import Scope
 
 OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
+OUTER_TRACER_WARNING = (
+    "under an outer torch.compile or another tracer, the model gets the op lists but not the passes that protect "
+    'fragile maths. For both, leave torch.compile out and pass backend="inductor" to transform.'
+)
 
 
 class LooseOp(NamedTuple):
@@ -105,5 +109,5 @@ class Call:
 
 def unasked_fp32(policy: Policy, op: Op, decision: Decision) -> str | None:
     """The reason for a matmul in fp32, unless the user chose that through ampfx."""
-    asked = op.name in policy.deny or policy.fp32_reason not in (None, AUTHORS_REGION)
+    asked = op.name in policy.deny or policy.fp32_reason not in (None, AUTHORS_REGION, AUTHORS_FUNCTION)
     return None if decision.dtype in HALF or asked else decision.reason or "its operands are not fp32"

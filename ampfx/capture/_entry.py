@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ampfx import _torch
-from ampfx.capture._call import OUTER_TRACER, RECORDING, Call
+from ampfx._errors import warn
+from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.capture._outputs import convert_outputs, reachable_tensors
 from ampfx.capture._region import REGION
@@ -50,7 +51,7 @@ def _is_torchs(thing: Any) -> bool:
 def _drives_the_model(kind: type, name: str) -> bool:
     """Whether a method is a driver, like `generate`: it loops, or comes from a base class that is no model itself.
 
-    Capturing it would unroll the model many times over. It runs in the scope, and the forwards that it calls are captured.
+    Capturing it would unroll the model many times over. It runs in the scope; the forwards that it calls are captured.
     """
     owner = next((base for base in kind.__mro__ if name in vars(base)), kind)
     code = getattr(inspect.unwrap(getattr(kind, name)), "__code__", None)
@@ -64,6 +65,12 @@ def _drives_the_model(kind: type, name: str) -> bool:
 def _nested_key(outer: int, own: int) -> int:
     """A region in fp32 holds for the modules that are called in it."""
     return outer if policy_of(outer).fp32_reason else own
+
+
+@_torch.folded
+def _warn_of_outer_compiler(level: str) -> None:
+    if level in ("O1", "O2"):
+        warn(OUTER_TRACER_WARNING)
 
 
 _autocast_depth = _torch.folded(lambda: _torch.autocast_depth())
@@ -128,6 +135,7 @@ class Entry:
         if not torch.compiler.is_exporting() and not _must_be_one_graph():
             # The call is then made outside that graph, with all its duties, and the compiler starts again inside it.
             _torch.graph_break(msg="a model that ampfx has transformed")
+        _warn_of_outer_compiler(self.site.model.options.level)
         with Scope(self.site.key, in_model=True, depth=_autocast_depth()):
             result = self.invoke(args, kwargs)
         dtype = self.site.model.options.output_dtype
@@ -158,7 +166,7 @@ class Entry:
         call, model = scope.call, self.site.model
         assert call is not None
         if call.statistics is not None:
-            model.keep_finite(call.statistics)
+            model.keep_finite(self.site, call.statistics)
         if scope.saw_functions:
             scope.hook_functions(reachable_tensors(result))
         call.warn(self.site.is_root and self.name == "forward")

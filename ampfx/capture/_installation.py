@@ -13,7 +13,7 @@ from ampfx import _hardware, _torch
 from ampfx._dtypes import FP16, FP32, HALF, short_name
 from ampfx._errors import Notices, UsageError
 from ampfx._options import Options
-from ampfx.capture._call import RECORDING
+from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING
 from ampfx.capture._site import Site, site_of
 from ampfx.capture._tracer import Tracer
 from ampfx.ops._policy import Policy, key_of
@@ -23,8 +23,8 @@ from ampfx.training._ranks import Replicas, is_distributed, is_sharded
 from ampfx.training._scaler import Scaler
 from ampfx.training._statistics import Statistics
 
-FSDP_FIX = 'Use "O1", which keeps fp32 shards, and give fully_shard a MixedPrecisionPolicy if the gathered weights should be half.'
-_FORWARDS_KEPT = 4
+FSDP_FIX = 'Use "O1", whose fp32 shards are masters already; a MixedPrecisionPolicy makes the gathered weights half.'
+_MANY_EDITS = 5  # Fewer are an initialisation or a clamp.
 
 
 class Installation:
@@ -34,7 +34,7 @@ class Installation:
         self.key = key_of(_policy(options))
         self.notices = Notices()
         self.replicas: Replicas | None = None
-        self.statistics: list[Statistics] = []
+        self.statistics: dict[Any, Statistics] = {}
         self._sites: weakref.WeakKeyDictionary[Site, None] = weakref.WeakKeyDictionary()
         self._checked = False
         self._backward_hooks: list[Any] | None = None
@@ -101,11 +101,7 @@ class Installation:
 
     def note_outer_tracer(self) -> None:
         if self.options.level in ("O1", "O2") and RECORDING.get() is None:
-            self.notices.once(
-                "outer",
-                "under an outer torch.compile or another tracer, the model gets the op lists but not the passes that "
-                'protect fragile maths. For both, leave torch.compile out and pass backend="inductor" to transform.',
-            )
+            self.notices.once("outer", OUTER_TRACER_WARNING)
 
     def before_call(self, site: Site) -> None:
         """Checks that can only be made when the model runs: it may have been moved or wrapped since the transform."""
@@ -133,6 +129,18 @@ class Installation:
                 self.replicas.syncing = syncing
         if self._backward_hooks is None and self.needs_scaling and torch.is_grad_enabled():
             self._watch_backward()
+        if self.options.master_weights and "by hand" not in self.notices.messages:
+            self._check_for_updates_by_hand(site)
+
+    def _check_for_updates_by_hand(self, site: Site) -> None:
+        sample = [master for master in site.sample_masters if master.param.dtype in HALF]
+        if sample and all(master.edits_by_hand >= _MANY_EDITS for master in sample):
+            self.notices.once(
+                "by hand",
+                "half weights are being updated outside an optimizer, where small updates round away. Step with a "
+                "torch "
+                'optimizer, keep an EMA in a plain fp32 model that reads this one\'s state_dict(), or use "O1".',
+            )
 
     def _watch_backward(self) -> None:
         trained = [p for module in self.modules() for p in module.parameters(recurse=False) if p.requires_grad]
@@ -151,13 +159,16 @@ class Installation:
         self._backward_hooks = [param.register_post_accumulate_grad_hook(check) for param in watched.values()]
 
     def statistics_below(self, site: Site) -> Statistics | None:
+        """The statistics before a forward. A recomputation may have spoilt them since the last one."""
+        if site in self.statistics:
+            self.statistics.pop(site).repair()
         return Statistics(site.norms_below) if site.norms_below else None
 
-    def keep_finite(self, statistics: Statistics) -> None:
-        """Repair after this forward, and again at the next step."""
+    def keep_finite(self, site: Site, statistics: Statistics) -> None:
+        """Repair after this forward, and again at the next forward or step."""
         if statistics:
             statistics.repair()
-            self.statistics[:] = [*self.statistics[1 - _FORWARDS_KEPT :], statistics]
+            self.statistics[site] = statistics
 
     def __reduce__(self) -> tuple[Any, ...]:
         from ampfx._saved import load_model, options_to_dict

@@ -16,6 +16,7 @@ from ampfx import _torch
 from ampfx.ops._policy import fp32_key
 
 AUTHORS_REGION = "its author turned autocast off here"
+AUTHORS_FUNCTION = "its Function asks for fp32 with custom_fwd"
 
 
 class BaseScope(TorchFunctionMode):

@@ -13,11 +13,11 @@ from ampfx import _torch
 from ampfx._dtypes import HALF
 from ampfx.capture._call import Call
 from ampfx.capture._local import LocalRules
-from ampfx.capture._modes import BaseScope, author_key, only_scope
+from ampfx.capture._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
 from ampfx.capture._traced import trace_call
 from ampfx.ops._catalog import Kind, op_of
 from ampfx.ops._operands import tensors_in
-from ampfx.ops._policy import policy_of
+from ampfx.ops._policy import fp32_key, policy_of
 from ampfx.passes._sources import running_line
 from ampfx.training._masters import master_of
 
@@ -101,13 +101,14 @@ class Scope(BaseScope):
         hooks = _torch.top_saved_tensor_hooks(False)
         if hooks is not None and hooks[1] is not self.outer_hooks and _torch.is_checkpoint_hook(hooks[1]):
             _recompute_in_scope(hooks[0], hooks[1], self._resume())
-        if not _torch.forward_ad_enabled() and not torch.is_inference_mode_enabled():  # Inside a Function's forward.
-            if self._functions is None:
-                self._functions = {}
-            number = _torch.next_node_number() - 1
-            if number not in self._functions:
-                self._functions[number] = self._resume()
-        return author_key(self.key, self.depth)
+        key = self.key
+        if not _torch.forward_ad_enabled():  # Inside a Function's forward, or in inference mode.
+            if _torch.running_function_asks_for_fp32():
+                key = fp32_key(key, AUTHORS_FUNCTION)
+            if not torch.is_inference_mode_enabled():
+                self._functions = self._functions or {}
+                self._functions.setdefault(_torch.next_node_number() - 1, self._resume()._replace(key=key))
+        return author_key(key, self.depth)
 
     def _resume(self) -> Resume:
         return Resume(self.key, self.capturing, _torch.autocast_depth() - self.depth)

@@ -13,7 +13,7 @@ from ampfx._dtypes import FP32, HALF
 from ampfx.capture._entry import Entry, entry_names
 from ampfx.kernels._master_bits import join
 from ampfx.ops._policy import fp32_key
-from ampfx.training._masters import Master, halve, record_of
+from ampfx.training._masters import Master, halve, record_of, set_grad
 from ampfx.training._statistics import has_statistics
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def site_of(module: torch.nn.Module) -> Site | None:
 
 
 class Site:
-    """It refers to no other module, so a copy of a submodule is whole and does not bring the rest of the model along."""
+    """It saves no reference to another module, so a copy of a submodule does not bring the whole model along."""
 
     def __init__(
         self,
@@ -54,6 +54,12 @@ class Site:
     @functools.cached_property
     def norms_below(self) -> list[torch.nn.Module]:
         return [module for module in self.module.modules() if has_statistics(module)]
+
+    @functools.cached_property
+    def sample_masters(self) -> list[Master]:
+        """The first and the last of the half weights here and below that train."""
+        records = [record for param in self.module.parameters() if param.requires_grad and (record := record_of(param))]
+        return records[:1] + records[-1:]
 
     def attach(self) -> None:
         module, attributes = self.module, vars(self.module)
@@ -85,11 +91,11 @@ class Site:
         param, old = _torch.own_parameters(self.module).get(name), self.masters.pop(name, None)
         if type(param) is not torch.nn.Parameter:
             return
-        master = record_of(param)
+        master, options = record_of(param), self.model.options
         if master is None and (param.dtype in HALF or (halves and param.dtype is FP32)):
-            master = Master(param, old.exact if old else self.model.options.master_weights)
+            master = Master(param, old.exact if old else options.master_weights or not options.half_weights)
             if param.dtype is FP32:
-                param.data, master.rest = halve(param.data, self.model.options.dtype, master.exact)
+                param.data, master.rest = halve(param.data, options.dtype, master.exact)
         if master is not None:
             self.masters[name] = master
 
@@ -127,33 +133,45 @@ class Override:
         return load_override, (1, self.site, self.name, self.inner)
 
 
-def _apply(site: Site, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _apply(site: Site, original: Callable[..., Any], fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
     """`.to(device)` moves the masters too; a change of dtype starts from the master."""
-    before = {name: (master.param.data, master.valid_rest()) for name, master in site.masters.items()}
-    for half in [master.param for master in site.masters.values()]:
-        if half.grad is not None or half.grad_dtype is not half.dtype:
-            half.grad_dtype = None
-    result = original(*args, **kwargs)
-    for name, (weight, rest) in before.items():
-        site.adopt(name)
-        master = site.masters.get(name)
-        param = _torch.own_parameters(site.module).get(name)
-        if param is None or param.is_meta or weight.is_meta:
-            continue
-        with torch.no_grad(), _torch.no_function_modes():
-            if param.dtype is not weight.dtype:
-                value = join(weight, rest) if weight.dtype in HALF else weight
-                if master is not None and param.dtype in HALF:
-                    master.assign(value)
-                else:
-                    param.copy_(value)
-                if param.grad_dtype not in (None, param.dtype):
-                    param.grad_dtype = param.dtype
-            elif master is not None:
-                master.rest = rest if master.rest is None else master.rest
-            if master is not None:
-                master.valid_rest()
+    before = {
+        name: (each.param, each.param.data, each.valid_rest(), each.param.grad) for name, each in site.masters.items()
+    }
+    try:
+        for param, _, _, _ in before.values():
+            param.grad = None  # torch would refuse an fp32 gradient on a half weight.
+        result = original(fn, *args, **kwargs)
+    finally:
+        for name, (_, weight, rest, grad) in before.items():
+            site.adopt(name)
+            _torch.plainly(_carry_over)(_torch.own_parameters(site.module)[name], weight, rest, grad, fn)
     return result
+
+
+def _carry_over(
+    param: torch.Tensor,
+    weight: torch.Tensor,
+    rest: torch.Tensor | None,
+    grad: torch.Tensor | None,
+    fn: Callable[..., torch.Tensor],
+) -> None:
+    """Give a parameter that `fn` has converted the rest of its bits and its gradient."""
+    master, converted = record_of(param), param.dtype is not weight.dtype
+    if converted and param.grad is None and param.grad_dtype is not param.dtype:
+        param.grad_dtype = param.dtype
+    if grad is not None:
+        set_grad(param, fn(grad) if converted else grad.to(param.device))
+    if converted and not weight.is_meta:
+        value = join(weight, rest) if weight.dtype in HALF else weight
+        if master is not None and param.dtype in HALF:
+            master.assign(value)
+        else:
+            param.copy_(value)
+    elif master is not None and master.rest is None:
+        master.rest = rest
+    if master is not None:
+        master.valid_rest()
 
 
 def _save(site: Site, original: Callable[..., Any], destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -69,13 +69,12 @@ class Tracer:
     def convert(self, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
         place = code.co_filename, code.co_name, code.co_firstlineno
+        if self._captures[code] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
+            self.failures[place] = f"it was captured {MOST_CAPTURES} times and keeps changing"
+            return _torch.leave_frame(and_below=True)
+        if place[:2] in self._unrolled:
+            self.failures[place] = self._unrolled[place[:2]]
         if place in self.failures:
-            return _torch.leave_frame()
-        reason = self._unrolled.get(place[:2])
-        if reason is None and self._captures[code] >= MOST_CAPTURES:
-            reason = f"it was captured {MOST_CAPTURES} times and keeps changing"
-        if reason is not None:
-            self.failures[place] = reason
             return _torch.leave_frame()
 
         started, breaks = time.monotonic(), _torch.count_graph_breaks()

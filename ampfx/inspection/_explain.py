@@ -40,14 +40,14 @@ def explain(
     function, args, kwargs = sample_call(root, args, kwargs, method)
     ran: list[LooseOp | GraphRun] = []
     token = RECORDING.set(ran)
-    statistics = [list(installation.statistics) for installation in installations]
+    statistics = [dict(installation.statistics) for installation in installations]
     try:
         with state_kept(root):
             function(*args, **kwargs)
     finally:
         RECORDING.reset(token)
         for installation, before in zip(installations, statistics, strict=True):
-            installation.statistics[:] = before
+            installation.statistics = before
 
     names = {id(module): name for name, module in root.named_modules()}
     rows: list[Row] = []

@@ -70,7 +70,11 @@ def _describe(node: Node) -> tuple[str, str, str] | None:
     name = own.op.name + "_" * own.op.in_place
     result: Any = next(filter(is_float, _torch.tree_leaves(planned(node))), None)
     if own.decision.dtype is not None:
-        return name, short_name(own.decision.dtype), own.remark or own.decision.reason
+        return (
+            name,
+            short_name(own.decision.dtype),
+            "; ".join(filter(None, (own.remark or own.decision.reason, own.aside))),
+        )
     if result is None or (own.added and own.remark is None):
         return None
     if own.remark is not None or own.decision is not UNTOUCHED:

@@ -65,7 +65,7 @@ SCALE, INVERSE, CLEAN_STEPS = range(3)
 
 @dataclasses.dataclass
 class Gradients:
-    """A target is an fp32 tensor of its source's layout. Where the dtypes agree and nothing is added, it is the source."""
+    """A target is fp32, in its source's layout; but if the dtypes agree and nothing is added, it is the source."""
 
     mode: Mode
     sources: list[torch.Tensor]

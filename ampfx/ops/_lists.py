@@ -88,6 +88,7 @@ PROMOTE = _names("""
     add sub mul div addcmul addcdiv lerp atan2 maximum minimum max min clamp clamp_min clamp_max outer cross prelu
     eq ne lt le gt ge equal isclose allclose where masked_fill masked_scatter index_fill fill
     cat stack hstack vstack dstack scatter index_put index_copy slice_scatter select_scatter pad_sequence diff
+    meshgrid
 """)
 
 # Of those, the ones that torch promotes inside the kernel, so that a cast would only add a copy.
@@ -115,7 +116,7 @@ INERT = _names("""
     reshape reshape_as view_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to
     broadcast_tensors permute transpose t swapaxes swapdims movedim moveaxis adjoint narrow select unbind chunk split
     split_with_sizes tensor_split hsplit vsplit dsplit unsafe_chunk unsafe_split diagonal as_strided unfold slice alias
-    atleast_1d atleast_2d atleast_3d meshgrid real conj resolve_conj resolve_neg contiguous clone detach pin_memory
+    atleast_1d atleast_2d atleast_3d real conj resolve_conj resolve_neg contiguous clone detach pin_memory
     _unsafe_view _to_copy lift_fresh_copy to_dense values coalesce data
     size stride dim numel storage_offset is_contiguous is_floating_point is_complex is_leaf is_conj is_neg is_signed
     is_inference is_pinned is_set_to is_same_size is_nonzero is_coalesced element_size get_device result_type

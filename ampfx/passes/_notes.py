@@ -35,6 +35,8 @@ class Note:
     """A pass's reason to run this node in fp32."""
     remark: str | None = None
     """What a pass changed here, for `explain`."""
+    aside: str | None = None
+    """What `explain` adds to the reason."""
     decision: Decision = UNTOUCHED
     value: Any = None
     """A fake value of the dtype that the plan gives this node."""
@@ -109,7 +111,7 @@ def subgraphs_of(node: Node) -> list[GraphModule]:
 
 def checkpointed(node: Node) -> tuple[GraphModule, list[tuple[Node, Any]]] | None:
     """A checkpoint's graph, and each of its placeholders with the argument that it receives."""
-    if not _torch.is_checkpoint_op(node.target):
+    if not _torch.is_checkpoint_op(note(node).function):
         return None
     (body,) = subgraphs_of(node)
     return body, list(zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))

@@ -15,9 +15,10 @@ from ampfx.passes._protect_phases import protect_phases
 from ampfx.passes._protect_reductions import protect_reductions
 from ampfx.passes._protect_saturation import protect_saturation
 from ampfx.passes._protect_scores import protect_scores
-from ampfx.passes._protect_weight_views import protect_weight_views
+from ampfx.passes._protect_shared_weights import protect_shared_weights
 from ampfx.passes._protect_writes import protect_writes
 from ampfx.passes._remove_casts import remove_casts
+from ampfx.passes._run_checkpoints import run_checkpoints
 
 
 class Pass(NamedTuple):
@@ -36,10 +37,11 @@ PASSES = (
     Pass(protect_reductions, at_o3=False),
     Pass(protect_scores, at_o3=False),
     Pass(protect_writes),
-    Pass(protect_weight_views),
+    Pass(protect_shared_weights),
     Pass(plan, optional=False, enters_subgraphs=True),
     Pass(insert_casts, optional=False),
     Pass(remove_casts),
+    Pass(run_checkpoints, optional=False),
 )
 
 OPTIONAL = tuple(step.run.__name__ for step in PASSES if step.optional)

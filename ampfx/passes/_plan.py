@@ -46,9 +46,9 @@ def plan(graph: GraphModule) -> None:
 
 def is_opaque(node: Node) -> bool:
     """Whether a node runs code that the lists say nothing of. Its inputs keep the dtypes that they were traced with."""
-    if node.op != "call_function" or _torch.is_checkpoint_op(node.target):
+    if node.op != "call_function" or _torch.is_checkpoint_op(note(node).function):
         return node.op == "call_module"
-    home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    home = (getattr(note(node).function, "__module__", None) or "torch").partition(".")[0]
     return bool(subgraphs_of(node)) or home not in ("torch", "_operator", "builtins", "math")
 
 

@@ -75,7 +75,7 @@ def unscale_graph(shape: Shape) -> GraphModule:
 
 
 def step_graph(shape: Shape) -> GraphModule:
-    """Unscale, check, clip, update and adjust the scale. Returns the sums of squares, their total, and the next scale."""
+    """Unscale, check, clip, update and adjust the scale. Gives the sums of squares, totals, and the next scale."""
     graph = Graph()
     names = "batches", "factors", "combine", "updates", "settings", "scale", "rule", "earlier"
     batches, factors, combine, updates, settings, scale, rule, earlier = map(graph.placeholder, names)

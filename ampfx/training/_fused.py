@@ -155,5 +155,6 @@ def mark_written(update: Update) -> None:
     torch.autograd.graph.increment_version(update.params)
     for param in update.params:
         master = master_of(param)
-        if master is not None and master.uses:
+        if master is not None:
+            master.mark_written()
             master.finish_backward()

@@ -59,6 +59,7 @@ class Master:
         self.replicas: Any = None
         """The `Replicas` of the DDP wrapper that reduces this weight's gradient."""
         self._exported: tuple[str, weakref.ref[torch.Tensor]] | None = None
+        self._own_version = _torch.version_of(param)
         _BY_PARAMETER[id(param)] = self
 
     def release(self) -> None:
@@ -85,6 +86,15 @@ class Master:
         """Set weight and master in place."""
         weight, self.rest = halve(value.detach().to(self.param.device, FP32), self.param.dtype, self.exact)
         self.param.copy_(weight)
+        self.mark_written()
+
+    def mark_written(self) -> None:
+        self._own_version = _torch.version_of(self.param)
+
+    @property
+    def edits_by_hand(self) -> int:
+        """In-place writes to the weight since ampfx last wrote it. Those through `.data` leave no count."""
+        return _torch.version_of(self.param) - self._own_version
 
     def rest_for_update(self) -> tuple[Rest, torch.Tensor | None]:
         """The rest as the kernels need it: present, and in the weight's layout."""

@@ -18,8 +18,8 @@ class Model(Protocol):
     """What the scaler needs from a transformed model."""
 
     replicas: Replicas | None
-    statistics: list[Statistics]
-    """Batchnorm statistics from before the forwards since the last step."""
+    statistics: dict[Any, Statistics]
+    """Batchnorm statistics from before each module's last forward, if that was since the last step."""
 
     @property
     def needs_scaling(self) -> bool: ...
@@ -69,7 +69,7 @@ class Members:
         """Once more at the step: a checkpoint's recomputation updates the statistics again."""
         for model in self.models:
             while model.statistics:
-                model.statistics.pop().repair()
+                model.statistics.popitem()[1].repair()
 
 
 def _trains(param: torch.Tensor | None) -> bool:

@@ -67,9 +67,13 @@ class Outcome:
 
     optimizer: weakref.ref[Any]
     total: Reading
-    owners: list[list[torch.Tensor]]
+    owners: list[list[Any]]
     squares: list[torch.Tensor]
     losses: Sequence[torch.Tensor]
+
+    def let_go(self) -> None:
+        """Keep the parameters only weakly, now that this outcome may be kept for long."""
+        self.owners = [list(map(weakref.ref, batch)) for batch in self.owners]
 
     def culprits(self) -> list[torch.Tensor]:
         """The parameters whose gradients were not finite on this rank."""
@@ -77,7 +81,8 @@ class Outcome:
             zip(owners, squares.tolist(), strict=True)
             for owners, squares in zip(self.owners, self.squares, strict=True)
         )
-        return [owner for batch in pairs for owner, value in batch if not math.isfinite(value)]
+        found = [owner() for batch in pairs for owner, value in batch if not math.isfinite(value)]
+        return [owner for owner in found if owner is not None]
 
     def loss_was_finite(self) -> bool:
         return all(bool(loss.isfinite().all()) for loss in self.losses)
@@ -104,6 +109,7 @@ class Watch:
             finite = math.isfinite(total)
             self.taken, self.skipped = self.taken + finite, self.skipped + (not finite)
             if not finite:
+                outcome.let_go()
                 self.last_skipped = outcome
             optimizer = outcome.optimizer()
             if optimizer is not None:

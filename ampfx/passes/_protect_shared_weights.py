@@ -1,6 +1,6 @@
-"""Gives each use of a half weight's view its own view, so that their gradients meet at the weight.
+"""Has the gradients of a weight that is used many times meet at the weight.
 
-Gradients that meet at a view are summed in half. At the weight they can be summed in fp32.
+Gradients that meet at a view are summed in half. At the weight they are summed in fp32.
 
     wt = w.t()                      h = h @ w.t()
     h = h @ wt          ->          h = h @ w.t()
@@ -18,7 +18,21 @@ from ampfx._dtypes import HALF, MOST_HALF_SUMS
 from ampfx.passes._notes import is_view, note, tensor_inputs, written_by
 
 
-def protect_weight_views(graph: GraphModule) -> None:
+def protect_shared_weights(graph: GraphModule) -> None:
+    _split_views(graph)
+    for node in graph.graph.find_nodes(op="placeholder"):
+        value = note(node).value
+        if isinstance(value, torch.nn.Parameter) and value.requires_grad:
+            readers = _readers(node)
+            for reader in readers if len(readers) > MOST_HALF_SUMS else ():
+                note(reader).aside = f"its weight is used {len(readers)} times, so its gradient is summed in fp32"
+
+
+def _readers(node: Node) -> list[Node]:
+    return [reader for user in node.users for reader in (_readers(user) if is_view(user) else [user])]
+
+
+def _split_views(graph: GraphModule) -> None:
     views: list[Node] = []
     weights: set[Node] = set()
     for node in graph.graph.nodes:

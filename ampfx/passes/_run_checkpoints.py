@@ -1,0 +1,51 @@
+"""Makes a captured checkpoint behave as `torch.utils.checkpoint` does.
+
+Dynamo's node is meant for a compiler. Run as it is, it draws new dropout masks when it recomputes (torch 2.14), which
+gives wrong gradients, or it does not checkpoint at all (torch 2.11).
+
+    tag_activation_checkpoint(body, x, w)      ->      run_checkpoint(body, x, w)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
+
+from ampfx import _torch
+from ampfx.ops._catalog import Kind
+from ampfx.passes._notes import checkpointed, is_view, note, written_by
+
+
+def run_checkpoint(body: GraphModule, *args: Any, written: tuple[int, ...] = (), **options: Any) -> Any:
+    if _torch.under_another_tracer():
+        return _torch.checkpoint_op(body, *args, **options)
+    # A checkpoint refuses inputs that were written to, such as batchnorm's count, so those go in by closure.
+    held = {position: args[position] for position in written}
+
+    def run(*inputs: Any) -> Any:
+        return body.forward(*[held.get(position, value) for position, value in enumerate(inputs)])
+
+    inputs = [None if position in held else value for position, value in enumerate(args)]
+    return checkpoint(run, *inputs, use_reentrant=False, **_torch.selective_options(body))
+
+
+def run_checkpoints(graph: GraphModule) -> None:
+    for node in graph.graph.nodes:
+        found = checkpointed(node)
+        if found is not None:
+            written = tuple(at for at, (placeholder, _) in enumerate(found[1]) if _is_written(placeholder))
+            node.target, node.kwargs = run_checkpoint, {**node.kwargs, "written": written}
+
+
+def _is_written(node: Node) -> bool:
+    for user in node.users:
+        op, nested = note(user).op, checkpointed(user)
+        if written_by(user) is node or op.written or (op.kind is Kind.BATCHNORM and not note(node).fed):
+            return True
+        if nested is not None and any(outer is node and _is_written(inner) for inner, outer in nested[1]):
+            return True
+        if is_view(user) and _is_written(user):
+            return True
+    return False

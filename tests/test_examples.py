@@ -1,0 +1,101 @@
+"""The examples and the benchmark, as a user runs them."""
+
+import json
+
+import pytest
+import torch
+
+pytest.importorskip("sklearn")
+pytest.importorskip("transformers")
+import digits_cnn
+import finetune_distilgpt2 as finetune
+import measure
+import run as benchmark
+
+
+@pytest.fixture(scope="module")
+def fp32_accuracy():
+    return digits_cnn.train(None).accuracy
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_the_cnn_reaches_fp32s_accuracy(level, dtype, fp32_accuracy):
+    result = digits_cnn.train(level, dtype)
+    assert fp32_accuracy > 97
+    assert result.accuracy >= fp32_accuracy - 1
+    assert any(number > 50 for number in result.skipped) == (dtype == "fp16"), "fp16 must overflow along the way"
+
+
+@pytest.mark.slow
+def test_distilgpt2_ends_within_1_percent_of_fp32(capsys):
+    plain, *mixed = finetune.main(["--levels", "O1", "O2"])
+    printed = capsys.readouterr().out
+    assert plain.held_out_loss < 0.95 * float(printed.partition("held-out loss ")[2].split()[0])
+    assert [result.held_out_loss for result in mixed] == pytest.approx([plain.held_out_loss] * 2, rel=0.01)
+    assert "ampfx plan: O2" in printed
+    assert "reference kernel" not in printed
+
+
+@pytest.mark.parametrize(("encoding", "option"), [("utf-8", None), ("utf-8-sig", None), ("utf-16", None), ("cp1252", "cp1252")])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_users_text_is_read_as_it_was_typed(encoding, option, newline, tmp_path):
+    (tmp_path / "text").write_bytes(f"caf\xe9{newline}two".encode(encoding))
+    assert finetune.read_text(tmp_path / "text", option) == "caf\xe9\ntwo"
+
+
+@pytest.mark.parametrize(("data", "message"), [(None, "Cannot read"), (b"caf\xe9 ", "at byte 3.*--encoding"), (b"a\0b\0", "utf-16-le")])
+def test_a_text_that_cannot_be_read_says_why(data, message, tmp_path):
+    if data is not None:
+        (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SystemExit, match=message):
+        finetune.main([str(tmp_path / "text")])
+
+
+def test_held_out_text_is_not_trained_on_and_a_short_text_is_refused():
+    train, held_out = finetune.make_batches(list(range(2560)), steps=50)
+    assert train.max() < held_out.min()
+    with pytest.raises(SystemExit, match="at least 2,560 tokens, but it has 9"):
+        finetune.make_batches(list(range(9)), steps=2)
+
+
+FACTORY = """
+import torch
+def build():
+    x = torch.randn(4, 256)
+    return torch.nn.Linear(256, 256), lambda model: model(x).square().mean()
+def wrong():
+    return torch.nn.Linear(2, 2)
+"""
+
+
+def test_the_benchmark_on_a_users_own_model(tmp_path, capsys):
+    (tmp_path / "[bold]$x.py").write_text(FACTORY)
+    name, variants = f"{tmp_path}/[bold]$x.py:build", ["fp32", "autocast", "O0", "O1", "O2", "O3"]
+    assert benchmark.main([name, "--variants", *variants, "--rounds", "3", "--device", "cpu", "--out", str(tmp_path)]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())["workloads"][name]
+    assert list(results) == variants
+    assert [results[variant]["gradient_error"] for variant in ("fp32", "O0")] == [0, 0]
+    assert 0 < results["O2"]["gradient_error"] < 0.01
+    assert results["autocast"]["speedup"] == {"median": 1, "q1": 1, "q3": 1}
+    # Bytes for each weight: 4 + 4 + 8 for weight, gradient and Adam in fp32; 2 + 2 + 2 + 8 at O2; 2 + 2 + 8 at O3.
+    assert [round(results[variant]["peak_bytes"] / 257 / 256) for variant in ("fp32", "O2", "O3")] == [16, 14, 12]
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert "[bold]$x" in "".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("bret", "one of mlp"), ("none.py:build", "does not exist"), ("no.such:build", "cannot be imported"), ("{}:missing", "no function"), ("{}:wrong", r"must return \(model, loss\)")],
+)
+def test_the_benchmark_explains_a_bad_workload(name, message, tmp_path):
+    (tmp_path / "own.py").write_text(FACTORY)
+    with pytest.raises(SystemExit, match=message):
+        benchmark.main([name.format(tmp_path / "own.py"), "--out", str(tmp_path)])
+
+
+def test_variants_take_turns_and_transient_memory_is_counted():
+    order = []
+    measure.interleave({name: lambda name=name: order.append(name) for name in "abc"}, 3, "cpu", lambda: None)
+    assert "".join(order) == "abcbcacab"
+    assert measure.transient_bytes(lambda: [torch.empty(1000).shape for _ in range(3)], "cpu") == 4000

@@ -1,0 +1,243 @@
+"""Two gloo ranks on loopback, against one process that sees both ranks' batches."""
+
+import contextlib
+import copy
+import datetime
+import os
+import sys
+import traceback
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from kit import BF16, F16, Net, error, grads, weights
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
+
+import ampfx
+
+pytestmark = pytest.mark.skipif(not dist.is_available() or sys.platform != "linux", reason="needs gloo on Linux")
+INF = float("inf")
+LEVELS = [("O0", BF16), ("O1", BF16), ("O1", F16), ("O2", BF16), ("O2", F16), ("O3", BF16)]
+CASES = {}
+
+
+def case(*settings):
+    def register(function):
+        for setting in settings or [()]:
+            CASES["-".join([function.__name__, *map(str, setting)]).replace("torch.", "")] = function, setting
+
+    return register
+
+
+def build(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(8, 15), nn.GELU(), nn.Linear(15, 3))
+
+
+def prepared(model, level, dtype, **options):
+    scaler = ampfx.Scaler(init_scale=64, growth_interval=2, **options) if dtype is F16 else None
+    return ampfx.transform(model, level, dtype=dtype, scaler=scaler)
+
+
+def batch(*numbers):
+    return torch.randn(8, 8, generator=torch.Generator().manual_seed(hash(numbers) % 2**31))
+
+
+def assert_same_on_all_ranks(value):
+    values = [None, None]
+    dist.all_gather_object(values, value)
+    torch.testing.assert_close(values[0], values[1], rtol=0, atol=0, equal_nan=True)
+
+
+def train(model, scaler, optimizer, ranks, pause, style="backward"):
+    """Four steps of three batches each. The second overflows on rank 1 alone."""
+    history = []
+    for number in range(4):
+        optimizer.zero_grad()
+        for part in range(3):
+            with pause(part < 2):
+                poison = INF if number == 1 and part == 0 else 1
+                loss = sum(
+                    model(batch(number, part, rank)).square().mean() * (poison if rank else 1) for rank in ranks
+                ) / len(ranks)
+                scaler.backward(loss) if style == "backward" else scaler.scale(loss).backward()
+        result = scaler.step(optimizer, max_grad_norm=0.2)
+        history.append((result.skipped, scaler.get_scale(), 0.0 if result.skipped else result.grad_norm))
+    return history
+
+
+def assert_like_one_process(history, change, level, dtype, make):
+    model, scaler = prepared(build(), level, dtype)
+    before = weights(model)
+    want = train(model, scaler, make(model.parameters()), [0, 1], lambda paused: contextlib.nullcontext())
+    assert [entry[:2] for entry in history] == [entry[:2] for entry in want]
+    assert [entry[0] for entry in history] == [False, True, False, False]
+    assert [entry[2] for entry in history] == pytest.approx([entry[2] for entry in want], rel=0.01)
+    assert error(change, weights(model) - before) < (0.1 if level == "O3" else 0.02)
+    assert_same_on_all_ranks((history, change))
+
+
+def sgd(params):
+    return torch.optim.SGD(params, 0.5, momentum=0.5)
+
+
+def adadelta(params):
+    return torch.optim.Adadelta(params, 1.0, eps=1e-2)
+
+
+@case(
+    *[(*mode, "no_sync", "backward", "sgd") for mode in LEVELS],
+    *[
+        ("O2", dtype, *how)
+        for dtype in (BF16, F16)
+        for how in (("sync", "backward", "adadelta"), ("no_sync", "scale", "sgd"), ("bucket_view", "backward", "sgd"))
+    ],
+    ("O1", F16, "bucket_view", "scale", "adadelta"),
+)
+def ddp(rank, level, dtype, how, style, optimizer):
+    model, scaler = prepared(build(seed=rank), level, dtype)  # DDP must hand rank 0's masters to all.
+    before, make = weights(prepared(build(), level, dtype)[0]), globals()[optimizer]
+    wrapper = DDP(model, gradient_as_bucket_view=how == "bucket_view")
+
+    def pause(paused):
+        return wrapper.no_sync() if paused and how != "sync" else contextlib.nullcontext()
+
+    history = train(wrapper, scaler, make(model.parameters()), [rank], pause, style)
+    assert_like_one_process(history, weights(model) - before, level, dtype, make)
+
+
+@case(("O1", F16), ("O2", F16), ("O2", BF16))
+def ddp_with_unused_weights(rank, level, dtype):
+    torch.manual_seed(0)
+    plain = Net(lambda m, x, which: m.layers[which](x).sum(), layers=nn.ModuleList(nn.Linear(8, 1) for _ in range(4)))
+    model, scaler = prepared(copy.deepcopy(plain), level, dtype)
+    wrapper = DDP(model, find_unused_parameters=True)
+    with wrapper.no_sync():
+        scaler.backward(wrapper(batch(rank), rank))
+    scaler.backward(wrapper(batch(rank), 2 * rank))
+    (sum(plain(batch(each), which) for each in (0, 1) for which in (each, 2 * each)) / 2).backward()
+    assert error(grads(model), grads(plain)) < 0.01
+    assert_same_on_all_ranks(grads(model))
+
+
+@case()
+def ddp_with_plain_backward_and_step_in_bf16(rank):
+    model, _ = prepared(build(), "O2", BF16)
+    wrapper, optimizer, before = DDP(model), torch.optim.RMSprop(model.parameters(), 1e-6), weights(model)
+    for number in range(3):
+        optimizer.zero_grad()
+        for part in range(6):
+            wrapper(batch(number, part, rank)).square().mean().backward()
+        optimizer.step()
+    assert (weights(model) != before).all()
+    assert_same_on_all_ranks(weights(model))
+
+
+@case(("wrapper",), ("inner",))
+def o1_after_ddp_has_wrapped_the_model(rank, which):
+    wrapper = DDP(build())
+    _, scaler = prepared(wrapper if which == "wrapper" else wrapper.module, "O1", F16)
+    scaler.backward(wrapper(batch(rank)).sum())
+    assert_same_on_all_ranks(grads(wrapper))
+    assert ampfx.explain(wrapper, batch(rank)).rows[0].dtype == "fp16"
+
+
+@case(("beside ddp",), ("process_group",))
+def an_overflow_that_only_one_rank_has(rank, how):
+    model, scaler = prepared(build(), "O2", F16, process_group=dist.group.WORLD if how == "process_group" else None)
+    wrapper, own = DDP(model) if how == "beside ddp" else model, nn.Parameter(torch.ones(()))
+    scaler.backward(wrapper(batch()).sum() + own * (INF if rank else 1))
+    assert scaler.step(sgd([*model.parameters(), own])).skipped
+    assert scaler.get_scale() == 32
+
+
+def sharded(model, dtype=None):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, dtype and torch.float32))
+    return model
+
+
+def whole(model):
+    return torch.cat([value.full_tensor().flatten().double() for value in model.state_dict().values()])
+
+
+def adam(params):
+    return torch.optim.AdamW(params, 0.01, eps=1e-2)
+
+
+@case(
+    (BF16, "before", "no_sync", "backward", "adam"), (F16, "after", "no_sync", "backward", "sgd"),
+    (F16, "before", "sync", "scale", "adadelta"), (F16, "policy", "sync", "backward", "adam"),
+    (F16, "policy", "no_sync", "backward", "sgd"), (BF16, "policy", "no_sync", "backward", "sgd"),
+)  # fmt: skip
+def fsdp(rank, dtype, when, how, style, optimizer):
+    model, make = sharded(build()) if when == "after" else build(), globals()[optimizer]
+    model, scaler = prepared(model, "O1", dtype)
+    if when != "after":
+        sharded(model, dtype if when == "policy" else None)
+
+    def pause(paused):
+        model.set_requires_gradient_sync(not paused or how == "sync")
+        return contextlib.nullcontext()
+
+    history = train(model, scaler, make(model.parameters()), [rank], pause, style)
+    assert_like_one_process(history, whole(model) - weights(build()), "O1", dtype, make)
+
+
+@case(("sgd",), ("adadelta",))
+def fsdp_when_one_shard_overflows(rank, optimizer):
+    model, scaler = prepared(sharded(build()), "O1", F16)
+    scaler.backward(model(batch(rank)).sum())
+    if rank:
+        model[0].weight.grad.to_local()[0, 0] = INF
+    assert scaler.step(globals()[optimizer](model.parameters())).skipped
+    assert torch.equal(whole(model), weights(build()))
+    assert scaler.get_scale() == 32
+
+
+@case(("O2",), ("O3",))
+def what_cannot_be_right_is_refused(rank, level):
+    wrapper = DDP(build())
+    for model in (wrapper, wrapper.module, wrapper.module[0]):
+        with pytest.raises(ampfx.AmpfxError, match="Call transform first, and then wrap"):
+            ampfx.transform(model, level)
+    assert torch.equal(weights(wrapper), weights(build()))
+    wrapper = DDP(ampfx.transform(build(), level)[0])
+    with pytest.raises(ampfx.AmpfxError, match="deepcopy"):
+        ampfx.restore(wrapper)
+    assert ampfx.restore(copy.deepcopy(wrapper.module))[0].weight.dtype is torch.float32
+    with pytest.raises(ampfx.AmpfxError, match='Use "O1"'):
+        ampfx.transform(sharded(build()), level)
+    with pytest.raises(ampfx.AmpfxError, match='Use "O1"'):
+        sharded(ampfx.transform(build(), level)[0])(batch(rank))
+
+
+def run_all(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    results = {}
+    for number, (name, (function, setting)) in enumerate(CASES.items()):
+        # A group for each case, so that one that fails on one rank does not spoil the rest.
+        store = f"file://{folder}/store-{number}"
+        dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), world_size=2, rank=rank)
+        try:
+            function(rank, *setting)
+            results[name] = "passed"
+        except BaseException:
+            results[name] = traceback.format_exc()
+        dist.destroy_process_group()
+    torch.save(results, folder / f"rank-{rank}.pt")
+
+
+def test_two_ranks(tmp_path, subtests):
+    torch.multiprocessing.spawn(run_all, (tmp_path,), nprocs=2)
+    results = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1)]
+    for name in CASES:
+        with subtests.test(name):
+            assert [result[name] for result in results] == ["passed"] * 2, "\n".join(result[name] for result in results)

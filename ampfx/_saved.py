@@ -48,9 +48,13 @@ def load_site(
     fp32_reason: str | None,
     is_root: bool,
     masters: dict[str, Master],
+    attached: bool,
 ) -> Site:
     _check(version)
-    return Site(module, model, fp32_reason, is_root, masters)
+    site = Site(module, model, fp32_reason, is_root, masters)
+    if not attached:
+        site.retire()
+    return site
 
 
 def load_master(version: int, param: torch.nn.Parameter, exact: bool, rest: torch.Tensor | None) -> Master:

@@ -409,7 +409,8 @@ class _Converter:
         def convert() -> ConvertFrameReturn:
             # The handler keeps its own count of captures, for each model and not for each class.
             limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
-            with torch._dynamo.config.patch({"skip_nnmodule_hook_guards": False, **limits}), _quiet_dynamo():
+            faithful = {"skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True}
+            with torch._dynamo.config.patch({**faithful, **limits}), _quiet_dynamo():
                 return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
 
         return self._handler(frame.f_code, convert)

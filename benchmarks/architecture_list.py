@@ -158,7 +158,7 @@ ARCHITECTURES: dict[str, Callable[[], Workload]] = {
     "timm/eva02": from_timm("eva02_tiny_patch14_224", img_size=64, patch_size=16, depth=1),
     "timm/beit": from_timm("beit_base_patch16_224", img_size=64, embed_dim=48, depth=1),
     "timm/xcit": from_timm("xcit_nano_12_p16_224", img_size=64, depth=1, cls_attn_layers=1),
-    "timm/poolformer": from_timm("poolformer_s12", depths=(1, 1), dims=(16, 32)),
+    "timm/metaformer": on(lambda: timm.models.MetaFormer(num_classes=4, depths=(1, 1), dims=(16, 32))),
     "timm/gmlp": from_timm("gmlp_ti16_224", img_size=64, num_blocks=1),
     "timm/efficientnet": from_timm("test_efficientnet"),
     "timm/nfnet": from_timm("test_nfnet"),

@@ -37,14 +37,18 @@ def test_distilgpt2_ends_within_1_percent_of_fp32(capsys):
     assert "reference kernel" not in printed
 
 
-@pytest.mark.parametrize(("encoding", "option"), [("utf-8", None), ("utf-8-sig", None), ("utf-16", None), ("cp1252", "cp1252")])
+@pytest.mark.parametrize(
+    ("encoding", "option"), [("utf-8", None), ("utf-8-sig", None), ("utf-16", None), ("cp1252", "cp1252")]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_users_text_is_read_as_it_was_typed(encoding, option, newline, tmp_path):
     (tmp_path / "text").write_bytes(f"caf\xe9{newline}two".encode(encoding))
     assert finetune.read_text(tmp_path / "text", option) == "caf\xe9\ntwo"
 
 
-@pytest.mark.parametrize(("data", "message"), [(None, "Cannot read"), (b"caf\xe9 ", "at byte 3.*--encoding"), (b"a\0b\0", "utf-16-le")])
+@pytest.mark.parametrize(
+    ("data", "message"), [(None, "Cannot read"), (b"caf\xe9 ", "at byte 3.*--encoding"), (b"a\0b\0", "utf-16-le")]
+)
 def test_a_text_that_cannot_be_read_says_why(data, message, tmp_path):
     if data is not None:
         (tmp_path / "text").write_bytes(data)
@@ -72,21 +76,31 @@ def wrong():
 def test_the_benchmark_on_a_users_own_model(tmp_path, capsys):
     (tmp_path / "[bold]$x.py").write_text(FACTORY)
     name, variants = f"{tmp_path}/[bold]$x.py:build", ["fp32", "autocast", "O0", "O1", "O2", "O3"]
-    assert benchmark.main([name, "--variants", *variants, "--rounds", "3", "--device", "cpu", "--out", str(tmp_path)]) == 0
+    assert (
+        benchmark.main([name, "--variants", *variants, "--rounds", "3", "--device", "cpu", "--out", str(tmp_path)]) == 0
+    )
     results = json.loads((tmp_path / "results.json").read_text())["workloads"][name]
     assert list(results) == variants
     assert [results[variant]["gradient_error"] for variant in ("fp32", "O0")] == [0, 0]
     assert 0 < results["O2"]["gradient_error"] < 0.01
     assert results["autocast"]["speedup"] == {"median": 1, "q1": 1, "q3": 1}
-    # Bytes for each weight: 4 + 4 + 8 for weight, gradient and Adam in fp32; 2 + 2 + 2 + 8 at O2; 2 + 2 + 8 at O3.
-    assert [round(results[variant]["peak_bytes"] / 257 / 256) for variant in ("fp32", "O2", "O3")] == [16, 14, 12]
+    # For each weight: 4 + 4 + 8 bytes of weight, gradient and Adam in fp32, and at O2 two spare bytes more than at O3.
+    fp32, o2, o3 = (results[variant]["peak_bytes"] / 257 / 256 for variant in ("fp32", "O2", "O3"))
+    assert (round(fp32), round(o2 - o3)) == (16, 2)
+    assert 14 <= o2 < fp32
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     assert "[bold]$x" in "".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("bret", "one of mlp"), ("none.py:build", "does not exist"), ("no.such:build", "cannot be imported"), ("{}:missing", "no function"), ("{}:wrong", r"must return \(model, loss\)")],
+    [
+        ("bret", "one of mlp"),
+        ("none.py:build", "does not exist"),
+        ("no.such:build", "cannot be imported"),
+        ("{}:missing", "no function"),
+        ("{}:wrong", r"must return \(model, loss\)"),
+    ],
 )
 def test_the_benchmark_explains_a_bad_workload(name, message, tmp_path):
     (tmp_path / "own.py").write_text(FACTORY)

@@ -35,14 +35,25 @@ def test_the_dependencies():
 def test_private_torch_names_are_in_one_module_and_autocast_is_not_used():
     for path, tree in SOURCES.items():
         names = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-        names += [f"{node.module}.{alias.name}" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names]
+        names += [
+            f"{node.module}.{alias.name}"
+            for node in ast.walk(tree)
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        ]
         assert not [name for name in names if re.match(r"torch\.(.*\.)?autocast$", name)], path
-        assert path.name == "_torch.py" or not [name for name in names if re.match(r"torch\.(.*\.)?_[a-zA-Z]", name)], path
+        assert path.name == "_torch.py" or not [name for name in names if re.match(r"torch\.(.*\.)?_[a-zA-Z]", name)], (
+            path
+        )
 
 
 def test_imports_run_one_way():
     layers = ["kernels", "ops", "passes", "training", "capture", "inspection"]
     for path, tree in SOURCES.items():
-        imported = {node.module.split(".")[1] for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module.startswith("ampfx.")}
+        imported = {
+            node.module.split(".")[1]
+            for node in ast.walk(tree)
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ampfx.")
+        }
         if path.parts[0] in layers:
             assert not imported & set(layers[layers.index(path.parts[0]) + 1 :]), path

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,13 @@ from ampfx import _torch
 from ampfx._dtypes import HALF
 from ampfx._errors import brief
 from ampfx.capture._call import unasked_fp32
-from ampfx.capture._modes import current_scope, only_scope
 from ampfx.capture._scope import builds_gradients
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.ops._catalog import Kind
+from ampfx.ops._modes import current_scope, only_scope
 from ampfx.passes._notes import all_graphs, checkpointed, note
 from ampfx.passes._pipeline import run_passes
-from ampfx.training._masters import master_of
+from ampfx.training._masters import exact_weight, master_of
 
 
 class NotPlannableError(Exception):
@@ -45,6 +45,8 @@ class PlannedGraph:
             for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
             if isinstance(value := note(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
         ]
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self._masters_read = [position for position, node in enumerate(placeholders) if note(node).reads_master]
         for part in all_graphs(graph):
             for node in part.graph.nodes:
                 # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
@@ -66,7 +68,10 @@ class PlannedGraph:
                         if master is not None:
                             master.count_uses(uses)
         with only_scope(None):
-            return self.run(*args)
+            return self.run(*self.with_masters(args) if self._masters_read else args)
+
+    def with_masters(self, args: Sequence[Any]) -> list[Any]:
+        return [exact_weight(value) if position in self._masters_read else value for position, value in enumerate(args)]
 
 
 def _uses(weight: Node) -> int:
@@ -97,7 +102,7 @@ class Backend:
             planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
             planned.run = planned.graph.forward
             try:
-                planned.run = _torch.lookup_backend(self._lower)(graph, inputs)
+                planned.run = _torch.lookup_backend(self._lower)(graph, planned.with_masters(inputs))
             except _torch.DynamoRestart:
                 raise
             except Exception as error:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32, HALF
-from ampfx.capture._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.ops import _lists
 from ampfx.ops._apply import promotes_itself
 from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.ops._operands import Args, Kwargs, destination, tensors_in
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision

@@ -18,10 +18,10 @@ import torch
 from ampfx import _torch
 from ampfx._errors import warn
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
-from ampfx.capture._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.capture._outputs import convert_outputs, reachable_tensors
 from ampfx.capture._region import REGION
 from ampfx.capture._scope import Scope
+from ampfx.ops._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.ops._operands import Args, Kwargs
 from ampfx.ops._policy import fp32_key, policy_of
 
@@ -102,6 +102,8 @@ class Entry:
 
     @_torch.captured_below
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.site.attached:
+            return self.invoke(args, kwargs)
         scope = current_scope()
         if torch.compiler.is_dynamo_compiling():
             if scope is None or not scope.in_model:

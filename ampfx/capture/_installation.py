@@ -122,7 +122,9 @@ class Installation:
         if wrapper is not None:
             if self.replicas is None or self.replicas.wrapper() is not wrapper:
                 self.replicas = (
-                    Replicas(wrapper) if any(module is site.module for module in wrapper.modules()) else self.replicas
+                    Replicas(wrapper, self.notices)
+                    if any(module is site.module for module in wrapper.modules())
+                    else self.replicas
                 )
             syncing = wrapper.require_backward_grad_sync
             if self.replicas is not None and self.replicas.wrapper() is wrapper and torch.is_grad_enabled():

@@ -11,8 +11,8 @@ import torch
 
 from ampfx import _torch
 from ampfx._dtypes import FP32
-from ampfx.capture._modes import current_scope, set_key
 from ampfx.capture._scope import Scope
+from ampfx.ops._modes import current_scope, set_key
 from ampfx.ops._policy import Policy, fp32_key, key_of
 
 REGION = "it is inside ampfx.fp32()"

@@ -13,9 +13,9 @@ from ampfx import _torch
 from ampfx._dtypes import HALF
 from ampfx.capture._call import Call
 from ampfx.capture._local import LocalRules
-from ampfx.capture._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
 from ampfx.capture._traced import trace_call
 from ampfx.ops._catalog import Kind, op_of
+from ampfx.ops._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
 from ampfx.ops._operands import tensors_in
 from ampfx.ops._policy import fp32_key, policy_of
 from ampfx.passes._sources import running_line

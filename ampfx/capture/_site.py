@@ -41,6 +41,7 @@ class Site:
         self.model = model
         self.fp32_reason = fp32_reason
         self.is_root = is_root
+        self.attached = True
         self.masters = masters
         self.key = model.key if fp32_reason is None else fp32_key(model.key, fp32_reason)
         self.is_script = isinstance(module, torch.jit.ScriptModule)
@@ -48,7 +49,7 @@ class Site:
 
     @functools.cached_property
     def is_single_op(self) -> bool:
-        home = getattr(type(self.module).forward, "__module__", "") if not self.is_script else ""
+        home = "" if self.is_script else getattr(type(self.module).forward, "__module__", None) or ""
         return home.startswith("torch.nn.") and (self.fp32_reason is not None or not any(self.module.children()))
 
     @functools.cached_property
@@ -82,9 +83,12 @@ class Site:
 
     def detach(self) -> None:
         _remove_attributes(vars(self.module))
+        self.retire()
+
+    def retire(self) -> None:
+        """Another library may have wrapped an entry and still call it. From now on it only passes the call on."""
         self.model.remove_site(self)
-        # Another library may have wrapped an entry and still call it.
-        self.key = fp32_key(self.key, "the model was restored")
+        self.attached, self.masters = False, {}
 
     def adopt(self, name: str, *, halves: bool = False) -> None:
         """Keep the record of a weight in step with the parameter that now has this name."""
@@ -102,7 +106,7 @@ class Site:
     def __reduce__(self) -> tuple[Any, ...]:
         from ampfx._saved import load_site
 
-        return load_site, (1, self.module, self.model, self.fp32_reason, self.is_root, self.masters)
+        return load_site, (1, self.module, self.model, self.fp32_reason, self.is_root, self.masters, self.attached)
 
 
 def _remove_attributes(attributes: dict[str, Any]) -> None:

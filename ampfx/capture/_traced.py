@@ -20,9 +20,9 @@ from torch.fx import GraphModule
 from ampfx import _torch
 from ampfx._dtypes import CASTABLE, HALF, fit
 from ampfx.capture._local import LocalRules
-from ampfx.capture._modes import author_key, only_scope
 from ampfx.ops import _lists
 from ampfx.ops._catalog import Kind, op_of
+from ampfx.ops._modes import author_key, only_scope
 from ampfx.ops._operands import Args, Kwargs
 from ampfx.ops._policy import Policy, policy_of
 from ampfx.passes._notes import add_note, all_graphs, call_target

@@ -15,8 +15,8 @@ import torch
 from ampfx import _torch
 from ampfx._errors import is_own_file
 from ampfx.capture._backend import NotPlannableError, backend_for
-from ampfx.capture._modes import current_scope
 from ampfx.capture._traced import Capture
+from ampfx.ops._modes import current_scope
 from ampfx.ops._policy import policy_of
 from ampfx.passes._sources import python_stack
 from ampfx.training._masters import wide_grads_hidden

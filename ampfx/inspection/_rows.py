@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from ampfx import _torch
-from ampfx._dtypes import short_name
+from ampfx._dtypes import FP32, HALF, short_name
 from ampfx.capture._call import LooseOp
 from ampfx.ops._catalog import Kind
 from ampfx.ops._rules import UNTOUCHED
@@ -69,6 +69,8 @@ def _describe(node: Node) -> tuple[str, str, str] | None:
     own = note(node)
     name = own.op.name + "_" * own.op.in_place
     result: Any = next(filter(is_float, _torch.tree_leaves(planned(node))), None)
+    if own.decision.dtype in HALF and own.op.kind is Kind.FOLLOW and getattr(result, "dtype", None) is FP32:
+        return name, "fp32", "the call names fp32"
     if own.decision.dtype is not None:
         return (
             name,

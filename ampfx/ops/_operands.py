@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ampfx.ops import _lists
 from ampfx.ops._catalog import Kind, Op
 
 Args = tuple[Any, ...]
@@ -23,6 +22,7 @@ class Role(enum.Enum):
 
 
 _MASKS: dict[str, set[int | str]] = {
+    "baddbmm": {0, "input"},
     "scaled_dot_product_attention": {3, "attn_mask"},
     "multi_head_attention_forward": {14, 16, "key_padding_mask", "attn_mask"},
 }
@@ -43,7 +43,7 @@ def role_of(op: Op, function: Any, where: int | str, writes_first: bool) -> Role
     if op.kind is Kind.BATCHNORM and not first:
         statistics = (1, 2) if getattr(function, "__module__", "") == "torch.nn.functional" else (3, 4)
         return Role.KEPT if where in (*statistics, "running_mean", "running_var") else Role.AFFINE
-    return Role.MASK if op.name in _lists.ATTENTION and where in _MASKS[op.name] else Role.VALUE
+    return Role.MASK if where in _MASKS.get(op.name, ()) else Role.VALUE
 
 
 def map_operands(

@@ -40,6 +40,8 @@ class Note:
     decision: Decision = UNTOUCHED
     value: Any = None
     """A fake value of the dtype that the plan gives this node."""
+    reads_master: bool = False
+    """This input is a half weight, but the graph is given its fp32 master in its place."""
     module: str = ""
     """The module that ran this node, relative to the one whose method was captured."""
     added: bool = False

@@ -22,20 +22,35 @@ from ampfx.passes._origins import origin_of
 
 
 def plan(graph: GraphModule) -> None:
+    for node in graph.graph.find_nodes(op="placeholder"):
+        if _reads_master(node):
+            note(node).reads_master, note(node).value = True, _retyped(note(node).value, FP32)
+    _plan(graph)
+
+
+def _reads_master(node: Node) -> bool:
+    """Here, or in a checkpoint that it is passed to."""
+    inner = (
+        inner for found in filter(None, map(checkpointed, node.users)) for inner, outer in found[1] if outer is node
+    )
+    return note(node).reads_master or any(map(_reads_master, inner))
+
+
+def _plan(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
+        own = note(node)
         if not node.op.startswith("call"):
             continue
-        own = note(node)
         found = checkpointed(node)
         if found is not None:
             body, pairs = found
             for placeholder, argument in pairs:
                 note(placeholder).value = planned(argument)
-            plan(body)
+            _plan(body)
             own.value = planned(body.graph.output_node().args[0])
         elif is_opaque(node):
             for subgraph in subgraphs_of(node):
-                plan(subgraph)
+                _plan(subgraph)
         else:
             args, kwargs = planned(node.args), planned(node.kwargs)
             own.decision = decide(

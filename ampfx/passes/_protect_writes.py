@@ -35,7 +35,7 @@ def protect_writes(graph: GraphModule) -> None:
         if target is not None:
             root = roots[node] = roots.get(target, target)
             sums[root] += own.op.name in ("add", "sub", "addcmul", "addmm")
-            reason = _needs_fp32(node, sums[root], bool(casts[root]))
+            reason = _needs_fp32(node, root, sums[root], bool(casts[root]))
             if reason is not None:
                 reasons.setdefault(root, f"{own.op.name}_ later writes to it: {reason}")
         elif is_view(node) or (own.op.kind is Kind.CAST and is_float(planned(node.args[0]))):
@@ -52,7 +52,7 @@ def protect_writes(graph: GraphModule) -> None:
                 note(cast).pinned = reason
 
 
-def _needs_fp32(node: Node, sums: int, was_cast: bool) -> str | None:
+def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None:
     own = note(node)
     if own.op.kind is Kind.INERT:
         return None
@@ -70,6 +70,13 @@ def _needs_fp32(node: Node, sums: int, was_cast: bool) -> str | None:
         return "a long sum loses digits in half"
     if own.op.name in ("setitem", "copy") and any(note(n).pinned for n in tensor_inputs(node)):
         return "the value written needs fp32"
+    data = [
+        n
+        for n in tensor_inputs(node)[1:]
+        if is_float(value := note(n).value) and value.dtype is FP32 and not note(n).fed
+    ]
+    if data and (own.policy.half is FP16 or not tensor_inputs(root)):  # A mask beyond fp16, or a table of positions.
+        return "no parameter feeds the value written"
     return own.pinned or ("a cast must not part it from its aliases" if was_cast else None)
 
 

@@ -28,6 +28,12 @@ def record_of(tensor: torch.Tensor) -> Master | None:
     return _BY_PARAMETER.get(id(tensor))
 
 
+def exact_weight(weight: torch.Tensor) -> torch.Tensor:
+    """A half weight's fp32 master, through which gradients reach the weight."""
+    master, wide = master_of(weight), weight.float()
+    return wide if master is None else wide + (master.value() - wide.detach())
+
+
 def any_masters() -> bool:
     return len(_BY_PARAMETER) > 0
 
@@ -120,7 +126,9 @@ class Master:
     def count_uses(self, uses: int) -> None:
         """Have autograd sum this weight's gradients in fp32, once there are too many to sum in half."""
         self.uses += uses
-        if self.uses > MOST_HALF_SUMS and self.replicas is None and self.param.grad_dtype is not FP32:
+        if self.replicas is not None:
+            self.replicas.note_uses(self.uses)
+        elif self.uses > MOST_HALF_SUMS and self.param.grad_dtype is not FP32:
             self.widen_grad()
             self.param.grad_dtype = FP32
 

@@ -13,6 +13,7 @@ from ampfx import _torch
 from ampfx._dtypes import FP32, HALF
 from ampfx._errors import ArgumentTypeError, UsageError, brief
 from ampfx.kernels._reference import widest_dtype
+from ampfx.ops._modes import outside_any_scope
 from ampfx.passes._lower_step import compiled
 from ampfx.passes._step_graph import Shape, step_graph
 from ampfx.training import _fused
@@ -108,14 +109,23 @@ def watch_all_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
 
 
-@_torch.never_captured
 def _before_any_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() or _has_half_weights(optimizer):  # Leave others' compiled steps whole.
+        _prepare_step(optimizer)
+
+
+def _has_half_weights(optimizer: Any) -> bool:
+    return any(param.dtype in HALF for param in params_of(optimizer))
+
+
+@outside_any_scope
+def _prepare_step(optimizer: Any) -> None:
     if any_masters() and any(master_of(param) is not None for param in params_of(optimizer)):
         attach(optimizer)
         _torch.place_step_hooks(optimizer, _before_step, _after_step)
 
 
-@_torch.never_captured
+@outside_any_scope
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     """Hand the step a shadow of the optimizer: with stand-ins, or with nothing left to do after the fused update."""
     if all(master_of(param) is None for param in params_of(optimizer)):
@@ -137,7 +147,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return (stand_ins.shadow, *rest), kwargs
 
 
-@_torch.never_captured
+@outside_any_scope
 def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
     if args[0] is not optimizer and _STAND_INS in vars(args[0]):
         vars(args[0]).pop(_STAND_INS).commit()

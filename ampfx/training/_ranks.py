@@ -13,9 +13,11 @@ import torch.distributed as dist
 
 from ampfx import _torch
 from ampfx._dtypes import FP32
+from ampfx._errors import Notices
 from ampfx.kernels._table import upload
 from ampfx.training._masters import Master, master_of
 
+_MANY_USES = 32
 _BUCKET = 1 << 23  # Elements in one all-reduce.
 
 
@@ -30,7 +32,8 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 class Replicas:
     """What a DDP wrapper leaves undone for half weights."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: Any, notices: Notices) -> None:
+        self._notices = notices
         self.wrapper = weakref.ref(wrapper)
         self.group = wrapper.process_group
         self.finds_unused = bool(wrapper.find_unused_parameters)
@@ -54,6 +57,16 @@ class Replicas:
                 master.assign(value)
             if master.param.grad is None:
                 master.param.grad_dtype = master.param.dtype
+
+    def note_uses(self, uses: int) -> None:
+        if uses > _MANY_USES and self.wrapper() is not None:
+            self._notices.once(
+                "half sums",
+                f"a half weight is used more than {_MANY_USES} times for one gradient, and under DDP those gradients "
+                "are "
+                'summed in half, which loses digits. Use "O1", or name its module in keep_fp32; to accumulate, use '
+                "scaler.backward.",
+            )
 
     def reduce_earlier(self, earlier: dict[int, torch.Tensor]) -> None:
         """Average the fp32 gradients of earlier batches, which were set aside where DDP does not see them."""

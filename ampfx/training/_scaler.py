@@ -12,6 +12,7 @@ import torch
 
 from ampfx._dtypes import HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brief, check_flag
+from ampfx.ops._modes import outside_any_scope
 from ampfx.training import _fused, _optimizers, _scaler_state
 from ampfx.training._backward import Backward
 from ampfx.training._loss_scale import Factors, LossScale, check_count, check_number, check_rule, check_scale
@@ -67,6 +68,7 @@ class Scaler:
         self._losses: collections.deque[torch.Tensor] = collections.deque(maxlen=_LOSSES_KEPT)
         self._stepped = False
 
+    @outside_any_scope
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """Run a scaled backward and unscale. On return every `.grad` is true. Takes `Tensor.backward`'s keywords."""
         if not isinstance(loss, torch.Tensor):
@@ -80,6 +82,7 @@ class Scaler:
             )
         self._backward.run(loss, self._begin(loss), kwargs)
 
+    @outside_any_scope
     def scale(self, outputs: Any) -> Any:
         """Multiply a tensor, or each in an iterable, by the scale. Gradients stay scaled until `unscale_` or `step`."""
         if isinstance(outputs, torch.Tensor):
@@ -101,11 +104,13 @@ class Scaler:
         self._scale.commit()
         return None if self._scale.is_one else self._scale.current(loss.device)
 
+    @outside_any_scope
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
         self.attach(optimizer)
         self._backward.ledger.unscale(_optimizers.params_of(optimizer))
 
+    @outside_any_scope
     def step(
         self,
         optimizer: torch.optim.Optimizer,
@@ -163,6 +168,7 @@ class Scaler:
                 self._backward.meet(params)
                 self._members.optimizers[optimizer] = _fused.why_not_fused(optimizer)
 
+    @outside_any_scope
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Let the scale change now, or set it. Without this call it changes at the next `backward` or `scale`."""
         if new_scale is not None and self._enabled:
@@ -170,6 +176,7 @@ class Scaler:
             self._scale = LossScale(value, old.rule, dynamic=old.dynamic, clean_steps=old.read(pending=False)[1])
         self._scale.commit()
 
+    @outside_any_scope
     def get_scale(self) -> float:
         """The scale that the next backward will use. This waits for the device."""
         return self._scale.read()[0]

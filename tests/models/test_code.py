@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import inspect
+import random
 import warnings
 
 import pytest
@@ -31,7 +32,7 @@ from kit import (
 )
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential, create_selective_checkpoint_contexts
 
 import ampfx
 
@@ -163,7 +164,8 @@ def extension_ops():
 
 def reparametrized(how):
     def build():
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
             return nn.Sequential(linear(), how(linear())), rows()
 
     return pytest.param(build, id=getattr(how, "__module__", "") + how.__name__)
@@ -259,6 +261,50 @@ def norms_of_every_kind():
     )
 
 
+def hooks_and_stop_gradients_inside_forward():
+    def forward(m, x):
+        h = m.a(x)
+        h.register_hook(lambda grad: grad * -2)
+        h.retain_grad()
+        m.a.weight.data.mul_(1.5)
+        return m.a(h + (h.tanh() - h).detach())
+
+    return Net(forward, a=linear()), rows()
+
+
+def numpy_scalars_and_random_numbers():
+    numpy = pytest.importorskip("numpy")
+    numpy.random.seed(0)
+    random.seed(0)
+
+    def forward(m, x):
+        h = m.a(x)
+        return (h @ h.T / numpy.sqrt(h.shape[-1])) @ h * (numpy.random.rand() + random.random())
+
+    return Net(forward, a=linear()), rows()
+
+
+def selective_checkpoint():
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+
+    def forward(m, x):
+        return checkpoint(lambda h: m.a(m.a(h).sin()), x, use_reentrant=False, context_fn=contexts)
+
+    return Net(forward, a=linear()), rows()
+
+
+def compiled_submodule():
+    return nn.Sequential(
+        linear(), torch.compile(nn.Sequential(linear(), nn.Tanh()), backend="aot_eager"), linear()
+    ), rows()
+
+
+def traced_and_exported_submodules():
+    exported = torch.export.export(nn.Sequential(linear(), nn.LayerNorm(4), linear()), rows()).module()
+    return nn.Sequential(torch.fx.symbolic_trace(nn.Sequential(linear(), nn.ReLU())), exported), rows()
+
+
 def model_with_its_own_autocast():
     def forward(m, x):
         with torch.autocast("cpu", BF16):
@@ -299,8 +345,14 @@ def model_with_its_own_autocast():
         distributions,
         norms_of_every_kind,
         model_with_its_own_autocast,
+        hooks_and_stop_gradients_inside_forward,
+        numpy_scalars_and_random_numbers,
+        selective_checkpoint,
+        compiled_submodule,
+        traced_and_exported_submodules,
     ],
 )
+@pytest.mark.filterwarnings("ignore:ampfx. under an outer")
 def test_matches_fp32(build, mode, capture):
     model_matches(build, mode, capture=capture)
 
@@ -569,8 +621,59 @@ def test_a_torchscript_submodule_stays_fp32_and_warns():
     with pytest.warns(UserWarning, match="TorchScript"):
         model, _ = ampfx.transform(plain, "O2")
     assert error(model(x), want) < 0.02
-    with pytest.raises(ampfx.AmpfxError, match="before torch.jit.script"):
+    with pytest.raises(ampfx.AmpfxError, match=r"before torch\.jit\.script"):
         ampfx.transform(plain[1])
+
+
+def test_a_forward_that_another_library_wrapped_survives_restore_and_a_second_transform():
+    plain, x = mlp(), torch.randn(3, 8)
+    model, _ = ampfx.transform(copy.deepcopy(plain), "O2")
+    inner = model.forward
+    model.forward = lambda x: inner(x) * 2
+    ampfx.transform(model, dtype=F16)
+    assert dtypes(model, x)[0] == ("linear", "fp16")
+    assert torch.equal(ampfx.restore(model)(x), plain(x) * 2)
+
+
+@over([("O1", F16), ("O2", F16), ("O3", BF16)])
+@pytest.mark.parametrize("where", ["a method of the model", "a compiled function"])
+@pytest.mark.filterwarnings("ignore:ampfx. under an outer")
+def test_the_whole_loop_inside(where, mode):
+    class Fits(nn.Linear):
+        def fit(self, scaler, optimizer, x):
+            for _ in range(3):
+                step(self, scaler, optimizer, x, max_grad_norm=0.1)
+
+    def run(prepare):
+        model, scaler = prepare(Fits(4, 4))
+        before, optimizer, x = weights(model), torch.optim.Adadelta(model.parameters(), eps=1e-2), torch.randn(8, 4)
+        if where == "a compiled function":
+            torch.compile(step, backend="aot_eager")(model, scaler, optimizer, x)
+        else:
+            model.fit(scaler, optimizer, x)
+        return [weights(model) - before]
+
+    same_as_fp32(run, mode)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_transformers_generate(level):
+    hf = pytest.importorskip("transformers")
+    config = hf.LlamaConfig(
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        vocab_size=9,
+        initializer_range=0.3,
+        eos_token_id=None,
+    )
+    plain, ids = hf.LlamaForCausalLM(config).eval(), torch.tensor([[3, 4, 5]])
+    model, _ = ampfx.transform(copy.deepcopy(plain), level, dtype=F16)
+    options = {"max_new_tokens": 6, "num_beams": 2, "return_dict_in_generate": True, "output_logits": True}
+    got, want = model.generate(ids, **options), plain.generate(ids, **options)
+    assert torch.equal(got.sequences, want.sequences)
+    assert 0 < error(got.logits[0], want.logits[0]) < 0.01
 
 
 class OwnError(Exception):

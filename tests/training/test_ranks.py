@@ -132,6 +132,8 @@ def ddp_with_plain_backward_and_step_in_bf16(rank):
             wrapper(batch(number, part, rank)).square().mean().backward()
         optimizer.step()
     assert (weights(model) != before).all()
+    with pytest.warns(UserWarning, match="summed in half"):
+        sum(wrapper(batch(rank)).sum() for _ in range(33)).backward()
     assert_same_on_all_ranks(weights(model))
 
 

@@ -6,8 +6,10 @@ nothing is left behind by an exception.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -17,6 +19,8 @@ from ampfx.ops._policy import fp32_key
 
 AUTHORS_REGION = "its author turned autocast off here"
 AUTHORS_FUNCTION = "its Function asks for fp32 with custom_fwd"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class BaseScope(TorchFunctionMode):
@@ -67,6 +71,19 @@ def set_key(scope: Any, key: int) -> None:
 
 def _assign_key(scope: Any, key: int) -> None:
     scope.key = key
+
+
+def outside_any_scope(function: _Function) -> _Function:
+    """For the scaler's calls, which a model's own `fit` method or a compiled training step may make."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not _torch.count_function_modes():
+            return function(*args, **kwargs)
+        with only_scope(None):
+            return function(*args, **kwargs)
+
+    return torch.compiler.disable(run)  # type: ignore[no-any-return]
 
 
 def author_key(key: int, depth: int) -> int:

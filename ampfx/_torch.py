@@ -132,6 +132,12 @@ def schemas(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
     return [op._schema] if isinstance(op, OpOverload) else list(op._schemas.values())
 
 
+def is_dispatched(op: OpOverloadPacket) -> bool:
+    """Whether an op has kernels. TorchScript's builtins, such as `aten::device`, share the namespace and do not."""
+    names = (f"{schema.name}.{schema.overload_name}".rstrip(".") for schema in schemas(op))
+    return any(map(torch._C._dispatch_has_kernel, names))
+
+
 def qualified_name(op: OpOverload | OpOverloadPacket) -> str:
     """Such as `aten::mm` or `torchvision::nms`."""
     return str((op.overloadpacket if isinstance(op, OpOverload) else op)._qualified_op_name)
@@ -409,7 +415,11 @@ class _Converter:
         def convert() -> ConvertFrameReturn:
             # The handler keeps its own count of captures, for each model and not for each class.
             limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
-            faithful = {"skip_nnmodule_hook_guards": False, "use_numpy_random_stream": True}
+            faithful = {
+                "skip_nnmodule_hook_guards": False,  # Notice hooks that are added later,
+                "skip_tensor_guards_with_matching_dict_tags": False,  # and weights whose dtype changes in place.
+                "use_numpy_random_stream": True,
+            }
             with torch._dynamo.config.patch({**faithful, **limits}), _quiet_dynamo():
                 return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
 

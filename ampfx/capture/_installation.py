@@ -140,8 +140,7 @@ class Installation:
             self.notices.once(
                 "by hand",
                 "half weights are being updated outside an optimizer, where small updates round away. Step with a "
-                "torch "
-                'optimizer, keep an EMA in a plain fp32 model that reads this one\'s state_dict(), or use "O1".',
+                'torch optimizer, keep an EMA in a plain fp32 model that reads state_dict(), or use "O1".',
             )
 
     def _watch_backward(self) -> None:

@@ -76,6 +76,10 @@ class Scope(BaseScope):
         op = op_of(func)
         if op.kind is Kind.INERT or _torch.is_compiled_code(func, sys._getframe().f_back):
             return func(*args, **kwargs)
+        if op.kind is Kind.UNLISTED and not any(tensor.is_floating_point() for tensor in tensors_in(args, kwargs)):
+            return func(
+                *args, **kwargs
+            )  # Such as a checkpoint's own bookkeeping, which must not count as its first op.
         if op.kind is Kind.BACKWARD:
             self.hook_functions(_torch.tree_leaves(args[:1]))
             return func(*args, **kwargs)

@@ -90,14 +90,22 @@ class Site:
         self.model.remove_site(self)
         self.attached, self.masters = False, {}
 
+    def records(self) -> dict[str, Master]:
+        """The records of the parameters that the module has now. Pruning, tying and loading move and replace them."""
+        found = {name: record_of(param) for name, param in _torch.own_parameters(self.module).items()}
+        if self.attached:
+            kept = {name: master for name, master in self.masters.items() if name not in found}  # Moved elsewhere.
+            self.masters = kept | {name: master for name, master in found.items() if master is not None}
+        return {name: master for name, master in found.items() if master is not None and self.attached}
+
     def adopt(self, name: str, *, halves: bool = False) -> None:
-        """Keep the record of a weight in step with the parameter that now has this name."""
-        param, old = _torch.own_parameters(self.module).get(name), self.masters.pop(name, None)
+        """Give a record to the parameter that now has this name, if it is half or is to become so."""
+        param, options = _torch.own_parameters(self.module).get(name), self.model.options
         if type(param) is not torch.nn.Parameter:
             return
-        master, options = record_of(param), self.model.options
+        master = record_of(param)
         if master is None and (param.dtype in HALF or (halves and param.dtype is FP32)):
-            master = Master(param, old.exact if old else options.master_weights or not options.half_weights)
+            master = Master(param, options.master_weights or not options.half_weights)
             if param.dtype is FP32:
                 param.data, master.rest = halve(param.data, options.dtype, master.exact)
         if master is not None:
@@ -140,7 +148,7 @@ class Override:
 def _apply(site: Site, original: Callable[..., Any], fn: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> Any:
     """`.to(device)` moves the masters too; a change of dtype starts from the master."""
     before = {
-        name: (each.param, each.param.data, each.valid_rest(), each.param.grad) for name, each in site.masters.items()
+        name: (each.param, each.param.data, each.valid_rest(), each.param.grad) for name, each in site.records().items()
     }
     try:
         for param, _, _, _ in before.values():
@@ -180,17 +188,17 @@ def _carry_over(
 
 def _save(site: Site, original: Callable[..., Any], destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     original(destination, prefix, keep_vars)
-    for name, master in site.masters.items() if not keep_vars else ():
-        current = _torch.own_parameters(site.module).get(name)
-        if current is master.param and master.exact and current.dtype in HALF and prefix + name in destination:
+    for name, master in site.records().items() if not keep_vars else ():
+        if master.exact and master.param.dtype in HALF and prefix + name in destination:
             destination[prefix + name] = master.exported(destination, prefix + name)
 
 
 def _load(
     site: Site, original: Callable[..., Any], state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
 ) -> None:
+    records = site.records()
     original(state, prefix, *args, **kwargs)
-    for name, master in list(site.masters.items()):
+    for name, master in records.items():
         value = state.get(prefix + name)
         if _torch.own_parameters(site.module).get(name) is not master.param:  # As with assign=True.
             site.adopt(name, halves=master.param.dtype in HALF)

@@ -28,7 +28,7 @@ from ampfx.ops._policy import Policy, policy_of
 from ampfx.passes._notes import add_note, all_graphs, call_target
 from ampfx.passes._sources import Source, users_line
 
-_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _BREAK, _HIGHER_ORDER = range(7)
+_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _BREAK, _HIGHER_ORDER, _TYPE = range(8)
 
 _TOKENS: dict[tuple[Any, int], int] = {}
 _CALLS: list[tuple[Any, int]] = []
@@ -81,8 +81,8 @@ def _traced_line() -> str:
 
 
 @_torch.folded
-def _route(function: Any, key: int, depth: int, writes: bool, types: tuple[type, ...]) -> tuple[int, int]:
-    """How to trace a call, and its token."""
+def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, types: tuple[type, ...]) -> tuple[int, int]:
+    """How to trace a call, and its token. `true_at` is the position of its last argument if that is True, else -1."""
     capture, op = running_capture(), op_of(function)
     if capture is not None:
         # Dynamo would freeze the Function's backward, and lose its second derivative.
@@ -95,7 +95,7 @@ def _route(function: Any, key: int, depth: int, writes: bool, types: tuple[type,
     subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
     if op.kind in (Kind.INERT, Kind.BACKWARD) or op.name == "getitem" or subclass:
         return _AS_IT_IS, 0
-    if op.in_place or writes:  # Dynamo must see a write for itself.
+    if op.in_place or writes or op.inplace_at == true_at:  # Dynamo must see a write for itself.
         if op.name in _lists.PROMOTES_ITSELF and not writes:
             return _AS_IT_IS, 0
         return (_WRITE_CAST if capture is None else _WRITE), 0
@@ -103,7 +103,7 @@ def _route(function: Any, key: int, depth: int, writes: bool, types: tuple[type,
     if call not in _TOKENS:  # Dynamo holds its own lock while it traces.
         _TOKENS[call] = len(_CALLS)
         _CALLS.append(call)
-    return (_FACTORY if op.kind is Kind.FACTORY else _SCOPED), _TOKENS[call]
+    return (_FACTORY if op.kind is Kind.FACTORY else _TYPE if op.name == "type" else _SCOPED), _TOKENS[call]
 
 
 @torch.compiler.allow_in_graph
@@ -126,14 +126,17 @@ _fit = _torch.folded(lambda dtype, value: fit(dtype, value))
 
 def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
     """Dynamo traces this for every torch call, so it is kept short."""
+    writes = kwargs.get("out") is not None or kwargs.get("inplace") is True
     route, token = _route(
-        function, scope.key, scope.depth, kwargs.get("out") is not None or kwargs.get("inplace") is True, types
+        function, scope.key, scope.depth, writes, len(args) - 1 if args and args[-1] is True else -1, types
     )
     if route == _AS_IT_IS:
         return function(*args, **kwargs)
     # Another mode, such as a default device, must see a factory call.
     if route == _SCOPED or (route == _FACTORY and not _torch.function_modes()):
         return scoped_call(token, *args, **kwargs)
+    if route == _TYPE:  # `x.type()` and `x.type(torch.FloatTensor)` cannot be written into a graph as they are.
+        return scoped_call(token, *args, **kwargs) if isinstance(args[-1], torch.dtype) else function(*args, **kwargs)
     if route == _HIGHER_ORDER:
         args = tuple([_in_scope(scope, value) if callable(value) else value for value in args])
     elif route == _BREAK:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ampfx import _torch
-from ampfx._errors import is_own_file
+from ampfx._errors import is_library_file, is_own_file
 from ampfx.capture._backend import NotPlannableError, backend_for
 from ampfx.capture._traced import Capture
 from ampfx.ops._modes import current_scope
@@ -101,13 +101,12 @@ class Tracer:
         """Why the op that is now running is in no graph."""
         if not (_torch.forward_ad_enabled() or torch.is_inference_mode_enabled()):
             return "it is in a custom autograd Function or a reentrant checkpoint"
-        for frame in python_stack():
-            code = frame.f_code
-            found = self.failures.get((code.co_filename, code.co_name, code.co_firstlineno))
-            found = found or self._backend.breaks.get((code.co_filename, frame.f_lineno))
-            if found is not None:
-                return found
-        return "Dynamo does not trace this code"
+        frames = [(frame.f_code, frame.f_lineno) for frame in python_stack()]
+        reasons = [self.failures.get((code.co_filename, code.co_name, code.co_firstlineno)) for code, _ in frames]
+        # Other models' breaks are known too, and pass through the same lines of torch and ampfx.
+        places = [(code.co_filename, line) for code, line in frames if not is_library_file(code.co_filename)]
+        reasons += map(self._backend.breaks.get, places)
+        return next(filter(None, reasons), "Dynamo does not trace this code")
 
     def mark(self) -> int:
         return len(self.failures)

@@ -116,7 +116,9 @@ class Plan:
         names = sum(max(as_text(cell).cell_len for cell in column) for column in zip(*columns, strict=True))
         width = max(shutil.get_terminal_size().columns, _NARROWEST, names + 90)
         file = io.StringIO()
-        Console(file=file, width=width, color_system=None, force_jupyter=False, legacy_windows=False).print(self)
+        console = Console(file=file, width=width, color_system=None, force_jupyter=False, legacy_windows=False)
+        for part in self.__rich_console__(console, console.options):
+            console.print(part, soft_wrap=isinstance(part, Text))
         return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
     __repr__ = __str__

@@ -126,7 +126,7 @@ def _with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: An
         return builder.cast(operand, FP32) if isinstance(value, torch.Tensor) and value.dtype in HALF else operand
 
     result = builder.finish(function, *map_operands(op, function, args, kwargs, widen))
-    if op.in_place:
+    if op.writes_first(args, kwargs):
         return builder.call(torch.Tensor.copy_, args[0], result)
     return builder.cast(result, dtype)
 

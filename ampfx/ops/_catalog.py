@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
+import inspect
 import operator
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Kind(enum.Enum):
     UNLISTED = "unlisted"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Op:
     """What the lists know about one callable."""
 
@@ -40,6 +41,15 @@ class Op:
     in_place: bool = False
     written: tuple[tuple[int, str], ...] = ()
     """Position and name of each argument that an extension op writes to."""
+
+    inplace_at: int | None = None
+    """The position of its `inplace` argument, if it has one."""
+
+    def writes_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call writes to its first argument."""
+        if self.inplace_at is None:
+            return self.in_place
+        return (args[self.inplace_at] if len(args) > self.inplace_at else kwargs.get("inplace")) is True
 
     @property
     def is_extension(self) -> bool:
@@ -89,7 +99,7 @@ def _plain_name(name: str) -> tuple[str, bool]:
 
 def _aten(name: str) -> Any:
     found = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    return found if isinstance(found, _torch.OpOverloadPacket) else None
+    return found if isinstance(found, _torch.OpOverloadPacket) and _torch.is_dispatched(found) else None
 
 
 def _returns_view(op: Any) -> bool:
@@ -129,8 +139,10 @@ def op_of(function: Any) -> Op:
         return Op({"unfold": "im2col", "fold": "col2im"}[name], Kind.UNLISTED)
     home = getattr(function, "__module__", None) or "torch"
     if home.partition(".")[0] != "torch" or home.startswith(("torch.distributed", "torch.nn.init")):
-        return Op(name, Kind.INERT)
-    return _named(name, computes=home in ("torch.nn.functional", "torch.functional"))
+        return Op(name, Kind.INERT, in_place=home == "torch.nn.init")
+    op = _named(name, computes=home in ("torch.nn.functional", "torch.functional"))
+    options = function.__code__.co_varnames[: function.__code__.co_argcount] if inspect.isfunction(function) else ()
+    return dataclasses.replace(op, inplace_at=options.index("inplace")) if "inplace" in options else op
 
 
 @functools.cache

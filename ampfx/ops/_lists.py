@@ -139,5 +139,5 @@ ALIASES = {
     "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne",
     "linalg_matmul": "matmul", "linalg_cross": "cross", "special_expit": "sigmoid", "special_softmax": "softmax",
     "special_log_softmax": "log_softmax", "_softmax": "softmax", "_log_softmax": "log_softmax",
-    "_threshold": "threshold", "row_stack": "vstack",
+    "_threshold": "threshold", "row_stack": "vstack", "spmm": "mm", "dsmm": "mm", "saddmm": "sspaddmm", "hsmm": "hspmm",
 }  # fmt: skip

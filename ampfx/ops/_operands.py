@@ -30,8 +30,8 @@ _MASKS: dict[str, set[int | str]] = {
 
 def destination(op: Op, args: Args, kwargs: Kwargs) -> Any:
     """What an in-place call writes to, or None."""
-    if op.in_place or (kwargs and kwargs.get("inplace")):
-        return args[0] if args else kwargs.get("input")
+    if op.writes_first(args, kwargs):
+        return args[0] if args else kwargs.get("input", kwargs.get("tensor"))
     return kwargs.get("out") if kwargs else None
 
 
@@ -50,7 +50,7 @@ def map_operands(
     op: Op, function: Any, args: Args, kwargs: Kwargs, change: Callable[[Any, Role], Any]
 ) -> tuple[Args, Kwargs]:
     """The call's arguments, with `change` applied to each one and to the items of lists."""
-    writes_first = op.in_place or bool(kwargs and kwargs.get("inplace"))
+    writes_first = op.writes_first(args, kwargs)
 
     def visit(value: Any, role: Role) -> Any:
         if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):

@@ -19,10 +19,9 @@ def has_kernel(function: Any, dtype: torch.dtype, tensors: list[torch.Tensor], a
     device = tensors[0].device
     # Modes and ranks choose between kernels: `interpolate(mode=...)`, pooling in two or three dimensions.
     switches = [value for value in (*args, *kwargs.values()) if isinstance(value, (str, bool))]
-    # An empty call returns before it looks for a kernel, and a call that needs no gradient has no backward.
-    empty = any(_torch.size_hint(tensor.numel()) == 0 for tensor in tensors)
-    trains = any(tensor.requires_grad for tensor in tensors)
-    key = (function, dtype, device.type, tensors[0].ndim, len(tensors), empty, trains, *switches)
+    # An empty call returns before it looks for a kernel, and each gradient has kernels of its own.
+    operands = [(tensor.ndim, _torch.size_hint(tensor.numel()) == 0, tensor.requires_grad) for tensor in tensors]
+    key = (function, dtype, device.type, *operands[:8], *switches)
     if key not in _KNOWN:
         _KNOWN[key] = _runs(function, dtype, device, args, kwargs)
     return _KNOWN[key]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ampfx import _torch
-from ampfx._dtypes import CASTABLE, FP16, FP32, HALF, holds, is_exact, short_name
+from ampfx._dtypes import CASTABLE, FP16, FP32, HALF, MOST_HALF_SUMS, holds, is_exact, short_name
 from ampfx.ops import _lists
 from ampfx.ops._catalog import DENY_FP16_REASONS, DENY_REASONS, Kind, Op
 from ampfx.ops._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
@@ -36,6 +36,7 @@ UNTOUCHED = Decision(None, "")
 NO_PARAMETER = "no parameter feeds it: positions and data keep their bits"
 SATURATES = "it saturates in half, and a loss or an output may read it"
 
+_SUMMED_IN_FP32 = "follows its table; its gradient is summed in fp32"
 _SCALAR_OPTIONS = ("other", "value", "min", "max", "alpha", "weight", "fill_value", "nan", "posinf", "neginf")
 _PROVEN = (Kind.ALLOW, Kind.FOLLOW, Kind.PROMOTE)
 _DROPOUTS = frozenset(name for name in _lists.FOLLOW if "dropout" in name)
@@ -161,17 +162,33 @@ def _by_list(
             return Decision(FP32, SATURATES)
         if op.name in _lists.ARITHMETIC and any(t.dtype in (torch.int64, torch.int32) for t in tensors):
             return Decision(FP32, "an integer operand may be a position or a count, which half would round")
+        if _gathers_many_times(op, args, tensors):
+            return Decision(dtype, _SUMMED_IN_FP32, True)
         if fp16 and op.name == "mul" and len(args) == 2 and args[0] is args[1]:
             return Decision(FP32, "a square can leave fp16's range")
     return Decision(dtype, "follows its input")
 
 
 def _lookup(op: Op, tensors: list[torch.Tensor], table: torch.Tensor) -> Decision:
-    """On a CPU, the gradient of a row that is read many times would be summed in half."""
-    indexed = any(tensor.dtype in (torch.int64, torch.int32) and tensor.ndim for tensor in tensors)
-    if indexed and table.dtype in HALF and table.requires_grad and (table.is_cpu or op.name != "embedding"):
-        return Decision(table.dtype, "follows its table; its gradient is summed in fp32", True)
+    """The gradient of a row that is read many times would be summed in half, except by CUDA's embedding."""
+    reads = max((_torch.size_hint(t.numel()) for t in tensors if t.dtype in (torch.int64, torch.int32)), default=0)
+    if reads > MOST_HALF_SUMS and table.dtype in HALF and table.requires_grad:
+        if op.name == "embedding":
+            repeats = table.is_cpu
+        else:  # Picking a few rows out of a large activation, such as logits, is not worth a copy of it.
+            is_weight = isinstance(_torch.base_of(table), torch.nn.Parameter)
+            repeats = is_weight or reads > min(map(_torch.size_hint, table.shape), default=0)
+        if repeats:
+            return Decision(table.dtype, _SUMMED_IN_FP32, True)
     return Decision(None, "follows its table") if op.name == "embedding" else UNTOUCHED
+
+
+def _gathers_many_times(op: Op, args: Args, tensors: list[torch.Tensor]) -> bool:
+    """On a GPU, the gradient of `gather` and `index_select` is summed with atomics in the input's dtype."""
+    if op.name not in ("gather", "index_select") or len(args) < 2 or len(tensors) != 2 or not args[0].requires_grad:
+        return False
+    places = args[0].shape[args[1]] if op.name == "index_select" and args[0].ndim else args[0].numel()
+    return _torch.size_hint(tensors[1].numel()) > MOST_HALF_SUMS * _torch.size_hint(places)
 
 
 def _batchnorm(

@@ -104,6 +104,19 @@ def is_view(node: Node) -> bool:
     return floats and node.args[0] in tensor_inputs(node) and not subgraphs_of(node)
 
 
+def is_written(node: Node) -> bool:
+    """Whether the graph may write to this value, itself or through a view or in a checkpoint."""
+    for user in node.users:
+        op, inside = note(user).op, checkpointed(user)
+        if written_by(user) is node or op.written or (op.kind is Kind.BATCHNORM and not note(node).fed):
+            return True
+        if inside is not None and any(outer is node and is_written(inner) for inner, outer in inside[1]):
+            return True
+        if is_view(user) and user.args[0] is node and is_written(user):
+            return True
+    return False
+
+
 def subgraphs_of(node: Node) -> list[GraphModule]:
     """The graphs that a higher-order op, such as a checkpoint, runs."""
     owner = node.graph.owning_module

@@ -11,11 +11,11 @@ from ampfx.passes._insert_casts import insert_casts
 from ampfx.passes._notes import all_graphs
 from ampfx.passes._origins import mark_origins
 from ampfx.passes._plan import plan
+from ampfx.passes._protect_gradient_sums import protect_gradient_sums
 from ampfx.passes._protect_phases import protect_phases
 from ampfx.passes._protect_reductions import protect_reductions
 from ampfx.passes._protect_saturation import protect_saturation
 from ampfx.passes._protect_scores import protect_scores
-from ampfx.passes._protect_shared_weights import protect_shared_weights
 from ampfx.passes._protect_writes import protect_writes
 from ampfx.passes._remove_casts import remove_casts
 from ampfx.passes._run_checkpoints import run_checkpoints
@@ -37,7 +37,7 @@ PASSES = (
     Pass(protect_reductions, at_o3=False),
     Pass(protect_scores, at_o3=False),
     Pass(protect_writes),
-    Pass(protect_shared_weights),
+    Pass(protect_gradient_sums),
     Pass(plan, optional=False, enters_subgraphs=True),
     Pass(insert_casts, optional=False),
     Pass(remove_casts),

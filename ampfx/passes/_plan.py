@@ -82,7 +82,11 @@ def _result(node: Node, args: Any, kwargs: Any) -> Any:
     if target is not None:
         dtype = note(target).value.dtype
     elif own.op.kind in (Kind.CAST, Kind.FACTORY):
-        unchanged = args[0].dtype if own.op.kind is Kind.CAST and len(sources) == 1 else floats[0].dtype
+        unchanged = (
+            args[0].dtype
+            if own.op.name in ("to", "tensor", "as_tensor") and args and is_float(args[0])
+            else floats[0].dtype
+        )
         dtype = own.decision.dtype or cast_target(own.op, args, kwargs) or unchanged
     elif named is not None:
         dtype = FP32 if own.decision.dtype is FP32 and named in HALF and own.op.kind is not Kind.VIEW else named

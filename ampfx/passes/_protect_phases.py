@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import HALF
 from ampfx.ops import _lists
 from ampfx.ops._catalog import Kind
-from ampfx.passes._notes import is_float, is_view, note, tensor_inputs, written_by
+from ampfx.passes._notes import is_float, is_view, is_written, note, tensor_inputs
 
 _REACH = 6  # Ops to go back through; further would climb a residual stream.
 _STEEP = ("exp", "exp2", "pow", "reciprocal", "neg", "abs", "softplus")  # Frequencies are often stored through these.
@@ -53,9 +53,5 @@ def _read_masters(node: Node) -> None:
             source = tensor_inputs(source)[0]
         own = note(source)
         is_weight = source.op == "placeholder" and isinstance(own.value, torch.nn.Parameter) and own.value.dtype in HALF
-        if is_weight and not _is_written(source):
+        if is_weight and not is_written(source):
             own.reads_master = True
-
-
-def _is_written(node: Node) -> bool:
-    return any(written_by(user) is node or (is_view(user) and _is_written(user)) for user in node.users)

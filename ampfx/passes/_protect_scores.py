@@ -3,7 +3,8 @@
     scores = q @ k          ->      scores = (q * 0.125) @ k
     scores = scores * 0.125
 
-A factor that is too small to move (the operand would underflow) or that is not a constant keeps the matmul in fp32.
+A factor that is too small to move (the operand would underflow) or that is not a constant keeps the matmul in fp32,
+and so does one that comes after a mask or a bias.
 """
 
 from __future__ import annotations
@@ -19,7 +20,10 @@ from ampfx.passes._notes import add_call, is_view, note, planned, tensor_inputs
 from ampfx.passes._origins import origin_of
 
 _PRODUCTS = ("matmul", "mm", "bmm", "einsum", "tensordot", "inner")
+_ON_THE_WAY = ("add", "sub", "masked_fill", "where", "tril", "triu", "cat")
 _SMALLEST_FACTOR = 2**-6
+_REACH = 4
+_REASON = "its result can overflow fp16 before it is scaled down"
 
 
 def protect_scores(graph: GraphModule) -> None:
@@ -32,6 +36,7 @@ def protect_scores(graph: GraphModule) -> None:
             continue
         found = _scaling_of(node)
         if found is None:
+            own.pinned = _REASON if _is_scaled_later(node, _REACH) else None
             continue
         scaling, scaled, amount = found
         if isinstance(amount, (int, float)) and amount:
@@ -42,7 +47,7 @@ def protect_scores(graph: GraphModule) -> None:
                 scaling.replace_all_uses_with(scaled)
                 graph.graph.erase_node(scaling)
                 continue
-        own.pinned = "its result can overflow fp16 before it is scaled down"
+        own.pinned = _REASON
 
 
 def _is_weight(node: Node) -> bool:
@@ -56,17 +61,37 @@ def _scaling_of(product: Node) -> tuple[Node, Node, object] | None:
     last = product
     while len(last.users) == 1:
         (user,) = last.users
-        own = note(user)
-        if own.op.name in ("mul", "div") and len(user.args) == 2 and not user.kwargs:
-            first = user.args[0] is last
-            amount = planned(user.args[1] if first else user.args[0])
-            one_number = not isinstance(amount, torch.Tensor) or all(_torch.size_hint(n) == 1 for n in amount.shape)
-            is_divisor = own.op.name == "div" and (not first or own.function.__name__.startswith("__r"))
-            return (user, last, amount) if one_number and not is_divisor else None
-        if not (is_view(user) or own.op.kind is Kind.CAST) or user.args[0] is not last:
+        amount = _amount(user, last)
+        if amount is not None:
+            return user, last, amount
+        if not (is_view(user) or note(user).op.kind is Kind.CAST) or user.args[0] is not last:
             return None
         last = user
     return None
+
+
+def _amount(node: Node, operand: Node) -> object:
+    """The one number by which a node multiplies or divides `operand`, or None."""
+    own = note(node)
+    if own.op.name not in ("mul", "div") or len(node.args) != 2 or node.kwargs:
+        return None
+    first = node.args[0] is operand
+    amount = planned(node.args[1] if first else node.args[0])
+    one_number = not isinstance(amount, torch.Tensor) or all(_torch.size_hint(size) == 1 for size in amount.shape)
+    is_divisor = own.op.name == "div" and (not first or own.function.__name__.startswith("__r"))
+    return amount if one_number and not is_divisor else None
+
+
+def _is_scaled_later(node: Node, reach: int) -> bool:
+    """Whether a scaling down follows within a few masks, sums and views."""
+    for user in node.users if reach else ():
+        amount, op = _amount(user, node), note(user).op
+        if amount is not None:
+            if not isinstance(amount, (int, float)) or (abs(amount) < 1) == (op.name == "mul"):
+                return True
+        elif (is_view(user) or op.kind is Kind.CAST or op.name in _ON_THE_WAY) and _is_scaled_later(user, reach - 1):
+            return True
+    return False
 
 
 def _scale_operand(product: Node, factor: float) -> bool:

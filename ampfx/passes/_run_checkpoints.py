@@ -10,12 +10,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from ampfx import _torch
-from ampfx.ops._catalog import Kind
-from ampfx.passes._notes import checkpointed, is_view, note, written_by
+from ampfx.passes._notes import checkpointed, is_written
 
 
 def run_checkpoint(body: GraphModule, *args: Any, written: tuple[int, ...] = (), **options: Any) -> Any:
@@ -35,17 +34,5 @@ def run_checkpoints(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
         found = checkpointed(node)
         if found is not None:
-            written = tuple(at for at, (placeholder, _) in enumerate(found[1]) if _is_written(placeholder))
+            written = tuple(at for at, (placeholder, _) in enumerate(found[1]) if is_written(placeholder))
             node.target, node.kwargs = run_checkpoint, {**node.kwargs, "written": written}
-
-
-def _is_written(node: Node) -> bool:
-    for user in node.users:
-        op, nested = note(user).op, checkpointed(user)
-        if written_by(user) is node or op.written or (op.kind is Kind.BATCHNORM and not note(node).fed):
-            return True
-        if nested is not None and any(outer is node and _is_written(inner) for inner, outer in nested[1]):
-            return True
-        if is_view(user) and _is_written(user):
-            return True
-    return False

@@ -12,7 +12,7 @@ from ampfx import _torch
 from ampfx._dtypes import FP32, HALF
 from ampfx.passes._lower_step import compiled
 from ampfx.passes._step_graph import backward_graph, on_device
-from ampfx.training._ledger import Ledger, Reach, reach_of
+from ampfx.training._ledger import LEDGER, Reach, reach_of
 from ampfx.training._loss_scale import Factors
 from ampfx.training._members import Members, distinct
 from ampfx.training._ranks import is_distributed
@@ -34,7 +34,7 @@ class _Pass:
         adds_members = reach is None or not reach.complete or is_distributed()
         self._leaves = distinct(reach.leaves if reach else (), owner.known_leaves() if adds_members else ())
         owner.note_reach(self._leaves, scale if reach and (reach.has_reentrant_checkpoint or not unscale) else None)
-        self._aside = owner.ledger.before_backward(self._leaves, scale, unscales_at_once=unscale)
+        self._aside = LEDGER.before_backward(self._leaves, scale, unscales_at_once=unscale)
         _RUNNING.add(self)
 
     def extend(self, reach: Reach | None) -> None:
@@ -42,7 +42,7 @@ class _Pass:
         known = set(map(id, self._leaves))
         more = distinct(reach.leaves if reach else (), () if reach and reach.complete else self._owner.known_leaves())
         more = [leaf for leaf in more if id(leaf) not in known]
-        self._aside |= self._owner.ledger.before_backward(more, self._scale, unscales_at_once=self._unscale)
+        self._aside |= LEDGER.before_backward(more, self._scale, unscales_at_once=self._unscale)
         self._leaves += more
         self._owner.remember(self._leaves)
 
@@ -51,20 +51,19 @@ class _Pass:
         if is_distributed():  # FSDP has swapped the modules' parameters by now.
             self._leaves = distinct(self._leaves, self._owner.members.parameters())
             self._owner.remember(self._leaves)
-        self._owner.ledger.after_backward(self._leaves, self._aside, self._scale, unscale=self._unscale)
+        LEDGER.after_backward(self._leaves, self._aside, self._scale, unscale=self._unscale)
 
 
 class Backward:
     def __init__(self, members: Members) -> None:
         self.members = members
-        self.ledger = Ledger()
         self._sharded: list[weakref.ref[torch.Tensor]] = []
         self._covered: frozenset[int] = frozenset()
         self._scale_elsewhere: Factors | None = None
         self._pass: weakref.ref[_Pass] | None = None
 
     def known_leaves(self) -> Iterable[torch.Tensor]:
-        return [*self.members.parameters(), *filter(lambda leaf: leaf is not None, (ref() for ref in self._sharded))]  # type: ignore[list-item]
+        return [*self.members.parameters(), *(leaf for reference in self._sharded if (leaf := reference()) is not None)]
 
     def remember(self, leaves: list[torch.Tensor]) -> None:
         """FSDP's shards are not among a module's parameters between forward and backward."""
@@ -79,7 +78,7 @@ class Backward:
         """An optimizer is new. If the last backward may have reached its weights unseen, their gradients are scaled."""
         if self._scale_elsewhere is not None:
             unseen = [param for param in params if param.grad is not None and id(param) not in self._covered]
-            self.ledger.mark(unseen, self._scale_elsewhere)
+            LEDGER.mark(unseen, self._scale_elsewhere)
             self._covered |= frozenset(map(id, unseen))
 
     def run(self, loss: torch.Tensor, scale: Factors | None, options: dict[str, Any]) -> None:

@@ -56,12 +56,18 @@ def reach_of(outputs: Iterable[torch.Tensor]) -> Reach:
 
 
 class Ledger:
-    """A `.grad` is true unless it is marked here with the scale that it carries."""
+    """A `.grad` is true unless it is marked here with the scale that it carries. No tensor is kept alive."""
 
     def __init__(self) -> None:
         self._scaled: dict[int, tuple[weakref.ref[torch.Tensor], Factors]] = {}
         self._measured: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, int]] = {}
         """What unscaling found in a gradient. Clipping by value could hide an overflow from the step."""
+
+    def _forget_dead(self) -> None:
+        for table in (self._scaled, self._measured):
+            for key, entry in list(table.items()):
+                if entry[0]() is None:
+                    table.pop(key, None)
 
     def mark(self, leaves: Iterable[torch.Tensor], scale: Factors) -> None:
         self._scaled.update({id(leaf): (weakref.ref(leaf), scale) for leaf in leaves})
@@ -70,16 +76,12 @@ class Ledger:
         mark = self._scaled.pop(id(leaf), None)
         return mark[1] if mark is not None and mark[0]() is leaf else None
 
-    def has_marks(self) -> bool:
-        return bool(self._scaled)
-
     @_torch.plainly
     def before_backward(
         self, leaves: Sequence[torch.Tensor], scale: Factors | None, *, unscales_at_once: bool
     ) -> dict[int, torch.Tensor]:
         """Make the present gradients fit to be added to at this scale. Returns those set aside instead, unscaled."""
-        self._scaled = {key: mark for key, mark in self._scaled.items() if mark[0]() is not None}
-        self._measured = {key: found for key, found in self._measured.items() if found[0]() is not None}
+        self._forget_dead()
         aside: dict[int, torch.Tensor] = {}
         work, ratios = Work(), {}
         for leaf in leaves:
@@ -174,6 +176,10 @@ class Ledger:
             found_here = chosen.sum() * 0
             flag = found_here if flag is None else flag + on_device(found_here, flag.device)
         return work, flag
+
+
+# These are facts about tensors, not about a scaler: one scaler may step what another's backward reached.
+LEDGER = Ledger()
 
 
 def _ratio(wanted: Factors | None, carried: Factors | None) -> torch.Tensor:

@@ -12,7 +12,7 @@ import torch
 from ampfx import _torch
 from ampfx._dtypes import BF16, FP32, HALF, MOST_HALF_SUMS
 from ampfx.kernels._batches import Rest, same_layout
-from ampfx.kernels._master_bits import join, split
+from ampfx.kernels._master_bits import join, split, store
 
 # An index only: modules own their records. A record holds its parameter, so an id here is never stale.
 _BY_PARAMETER: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
@@ -92,6 +92,12 @@ class Master:
         """Set weight and master in place."""
         weight, self.rest = halve(value.detach().to(self.param.device, FP32), self.param.dtype, self.exact)
         self.param.copy_(weight)
+        self.mark_written()
+
+    @_torch.plainly
+    def store_update(self, value: torch.Tensor) -> None:
+        """As `assign`, but into the present tensors, as the kernels do, and without waiting for the device."""
+        store(value.detach(), self.param, self.rest_for_update()[1])
         self.mark_written()
 
     def mark_written(self) -> None:

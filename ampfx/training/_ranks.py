@@ -63,9 +63,8 @@ class Replicas:
             self._notices.once(
                 "half sums",
                 f"a half weight is used more than {_MANY_USES} times for one gradient, and under DDP those gradients "
-                "are "
-                'summed in half, which loses digits. Use "O1", or name its module in keep_fp32; to accumulate, use '
-                "scaler.backward.",
+                'are summed in half, which loses digits. Use "O1", or name its module in keep_fp32; to accumulate, '
+                "use scaler.backward.",
             )
 
     def reduce_earlier(self, earlier: dict[int, torch.Tensor]) -> None:

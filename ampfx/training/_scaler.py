@@ -15,6 +15,7 @@ from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brie
 from ampfx.ops._modes import outside_any_scope
 from ampfx.training import _fused, _optimizers, _scaler_state
 from ampfx.training._backward import Backward
+from ampfx.training._ledger import LEDGER
 from ampfx.training._loss_scale import Factors, LossScale, check_count, check_number, check_rule, check_scale
 from ampfx.training._masters import master_of
 from ampfx.training._members import Members
@@ -108,7 +109,7 @@ class Scaler:
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
         self.attach(optimizer)
-        self._backward.ledger.unscale(_optimizers.params_of(optimizer))
+        LEDGER.unscale(_optimizers.params_of(optimizer))
 
     @outside_any_scope
     def step(
@@ -136,7 +137,7 @@ class Scaler:
                 closure()
             closure = None
         group = self._group or self._members.group_with_strays(_optimizers.params_of(optimizer))
-        stepper = Stepper(optimizer, self._backward.ledger, self._scale, group, max_norm, self._losses)
+        stepper = Stepper(optimizer, self._scale, group, max_norm, self._losses)
         reason = _fused.why_not_fused(optimizer) if self._enabled else "the scaler is disabled"
         self._members.optimizers[optimizer] = reason
         if closure is not None:
@@ -160,11 +161,12 @@ class Scaler:
             _optimizers.check_optimizer(optimizer)
         for optimizer in optimizers:
             params = _optimizers.params_of(optimizer)
-            if any(param.dtype in HALF and master_of(param) is None for param in params):
+            is_new = optimizer not in self._members.optimizers
+            if is_new or any(param.dtype in HALF and master_of(param) is None for param in params):
                 for model in self._members.models:
                     model.adopt_half_weights()
             _optimizers.attach(optimizer)
-            if optimizer not in self._members.optimizers:
+            if is_new:
                 self._backward.meet(params)
                 self._members.optimizers[optimizer] = _fused.why_not_fused(optimizer)
 

@@ -82,7 +82,7 @@ class StandIns:
         for (master, stand_in), version in zip(self._pairs, self._versions, strict=True):
             # A weight that changed meanwhile was stepped by an optimizer that the shadow could not reach.
             if _torch.version_of(master.param) == version and (stand_in.requires_grad or stand_in.grad is not None):
-                master.assign(stand_in)
+                master.store_update(stand_in)
             if stand_in.grad is None:
                 master.param.grad = None
             master.finish_backward()

@@ -18,7 +18,7 @@ from ampfx.kernels._reference import clip_factor, widest_dtype
 from ampfx.passes._lower_step import compiled
 from ampfx.passes._step_graph import Shape, on_device, step_graph
 from ampfx.training import _fused
-from ampfx.training._ledger import Ledger
+from ampfx.training._ledger import LEDGER
 from ampfx.training._loss_scale import LossScale
 from ampfx.training._masters import master_of
 from ampfx.training._optimizers import OWN_HOOKS, params_of
@@ -37,13 +37,12 @@ class Stepper:
     def __init__(
         self,
         optimizer: Any,
-        ledger: Ledger,
         scale: LossScale,
         group: Any,
         max_norm: float,
         losses: Iterable[torch.Tensor],
     ) -> None:
-        self._optimizer, self._ledger, self._scale, self._group = optimizer, ledger, scale, group
+        self._optimizer, self._scale, self._group = optimizer, scale, group
         self._max_norm, self._losses = max_norm, losses
         self._params = params_of(optimizer)
         self.total: torch.Tensor
@@ -54,7 +53,7 @@ class Stepper:
         optimizer = self._optimizer
         before, after = ([hook for hook in hooks if hook not in OWN_HOOKS] for hooks in _torch.step_hooks(optimizer))
         if before:
-            self._ledger.unscale(self._params)
+            LEDGER.unscale(self._params)
         for hook in before:
             hook(optimizer, (optimizer,), {})
         self._measure(fused=True)
@@ -96,7 +95,7 @@ class Stepper:
     @_torch.plainly
     def _measure(self, *, fused: bool = False) -> None:
         """Run the step's graph."""
-        work, flag = self._ledger.step_work(self._params)
+        work, flag = LEDGER.step_work(self._params)
         update = _fused.prepare(self._optimizer, self._max_norm) if fused else _fused.Update([])
         device = (
             work.batches[0].device if work.batches else self._params[0].device if self._params else torch.device("cpu")

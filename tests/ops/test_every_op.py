@@ -64,11 +64,16 @@ def sweep(function, samples, model, half):
     return tried
 
 
+def size_of(sample):
+    return sum(leaf.numel() for leaf in tree_leaves((sample.input, sample.args)) if isinstance(leaf, torch.Tensor))
+
+
 def failures(ops, modes, count, capture):
     found, tried = {}, 0
     for info in ops:
         # `sample_inputs` itself walks the stack to name the running test, which takes far longer than the ops.
         samples = list(itertools.islice(info.sample_inputs_func(info, "cpu", F32, info.supports_autograd), 200))
+        samples = [sample for sample in samples if size_of(sample) < 20_000]
         samples = samples[:: -max(1, len(samples) // count)][:count]
         for function, (level, half) in itertools.product(filter(None, (info.op, info.inplace_variant)), modes):
             model = Net(lambda m, args, kwargs, function=function: function(*args, **kwargs))

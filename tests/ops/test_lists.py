@@ -138,6 +138,17 @@ def test_results_have_the_dtype_that_cuda_autocast_gives(name, half):
         assert ours is theirs
 
 
+def test_every_callable_that_reaches_the_scope_has_an_entry():
+    functions = [function for group in torch.overrides.get_overridable_functions().values() for function in group]
+    assert {op_of(function).kind for function in functions} == set(Kind)
+    # Some builtins of different names compare equal, and so share a place in the cache.
+    assert all(op_of.__wrapped__(function).kind is op_of(function).kind for function in functions)
+
+
+def test_torchscripts_builtins_are_no_ops():
+    assert {op_of(function).kind for function in (torch.device, torch.Tensor.cpu, torch.Tensor.tolist)} == {Kind.INERT}
+
+
 def test_no_op_is_in_two_lists():
     lists = [_lists.ALLOW, *_lists.DENY.values(), _lists.FOLLOW | DENY_FP16_REASONS.keys(), _lists.PROMOTE]
     lists += [_lists.BATCHNORM, _lists.LOOKUP, _lists.CAST, _lists.FACTORY, _lists.INERT]

@@ -81,6 +81,24 @@ def test_a_cast_is_not_shared_across_a_write_or_a_change_of_grad_mode():
     assert rewritten(write).count("bf16") == rewritten(no_grad).count("bf16") == 2
 
 
+@pytest.mark.parametrize("write", [nn.LeakyReLU(inplace=True), nn.Dropout(inplace=True), nn.init.zeros_])
+def test_a_write_without_an_underscore_or_a_keyword_is_still_a_write(write):
+    def forward(m, x):
+        x = x.clone()
+        first = m.a(x)
+        write(x)
+        return first, m.a(x)
+
+    assert rewritten(forward).count("bf16") == 2
+
+
+def test_only_rows_that_are_read_many_times_are_looked_up_in_fp32():
+    few, many = torch.tensor([0, 1, 2]), torch.zeros(40, dtype=torch.long)
+    assert rewritten(lambda m, x: m.a(x)[few].index_select(0, few)) == "bf16 linear getitem index_select"
+    assert rewritten(lambda m, x: m.a(x)[many]) == "bf16 linear fp32 getitem bf16"
+    assert rewritten(lambda m, x: m.a(x).index_select(0, many)) == "bf16 linear fp32 index_select bf16"
+
+
 def test_a_cast_to_half_is_shared_by_four_gradients_at_most():
     graph = rewritten(lambda m, x: [F.linear(x, m.a.weight) for _ in range(9)], "O1")
     assert graph.count("bf16") == 1 + 3

@@ -29,6 +29,8 @@ STATEMENTS = [
     "{n} = {a}; {n}[1].add_(1)", "{n} = {a}.masked_fill_(x > 0, 2.0)", "{n} = {a}.copy_({b} + 0)",
     "{n} = {a}.index_add_(0, torch.tensor([0, 0]), {b}[:2] + 0)", "{n} = {a}.addmm_({b} + 0, m.w)",
     "{n} = {a}; {n}[x > 0] = 1.0", "{n} = {a}.clamp_(max=3.0)",
+    "{n} = torch.nn.functional.hardtanh({a}, -1.0, 1.0, True)", "{n} = torch.nn.init.constant_({a}.detach(), 1.0)",
+    "{n} = torch.as_tensor({a} + 0)", "{n} = ({a} + 0).type(torch.FloatTensor)",
     "with torch.no_grad(): {n} = m.a({a})",
 ]  # fmt: skip
 # In fp32 these return their input itself. Only a pass can see that a later write must reach both.

@@ -129,6 +129,15 @@ def test_the_scale_changes_once_for_two_optimizers_and_only_the_one_at_fault_ski
     assert scaler.scale(torch.ones(())).item() == 4
 
 
+@pytest.mark.parametrize("other", [{"init_scale": 4}, {"init_scale": 1, "dynamic": False}], ids=["fp16", "bf16"])
+def test_one_scaler_steps_what_anothers_backward_reached(other):
+    weight, first, second = nn.Parameter(torch.zeros(1)), ampfx.Scaler(init_scale=64), ampfx.Scaler(**other)
+    optimizer = torch.optim.SGD([weight], 1.0)
+    first.scale(weight.sum()).backward()
+    second.step(optimizer)
+    assert weight.item() == -1
+
+
 def test_an_overflow_that_was_zeroed_away_does_not_skip_the_next_step():
     weight, scaler = nn.Parameter(torch.ones(1)), ampfx.Scaler()
     optimizer = torch.optim.SGD([weight], 1.0)

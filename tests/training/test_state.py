@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import BF16, F16, F32, MODES, dtypes, every_mode, mixed, mlp, over, step, weights
+from kit import BF16, F16, F32, MODES, dtypes, every_mode, mixed, mlp, over, same_as_fp32, step, weights
 from torch import nn
+from torch.nn.utils import prune
 
 import ampfx
 
@@ -69,7 +70,7 @@ def test_resuming_is_bit_exact(how, make, mode):
 
 
 @pytest.mark.parametrize(
-    ("source", "target"), itertools.permutations([("O0", BF16), ("O1", F16), *MODES[2:], None], 2), ids=str
+    ("source", "target"), list(itertools.permutations([("O0", BF16), ("O1", F16), *MODES[2:], None], 2)), ids=str
 )
 def test_a_checkpoint_moves_between_levels_dtypes_and_the_plain_model(source, target):
     def make(mode):
@@ -137,6 +138,28 @@ def test_changing_the_dtype_starts_from_the_masters(mode, change):
     assert 0 < (weights(model) - before).abs().max() < 1e-4
     after = weights(model)
     assert torch.equal(weights(model.to(mode[1])), after.float().double())
+
+
+@o2
+@pytest.mark.parametrize("change", ["prune", "parametrize", "tie"])
+def test_weights_that_are_moved_after_the_transform_keep_their_masters(mode, change):
+    def run(prepare):
+        model, scaler = prepare(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)))
+        model(X)
+        if change == "prune":
+            prune.identity(model[0], "weight")
+        elif change == "parametrize":
+            nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Tanh())
+        else:
+            model[2].weight = model[0].weight
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        step(model, scaler, optimizer, X)
+        before = weights(model.cpu())
+        step(model, scaler, optimizer, X)
+        model.load_state_dict(model.state_dict())
+        return [weights(model) - before]
+
+    same_as_fp32(run, mode)
 
 
 def test_half_at_o1_gets_masters_from_the_scaler():

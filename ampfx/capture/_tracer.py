@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import linecache
 import math
 import time
 import types
@@ -37,6 +38,8 @@ def _start(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _new_start(name: str) -> Callable[..., Any]:
     """Dynamo keeps graphs and shape history by code object. With a copy, they are one model's and die with it."""
     code = _start.__code__.replace(co_name=f"ampfx_{next(_NUMBERS)}", co_filename=f"<ampfx {name}>")
+    # torch 2.11 wraps a function without a source file in one of its own, which every compiled model shares.
+    linecache.cache[code.co_filename] = 0, None, [], code.co_filename
     return types.FunctionType(code, {"__name__": "ampfx_capture", "__builtins__": __builtins__})
 
 

@@ -64,7 +64,8 @@ class Ledger:
         """What unscaling found in a gradient. Clipping by value could hide an overflow from the step."""
 
     def _forget_dead(self) -> None:
-        for table in (self._scaled, self._measured):
+        tables: tuple[dict[int, Any], ...] = self._scaled, self._measured
+        for table in tables:
             for key, entry in list(table.items()):
                 if entry[0]() is None:
                     table.pop(key, None)

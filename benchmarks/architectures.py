@@ -93,7 +93,7 @@ def check(name: str) -> tuple[bool, str]:
             torch.manual_seed(1)
             with MatmulWork() as work:
                 loss(model)
-            good = stepped and error <= max(0.04, 3 * (peer or 0))
+            good = stepped and error <= max(0.04, 3 * peer if peer is not None and peer < 1 else 0)
             cells += [
                 f"{error:.1%}" + " FAILS" * (not good),
                 f"{work.in_half / work.total:.0%}",

@@ -113,6 +113,10 @@ def _fp32_reason(
             return f"it has a {short_name(tensor.dtype)} operand"
         if tensor.layout is not torch.strided and not tensor.is_nested:
             return "it has a sparse operand"
+    if op.name == "conv3d" and len(floats) > 1 and floats[0].is_cpu and min(floats[0].ndim, floats[1].ndim) > 3:
+        depth, kernel_depth = (_torch.size_hint(tensor.shape[-3]) for tensor in floats[:2])
+        if depth < kernel_depth:
+            return "torch's half CPU kernel gives wrong gradients for an input shallower than the filter"
     if policy.everything_half or op.name in policy.allow or any(tensor.dtype in HALF for tensor in floats):
         return fragile_constant(policy.half, op, args, kwargs)
     return None

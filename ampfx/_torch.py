@@ -180,6 +180,11 @@ push_saved_tensor_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_s
 top_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
 
 
+def in_function_forward() -> bool:
+    """Whether the caller is inside the forward of a custom autograd Function, such as a reentrant checkpoint."""
+    return not (forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
 def running_function_asks_for_fp32() -> bool:
     """Whether the caller is inside a Function's `custom_fwd(cast_inputs=torch.float32)`."""
     frame: FrameType | None = sys._getframe(1)

@@ -145,7 +145,7 @@ class Scope(BaseScope):
 
 def builds_gradients() -> bool:
     """Whether ops that run now will have a backward, at once or through a reentrant checkpoint."""
-    return torch.is_grad_enabled() or not (_torch.forward_ad_enabled() or torch.is_inference_mode_enabled())
+    return torch.is_grad_enabled() or _torch.in_function_forward()
 
 
 def _recompute_in_scope(pack: Any, unpack: Any, resume: Resume) -> None:

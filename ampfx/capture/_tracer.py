@@ -11,8 +11,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ampfx import _torch
 from ampfx._errors import is_library_file, is_own_file
 from ampfx.capture._backend import NotPlannableError, backend_for
@@ -102,7 +100,7 @@ class Tracer:
 
     def why_outside(self) -> str:
         """Why the op that is now running is in no graph."""
-        if not (_torch.forward_ad_enabled() or torch.is_inference_mode_enabled()):
+        if _torch.in_function_forward():
             return "it is in a custom autograd Function or a reentrant checkpoint"
         frames = [(frame.f_code, frame.f_lineno) for frame in python_stack()]
         reasons = [self.failures.get((code.co_filename, code.co_name, code.co_firstlineno)) for code, _ in frames]
@@ -124,7 +122,7 @@ def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
     scope = current_scope()
     if is_own_file(code.co_filename) or scope is None or scope.tracer is None:
         return _torch.leave_frame()
-    if not (_torch.forward_ad_enabled() or torch.is_inference_mode_enabled()):  # A custom Function's forward.
+    if _torch.in_function_forward():
         return _torch.leave_frame(and_below=True)
     return scope.tracer.convert(code, scope, convert)
 

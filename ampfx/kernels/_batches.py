@@ -96,7 +96,6 @@ class Weights:
     steps: list[torch.Tensor] = dataclasses.field(default_factory=list)
     groups: list[int] = dataclasses.field(default_factory=list)
     """Each weight's index in the list of `Settings`."""
-    plain: bool = True
 
     @property
     def device(self) -> torch.device:

@@ -62,7 +62,7 @@ class DeviceKernels:
     def update(self, batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
         if self.missing and sum(map(torch.Tensor.numel, batch.weights)) >= _NOTICEABLE_WEIGHTS:
             self.notices.once("missing", f"the step runs on slow reference kernels: {self.missing}")
-        self._choose("update", batch.variant, batch.weights[0], batch.plain).update(batch, settings, total)
+        self._choose("update", batch.variant, batch.weights[0]).update(batch, settings, total)
 
     def update_scale(self, scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
         plain = not isinstance(total, _torch.FakeTensor)

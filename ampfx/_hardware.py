@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from ampfx import _torch
@@ -12,10 +14,15 @@ _CPU_FEATURES = {
 }
 
 
+@functools.cache
+def _cpu_has(dtype: torch.dtype) -> bool:
+    return any(_torch.cpu_has(feature) for feature in _CPU_FEATURES[dtype])
+
+
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device has instructions for matmuls in this half type."""
     if device.type == "cpu":
-        return any(_torch.cpu_has(feature) for feature in _CPU_FEATURES[dtype])
+        return _cpu_has(dtype)
     if device.type == "cuda" and torch.version.hip is None and torch.cuda.is_available():
         return torch.cuda.get_device_capability(device) >= ((8, 0) if dtype is torch.bfloat16 else (5, 3))
     return True

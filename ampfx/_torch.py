@@ -14,7 +14,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -101,6 +101,24 @@ def under_another_tracer() -> bool:
     )
 
 
+def transforms_ops() -> bool:
+    """Whether a tracer or forward-mode autograd has to see every op, so that a kernel of ours may not hide any."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch.compiler.is_compiling() or under_another_tracer()
+
+
+@contextlib.contextmanager
+def out_of_sight() -> Iterator[None]:
+    """For a trial run, with gradients, that no mode and no checkpoint may notice."""
+    with (
+        no_dispatch_modes(),
+        no_function_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+    ):
+        yield
+
+
 # Tensors and ops
 
 
@@ -108,6 +126,12 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     base = tensor._base
     return tensor if base is None else base
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's numbers are those at its address: it is not sparse, nested, batched by vmap, or lazy."""
+    strided = tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+    return strided and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -143,6 +167,15 @@ def qualified_name(op: OpOverload | OpOverloadPacket) -> str:
     return str((op.overloadpacket if isinstance(op, OpOverload) else op)._qualified_op_name)
 
 
+def with_globals(function: _Function, **names: Any) -> _Function:
+    """A copy of one of torch's Python functions in which some names mean other things. The original is untouched."""
+    source: Any = function
+    namespace = {**source.__globals__, **names, "__name__": __name__}
+    copy = FunctionType(source.__code__, namespace, source.__name__, source.__defaults__, source.__closure__)
+    copy.__kwdefaults__, namespace[source.__name__] = source.__kwdefaults__, copy  # It names itself to other modes.
+    return copy  # type: ignore[return-value]
+
+
 def size_hint(size: int | torch.SymInt) -> int:
     """A size's value in the call being traced, read without adding a guard."""
     return size if isinstance(size, int) else int(size.node.hint or 1)
@@ -151,6 +184,12 @@ def size_hint(size: int | torch.SymInt) -> int:
 def example_value(node: torch.fx.Node) -> Any:
     """The fake value that Dynamo traced for a node."""
     return node.meta.get("example_value")
+
+
+def recompile_now(graph: torch.fx.GraphModule) -> None:
+    """Dynamo's graphs write their code lazily, and a `forward` that was taken before that stays slow."""
+    graph.recompile()
+    torch.fx._lazy_graph_module._LazyGraphModule.force_recompile(graph)
 
 
 def is_checkpoint_op(target: object) -> bool:
@@ -183,6 +222,13 @@ top_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_te
 def in_function_forward() -> bool:
     """Whether the caller is inside the forward of a custom autograd Function, such as a reentrant checkpoint."""
     return not (forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_reentrant_backward() -> bool:
+    """Whether a backward is running model code again, and not for a non-reentrant checkpoint."""
+    hooks = top_saved_tensor_hooks(False)
+    is_recomputation = hooks is not None and getattr(hooks[1], "__qualname__", "").startswith("_recomputation_hook.")
+    return torch._C._current_graph_task_id() != -1 and not is_recomputation
 
 
 def running_function_asks_for_fp32() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from ampfx.passes._notes import all_graphs, checkpointed, note
 from ampfx.passes._pipeline import run_passes
 from ampfx.training._masters import exact_weight, master_of
 
+_RANDOM = re.compile("dropout|attention|rand|bernoulli|normal$|uniform|multinomial|gumbel|rrelu|exponential|poisson$")
+
 
 class NotPlannableError(Exception):
     """The passes cannot be right about this graph, so its code goes to the scope."""
@@ -33,8 +36,10 @@ class PlannedGraph:
     def __init__(self, graph: GraphModule, names: dict[int, str]) -> None:
         self.graph = graph
         self.run: Callable[..., Any] = graph.forward
+        self.is_compiled = False
         self.backend_failure: str | None = None
         notes = [note(node) for part in all_graphs(graph) for node in part.graph.nodes]
+        self._draws = any(_RANDOM.search(own.op.name) for own in notes)
         matmuls = [own for own in notes if own.op.kind is Kind.ALLOW]
         self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
         self.unasked_fp32 = next(
@@ -67,8 +72,12 @@ class PlannedGraph:
                         master = master_of(args[position])
                         if master is not None:
                             master.count_uses(uses)
+        # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
+        replays = self.is_compiled and self._draws and (_torch.in_function_forward() or _torch.in_reentrant_backward())
         with only_scope(None):
-            return self.run(*self.with_masters(args) if self._masters_read else args)
+            return (self.graph.forward if replays else self.run)(
+                *self.with_masters(args) if self._masters_read else args
+            )
 
     def with_masters(self, args: Sequence[Any]) -> list[Any]:
         return [exact_weight(value) if position in self._masters_read else value for position, value in enumerate(args)]
@@ -103,6 +112,7 @@ class Backend:
             planned.run = planned.graph.forward
             try:
                 planned.run = _torch.lookup_backend(self._lower)(graph, planned.with_masters(inputs))
+                planned.is_compiled = True
             except _torch.DynamoRestart:
                 raise
             except Exception as error:

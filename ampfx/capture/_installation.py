@@ -96,7 +96,8 @@ class Installation:
             )
             self.notices.once(
                 "slow",
-                f"this {device.type.upper()} has no native {short_name(dtype)}, so it works but is slow; {advice}.",
+                f"this {device.type.upper()} has no native {short_name(dtype)}, so it works but is slower than "
+                f"fp32; {advice}.",
             )
 
     def note_outer_tracer(self) -> None:
@@ -180,4 +181,6 @@ class Installation:
 def _policy(options: Options) -> Policy:
     if options.level == "O0":
         return Policy(FP32, fp32_reason="O0 runs everything in fp32")
-    return Policy(options.dtype, options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny)
+    lists = options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny
+    eager = options.capture and options.backend == "eager"
+    return Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager)

@@ -9,13 +9,21 @@ from typing import Any
 import torch
 
 from ampfx import _torch
-from ampfx._dtypes import FP32
-from ampfx.ops._apply import AT_ONCE, apply
+from ampfx._dtypes import FP16, FP32
+from ampfx.ops._apply import AT_ONCE, apply, with_fp32_inside
 from ampfx.ops._by_hand import main_operands, narrows_by_hand, widens_by_hand
 from ampfx.ops._catalog import Kind, Op
 from ampfx.ops._operands import Args, Kwargs, tensors_in
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision, Origin, cast_target, decide, is_fed
+from ampfx.ops._substitutes import SUBSTITUTES, is_emulated, substitute
+
+
+def _faster(policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    chosen = substitute(policy, function, tensors_in(args, kwargs)[0].device) if function in SUBSTITUTES else function
+    if not is_emulated(policy, op, decision, args, kwargs):
+        return chosen
+    return lambda *args, **kwargs: with_fp32_inside(AT_ONCE, FP16, op, chosen, args, kwargs)
 
 
 class LocalRules:
@@ -32,6 +40,8 @@ class LocalRules:
         )
 
     def run(self, policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        if decision.dtype is not None and (op.kind is Kind.ALLOW or function in SUBSTITUTES) and not self._in_graph:
+            function = _faster(policy, decision, op, function, args, kwargs)
         result = apply(AT_ONCE, policy, decision, op, function, args, kwargs)
         if op.kind is Kind.CAST:
             if getattr(result, "dtype", None) is FP32 and widens_by_hand(op, args, kwargs, self._source_line):

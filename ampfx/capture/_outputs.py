@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import CASTABLE
+from ampfx.kernels._pages import converted
 
 
 def convert_outputs(value: Any, dtype: torch.dtype, *, parameters: bool = True) -> Any:
@@ -34,7 +35,9 @@ def convert_outputs(value: Any, dtype: torch.dtype, *, parameters: bool = True) 
 def _converted(value: Any, dtype: torch.dtype, convert: Any, parameters: bool) -> Any:
     if isinstance(value, torch.Tensor):
         changes = value.dtype in CASTABLE and (parameters or not isinstance(value, torch.nn.Parameter))
-        return value.to(dtype) if changes else value
+        if not changes:
+            return value
+        return value.to(dtype) if torch.compiler.is_dynamo_compiling() else converted(value, dtype)
     if isinstance(value, (tuple, list)):
         items = [convert(item) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

@@ -17,6 +17,7 @@ from ampfx.inspection._plan import Plan
 from ampfx.inspection._rows import Row, graph_rows, loose_row
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection._step import kernels_in, step_graphs, step_notes
+from ampfx.kernels.layers._operation import NOTICES
 
 
 def explain(
@@ -63,6 +64,7 @@ def explain(
     notes = [text for each in installations for topic, text in each.notices.messages.items() if topic != "fallback"]
     if site_of(root) is None:
         notes.append("only part of this model has been transformed. The rest runs as it is, and is not listed.")
+    notes += NOTICES.messages.values()
     if options.disable_passes:
         notes.append(f"these passes are turned off: {', '.join(sorted(options.disable_passes))}.")
     return Plan(

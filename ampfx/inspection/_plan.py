@@ -58,10 +58,15 @@ class Plan:
         """The rows that ran outside a graph."""
         return [row for row in self.rows if row.outside is not None]
 
+    @property
+    def rewrites(self) -> dict[str, int]:
+        """How many ops each of the passes for speed changed."""
+        return dict(collections.Counter(name for row in self.rows for name in row.rewrites))
+
     def to_json(self) -> str:
         """All but the graphs, in format version 1."""
         rows, kernels = ([dataclasses.asdict(item) for item in items] for items in (self.rows, self.kernels))
-        fields = {name: getattr(self, name) for name in ("level", "dtype", "weights", "casts", "notes")}
+        fields = {name: getattr(self, name) for name in ("level", "dtype", "weights", "casts", "rewrites", "notes")}
         return json.dumps({"version": 1, **fields, "graphs": len(self.graphs), "rows": rows, "kernels": kernels})
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
@@ -73,6 +78,9 @@ class Plan:
             f"ops: {ops or 'none'}; casts: {self.casts}; graphs: {len(self.graphs)}; weights: {weights or 'none'}"
         )
         yield self._table()
+        if self.rewrites:
+            yield Text("Rewrites, which disable_passes turns off", "bold")
+            yield Text("  " + ", ".join(f"{name} ({count})" for name, count in self.rewrites.items()))
         reasons = collections.Counter(row.outside for row in self.outside)
         yield Text(
             f"Outside a graph (*): {len(self.outside)} of {len(self.rows)} ops"

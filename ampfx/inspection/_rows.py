@@ -15,8 +15,7 @@ from ampfx._dtypes import FP32, HALF, short_name
 from ampfx.capture._call import LooseOp
 from ampfx.ops._catalog import Kind
 from ampfx.ops._rules import UNTOUCHED
-from ampfx.passes._notes import is_added_cast, is_float, note, planned, subgraphs_of
-from ampfx.passes._plan import is_opaque
+from ampfx.passes._notes import is_added_cast, is_float, is_opaque, note, planned, subgraphs_of
 from ampfx.passes._sources import Source, source_of
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -37,6 +36,8 @@ class Row:
     """The casts that ampfx added for this op."""
     outside: str | None
     """Why the op ran outside a graph; None if a graph holds it."""
+    rewrites: tuple[str, ...] = ()
+    """The passes that made it faster."""
 
 
 def loose_row(ran: LooseOp, module: str) -> Row:
@@ -62,7 +63,10 @@ def graph_rows(graph: GraphModule, base: str) -> Iterator[Row]:
             casts = {n for n in around if is_added_cast(n) and note(n).remark is None} - counted
             counted |= casts
             module = ".".join(filter(None, (base, own.module)))
-            yield _row(module, *described, source_of(node), len(casts) + is_added_cast(node), None)
+            op, dtype, reason = described
+            reason = "; ".join([reason, *(f"{text} ({name})" for name, text in own.rewrites)])
+            row = _row(module, op, dtype, reason, source_of(node), len(casts) + is_added_cast(node), None)
+            yield dataclasses.replace(row, rewrites=tuple(name for name, _ in own.rewrites))
 
 
 def _describe(node: Node) -> tuple[str, str, str] | None:

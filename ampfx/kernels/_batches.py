@@ -142,5 +142,6 @@ def same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether the same element lies at the same offset in both."""
     if one.shape != other.shape:
         return False
-    strides = one.stride(), other.stride()
-    return strides[0] == strides[1] or all(a == b or size < 2 for a, b, size in zip(*strides, one.shape, strict=True))
+    if one.is_contiguous() and other.is_contiguous():
+        return True
+    return all(a == b or size < 2 for a, b, size in zip(one.stride(), other.stride(), one.shape, strict=True))

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from ampfx import _torch
+from ampfx.kernels._pages import in_huge_pages
 
 
 class _Embedding(torch.autograd.Function):
@@ -32,7 +33,7 @@ class _Embedding(torch.autograd.Function):
         sums = grad.new_zeros((len(rows), width), dtype=torch.float32).index_add_(
             0, slots, grad.reshape(-1, width).float()
         )
-        result = grad.new_zeros(ctx.shape).index_copy_(0, rows, sums.to(grad.dtype))
+        result = in_huge_pages(grad.new_empty(ctx.shape)).zero_().index_copy_(0, rows, sums.to(grad.dtype))
         if ctx.padding is not None:
             result[ctx.padding] = 0
         return None, result, None

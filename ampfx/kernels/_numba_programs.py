@@ -1,27 +1,35 @@
-"""The Numba programs. `_numba` launches them.
-
-A program is a C function of one pointer, so that torch's own threads can run it. The pointer leads to a job: int64
-cells that hold a shared counter of blocks, and the addresses of everything else.
-
-Numba's disk cache watches this file alone, so all the code that it compiles is here, and the numbering of columns
-that it takes from elsewhere is part of each program's key.
-"""
+"""The Numba programs of the step. `_numba` launches them."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
-from ampfx.kernels import _batches, _table
 from ampfx.kernels._batches import CLEAN_STEPS, CLIP_EPS, INVERSE, SCALE, Mode, Rest, Rule
+from ampfx.kernels._numba_jobs import (
+    BLOCKS,
+    CELLS,
+    FIRST_EXTRA,
+    HALF,
+    OWNERS,
+    ROWS,
+    SERIAL,
+    SINGLE,
+    compiled,
+    f32s,
+    f64s,
+    i16s,
+    i32s,
+    i64s,
+    inlined,
+    take_block,
+)
 from ampfx.kernels._table import (
     BETA1,
     BETA2,
@@ -47,45 +55,11 @@ from ampfx.kernels._table import (
 )
 
 BLOCK = 1 << 14  # 64 KiB of fp32: long enough to hide the set-up, short enough to share out evenly.
-SINGLE, HALF, BRAIN = range(3)
-NEXT_BLOCK, BLOCKS, ROWS, CELLS, OWNERS, SERIAL, FIRST_EXTRA = range(7)
 
 _READ, _ADD, _SGD, _ADAM = int(Mode.READ), int(Mode.ADD), int(Rule.SGD), int(Rule.ADAM)
 _SPARE, _WHOLE = int(Rest.SPARE), int(Rest.WHOLE)
-_NUMBERING = repr(
-    [
-        sorted((name, value) for name, value in vars(module).items() if name.isupper() and type(value) in (int, float))
-        for module in (_batches, _table)
-    ]
-    + [list(Mode), list(Rule), list(Rest)]
-)
 
 f32, i32, i16 = np.float32, np.int32, np.int16
-inlined = register_jitable(forceinline=True, error_model="numpy")
-
-
-def _pointer_to(element: Any) -> Any:
-    @intrinsic
-    def pointer(typing: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-        return types.CPointer(element)(types.int64), generate
-
-    return pointer
-
-
-_f32s, _f64s, _i16s, _i32s, _i64s = map(
-    _pointer_to, (types.float32, types.float64, types.int16, types.int32, types.int64)
-)
-
-
-@intrinsic
-def _take_block(typing: Any, job: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], ir.Constant(ir.IntType(64), 1), "monotonic")
-
-    return types.int64(job), generate
 
 
 @intrinsic
@@ -144,71 +118,59 @@ def _narrow(value: Any, kind: int, ties_away: bool) -> Any:
 
 @inlined
 def _load(address: int, at: int, kind: int) -> Any:
-    return _f32s(address)[at] if kind == SINGLE else _widen(_i16s(address)[at], kind)
+    return f32s(address)[at] if kind == SINGLE else _widen(i16s(address)[at], kind)
 
 
 @inlined
 def _store(address: int, at: int, value: Any, kind: int, ties_away: bool) -> None:
     if kind == SINGLE:
-        _f32s(address)[at] = value
+        f32s(address)[at] = value
     else:
-        _i16s(address)[at] = _narrow(value, kind, ties_away)
+        i16s(address)[at] = _narrow(value, kind, ties_away)
 
 
 @inlined
 def _span(job: Any, block: int) -> tuple[int, int, int]:
     """A block's row, and its range of elements."""
-    row, cells = _i32s(job[OWNERS])[block], _i64s(job[CELLS])
+    row, cells = i32s(job[OWNERS])[block], i64s(job[CELLS])
     start = (block - cells[FIRST_BLOCK * job[ROWS] + row]) * BLOCK
     return row, start, min(start + BLOCK, cells[SIZE * job[ROWS] + row])
-
-
-def _compile(program: Callable[[Any], None]) -> Any:
-    signature = types.void(types.CPointer(types.int64))
-    try:
-        return numba.cfunc(signature, error_model="numpy", cache=True)(program)
-    except (RuntimeError, OSError, EOFError):  # Nowhere to keep the cache, or a damaged one.
-        return numba.cfunc(signature, error_model="numpy")(program)
 
 
 @functools.cache
 def seed() -> Any:
     """Extras: gradient, scale, result, size."""
-    numbering = _NUMBERING
 
     def program(job: Any) -> None:
-        _ = numbering
-        gradient, result = _f32s(job[FIRST_EXTRA]), _f32s(job[FIRST_EXTRA + 2])
-        scale = _f32s(job[FIRST_EXTRA + 1])[SCALE]
+        gradient, result = f32s(job[FIRST_EXTRA]), f32s(job[FIRST_EXTRA + 2])
+        scale = f32s(job[FIRST_EXTRA + 1])[SCALE]
         while True:
-            block = _take_block(job)
+            block = take_block(job)
             if block >= job[BLOCKS]:
                 return
             for at in range(block * BLOCK, min((block + 1) * BLOCK, job[FIRST_EXTRA + 3])):
                 result[at] = gradient[at] * scale
 
-    return _compile(program)
+    return compiled(program)
 
 
 @functools.cache
 def unscale(mode: int, source_kind: int, target_kind: int) -> Any:
     """Extras: factor, partial sums, result. The serial call, which comes last, adds up each tensor's blocks."""
-    numbering = _NUMBERING
     in_place = mode != _ADD and source_kind == target_kind
 
     def program(job: Any) -> None:
-        _ = numbering
-        cells, rows, partial_sums = _i64s(job[CELLS]), job[ROWS], _f64s(job[FIRST_EXTRA + 1])
+        cells, rows, partial_sums = i64s(job[CELLS]), job[ROWS], f64s(job[FIRST_EXTRA + 1])
         if job[SERIAL]:
-            result = _f64s(job[FIRST_EXTRA + 2])
+            result = f64s(job[FIRST_EXTRA + 2])
             for row in range(rows):
                 result[row] = 0.0
             for block in range(job[BLOCKS]):
-                result[_i32s(job[OWNERS])[block]] += partial_sums[block]
+                result[i32s(job[OWNERS])[block]] += partial_sums[block]
             return
-        factor = _f32s(job[FIRST_EXTRA])[0]
+        factor = f32s(job[FIRST_EXTRA])[0]
         while True:
-            block = _take_block(job)
+            block = take_block(job)
             if block >= job[BLOCKS]:
                 return
             row, start, end = _span(job, block)
@@ -231,29 +193,27 @@ def unscale(mode: int, source_kind: int, target_kind: int) -> Any:
                     wide += np.float64(_load(target, at, target_kind)) ** 2
             partial_sums[block] = wide
 
-    return _compile(program)
+    return compiled(program, mode, source_kind, target_kind)
 
 
 @functools.cache
 def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
     """Extras: settings, total. The serial call, which comes last, counts the step."""
-    numbering = _NUMBERING
 
     def program(job: Any) -> None:
-        _ = numbering
-        cells, rows, total = _i64s(job[CELLS]), job[ROWS], _f64s(job[FIRST_EXTRA + 1])[0]
+        cells, rows, total = i64s(job[CELLS]), job[ROWS], f64s(job[FIRST_EXTRA + 1])[0]
         if not math.isfinite(total):
             return
         if job[SERIAL]:
             for row in range(rows if rule == _ADAM else 0):
-                _f32s(cells[STEP * rows + row])[0] += f32(1)
+                f32s(cells[STEP * rows + row])[0] += f32(1)
             return
         while True:
-            block = _take_block(job)
+            block = take_block(job)
             if block >= job[BLOCKS]:
                 return
             row, start, end = _span(job, block)
-            group = _f64s(job[FIRST_EXTRA] + 8 * SETTINGS * cells[GROUP * rows + row])
+            group = f64s(job[FIRST_EXTRA] + 8 * SETTINGS * cells[GROUP * rows + row])
             clip = f32(min(group[MAX_NORM] / (math.sqrt(total) + CLIP_EPS), 1.0) * group[SIGN])
             l2, decay, eps, nesterov = f32(group[L2]), f32(group[DECAY]), f32(group[EPS]), group[NESTEROV] != 0
             beta1, beta2, gain1, gain2 = (
@@ -264,19 +224,19 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
             )
             lr, correction2 = f32(group[LR]), f32(1)
             if rule == _ADAM:
-                step = np.float64(_f32s(cells[STEP * rows + row])[0]) + 1
+                step = np.float64(f32s(cells[STEP * rows + row])[0]) + 1
                 lr = f32(group[LR] / (1 - group[BETA1] ** step))
                 correction2 = f32(1 / math.sqrt(1 - group[BETA2] ** step))
             weight, grad, rest = cells[WEIGHT * rows + row], cells[GRAD * rows + row], cells[REST * rows + row]
-            first, second = _f32s(cells[FIRST_MOMENT * rows + row]), _f32s(cells[SECOND_MOMENT * rows + row])
+            first, second = f32s(cells[FIRST_MOMENT * rows + row]), f32s(cells[SECOND_MOMENT * rows + row])
             for at in range(start, end):
                 master = _load(weight, at, weight_kind)
                 if rest_kind == _SPARE:
-                    high, low = i32(_i16s(weight)[at]), i32(_i16s(rest)[at])
+                    high, low = i32(i16s(weight)[at]), i32(i16s(rest)[at])
                     ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
                     master = _from_bits(i32((high << 16) + (low if ordinary else i32(0))))
                 elif rest_kind == _WHOLE:
-                    kept = _f32s(rest)[at]
+                    kept = f32s(rest)[at]
                     master = kept if _widen(_narrow(kept, weight_kind, False), weight_kind) == master else master
 
                 g = _load(grad, at, grad_kind) * clip
@@ -294,26 +254,24 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
 
                 _store(weight, at, master, weight_kind, rest_kind == _SPARE)
                 if rest_kind == _SPARE:
-                    _i16s(rest)[at] = i16(_to_bits(master))
+                    i16s(rest)[at] = i16(_to_bits(master))
                 elif rest_kind == _WHOLE:
-                    _f32s(rest)[at] = master
+                    f32s(rest)[at] = master
 
-    return _compile(program)
+    return compiled(program, rule, rest_kind, weight_kind, grad_kind)
 
 
 @functools.cache
 def update_scale() -> Any:
     """Extras: scale, total, a `ScaleRule` in float64, result."""
-    numbering = _NUMBERING
 
     def program(job: Any) -> None:
-        _ = numbering
-        scale, rule, result = _f32s(job[FIRST_EXTRA]), _f64s(job[FIRST_EXTRA + 2]), _f32s(job[FIRST_EXTRA + 3])
+        scale, rule, result = f32s(job[FIRST_EXTRA]), f64s(job[FIRST_EXTRA + 2]), f32s(job[FIRST_EXTRA + 3])
         new, clean = np.float64(scale[SCALE]), scale[CLEAN_STEPS] + f32(1)
-        if not math.isfinite(_f64s(job[FIRST_EXTRA + 1])[0]):
+        if not math.isfinite(f64s(job[FIRST_EXTRA + 1])[0]):
             new, clean = min(new, max(new * rule[1], rule[3])), f32(0)
         elif clean >= rule[2]:
             new, clean = max(new, min(new * rule[0], rule[4])), f32(0)
         result[SCALE], result[INVERSE], result[CLEAN_STEPS] = f32(new), f32(1 / np.float64(f32(new))), clean
 
-    return _compile(program)
+    return compiled(program)

@@ -55,7 +55,7 @@ def _store(address: tl.tensor, at: tl.tensor, mask: tl.tensor, value: tl.tensor,
 
 
 @triton.jit
-def _widen(stored: tl.tensor) -> tl.tensor:
+def widen(stored: tl.tensor) -> tl.tensor:
     if stored.dtype == tl.int16:
         return (stored.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -63,7 +63,7 @@ def _widen(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _narrow(value: tl.tensor, TYPE: tl.constexpr, TIES_AWAY: tl.constexpr) -> tl.tensor:
+def narrow(value: tl.tensor, TYPE: tl.constexpr, TIES_AWAY: tl.constexpr) -> tl.tensor:
     if tl.int16 == TYPE:
         bits = value.to(tl.int32, bitcast=True)
         rounded = bits + (0x8000 if TIES_AWAY else 0x7FFF + ((bits >> 16) & 1))
@@ -90,12 +90,12 @@ def _unscale_block(
     TARGET_TYPE: tl.constexpr,
     FULL: tl.constexpr,
 ) -> tl.tensor:
-    value = _widen(_load(source, at, mask, SOURCE_TYPE, FULL))
+    value = widen(_load(source, at, mask, SOURCE_TYPE, FULL))
     if MODE != READ:
         value *= tl.load(factor)
         if MODE == ADD:
-            value += _widen(_load(target, at, mask, TARGET_TYPE, FULL))
-        _store(target, at, mask, _narrow(value, TARGET_TYPE, False), FULL)
+            value += widen(_load(target, at, mask, TARGET_TYPE, FULL))
+        _store(target, at, mask, narrow(value, TARGET_TYPE, False), FULL)
     squares = tl.sum(value * value).to(tl.float64)
     if not _is_finite(squares):  # Either a value is not finite, or only its square is too large for fp32.
         squares = tl.sum(value.to(tl.float64) * value.to(tl.float64))
@@ -197,7 +197,7 @@ def _update_block(
     FULL: tl.constexpr,
 ) -> None:
     stored = _load(weight, at, mask, WEIGHT_TYPE, FULL)
-    master = _widen(stored)
+    master = widen(stored)
     if REST_KIND == SPARE:
         high = stored.to(tl.int32)
         ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
@@ -205,9 +205,9 @@ def _update_block(
         master = ((high << 16) + low).to(tl.float32, bitcast=True)
     elif REST_KIND == WHOLE:
         kept = _load(rest, at, mask, tl.float32, FULL)
-        master = tl.where(_widen(_narrow(kept, WEIGHT_TYPE, False)) == master, kept, master)
+        master = tl.where(widen(narrow(kept, WEIGHT_TYPE, False)) == master, kept, master)
 
-    g = _widen(_load(grad, at, mask, GRAD_TYPE, FULL)) * tl.load(numbers + SIGN)
+    g = widen(_load(grad, at, mask, GRAD_TYPE, FULL)) * tl.load(numbers + SIGN)
     l2 = tl.load(numbers + L2)
     g = tl.where(l2 != 0, g + l2 * master, g)
     if RULE == ADAM:
@@ -224,7 +224,7 @@ def _update_block(
         g = tl.where(tl.load(numbers + NESTEROV) != 0, g + momentum * m, m)
     master = master * tl.load(numbers + DECAY) - tl.load(numbers + LR) * g
 
-    _store(weight, at, mask, _narrow(master, WEIGHT_TYPE, REST_KIND == SPARE), FULL)
+    _store(weight, at, mask, narrow(master, WEIGHT_TYPE, REST_KIND == SPARE), FULL)
     if REST_KIND == SPARE:
         _store(rest, at, mask, master.to(tl.int32, bitcast=True).to(tl.int16), FULL)
     elif REST_KIND == WHOLE:

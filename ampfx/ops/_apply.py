@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP32, HALF, fit
 from ampfx.kernels._lookup import embedding_with_fp32_gradient
 from ampfx.ops import _lists
@@ -14,6 +15,8 @@ from ampfx.ops._catalog import Kind, Op
 from ampfx.ops._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision, statistics_dtype
+
+_GIVE_TUPLES = _lists.RECURRENT | {"multi_head_attention_forward"}
 
 
 class Builder(abc.ABC):
@@ -53,7 +56,7 @@ def apply(
     if op.kind is Kind.CAST or op.kind is Kind.FACTORY:
         return _ask_for_fp32(builder, op, function, args, kwargs)
     if decision.fp32_inside:
-        return _with_fp32_inside(builder, decision.dtype, op, function, args, kwargs)
+        return with_fp32_inside(builder, decision.dtype, op, function, args, kwargs)
 
     dtype = affine = decision.dtype
     written = destination(op, args, kwargs)
@@ -117,18 +120,28 @@ def _ask_for_fp32(builder: Builder, op: Op, function: Any, args: Args, kwargs: K
     return builder.finish(torch.Tensor.to, (args[0], like.device, FP32), {})
 
 
-def _with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Make a call on widened operands, and round its result to `dtype`."""
     if function is torch.nn.functional.embedding:
         return builder.finish(embedding_with_fp32_gradient, args, kwargs)
+    widened: dict[int, Any] = {}
 
     def widen(operand: Any, role: Role) -> Any:
         value = builder.value(operand)
-        return builder.cast(operand, FP32) if isinstance(value, torch.Tensor) and value.dtype in HALF else operand
+        if isinstance(value, torch.Tensor) and value.dtype in HALF and id(operand) not in widened:
+            widened[id(operand)] = builder.cast(operand, FP32)
+        return widened.get(id(operand), operand)
 
     result = builder.finish(function, *map_operands(op, function, args, kwargs, widen))
     if op.writes_first(args, kwargs):
         return builder.call(torch.Tensor.copy_, args[0], result)
+    if op.name in _GIVE_TUPLES:
+        return builder.call(rounded, result, dtype)
     return builder.cast(result, dtype)
+
+
+def rounded(results: Any, dtype: torch.dtype) -> Any:
+    return _torch.tree_map(lambda value: value.to(dtype) if isinstance(value, torch.Tensor) else value, results)
 
 
 class _AtOnce(Builder):

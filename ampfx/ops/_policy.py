@@ -19,6 +19,14 @@ class Policy:
     deny: frozenset[str] = frozenset()
     fp32_reason: str | None = None
     """Set inside a region that runs in fp32, to the reason for it."""
+    disabled: frozenset[str] = frozenset()
+    """The passes that the user turned off."""
+    eager: bool = False
+    """Graphs are captured and run as they are, so they may call our kernels. A compiler brings its own."""
+
+    def allows(self, rewrite: str) -> bool:
+        """Whether a pass that is there for speed may act. Code that is to run in fp32 stays exactly as it is."""
+        return self.fp32_reason is None and rewrite not in self.disabled
 
 
 # Dynamo guards on an integer cheaply, and can write one into a graph. Equal policies share a key, and so share graphs.

@@ -40,11 +40,7 @@ def _stand_in(value: Any, dtype: torch.dtype) -> Any:
 
 def _runs(function: Any, dtype: torch.dtype, device: torch.device, args: Args, kwargs: Kwargs) -> bool:
     with (
-        _torch.no_dispatch_modes(),
-        _torch.no_function_modes(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),  # Hide from checkpointing.
+        _torch.out_of_sight(),
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         warnings.catch_warnings(),
     ):

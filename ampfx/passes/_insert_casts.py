@@ -6,6 +6,7 @@ y = exp(h)                  y = exp(h.to(float32))
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ampfx.ops._apply import Builder, apply
 from ampfx.ops._operands import Args, Kwargs
-from ampfx.passes._notes import add_call, call_target, is_float, note, planned, subgraphs_of, traced
-from ampfx.passes._plan import is_opaque
+from ampfx.passes._notes import add_call, call_target, is_float, is_opaque, note, planned, retyped, subgraphs_of, traced
 
 
 class _InGraph(Builder):
@@ -28,7 +28,9 @@ class _InGraph(Builder):
         return planned(operand)
 
     def cast(self, operand: Any, dtype: torch.dtype) -> Node:
-        return self.call(torch.Tensor.to, operand, dtype)
+        cast, value = self.call(torch.Tensor.to, operand, dtype), planned(operand)
+        note(cast).value = retyped(value, dtype) if is_float(value) else None
+        return cast
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Node:
         with self._node.graph.inserting_before(self._next):
@@ -50,12 +52,17 @@ def insert_casts(graph: GraphModule) -> None:
             for boundary in (node, *[subgraph.graph.output_node() for subgraph in subgraphs_of(node)]):
                 _restore_traced_dtypes(boundary)
         elif own.decision.dtype is not None:
-            users = list(node.users)
-            result = apply(_InGraph(node), own.policy, own.decision, own.op, own.function, node.args, node.kwargs)
-            if result is not node:
-                note(result).value, result.meta["example_value"] = own.value, traced(node)
-                for user in users:
-                    user.replace_input_with(node, result)
+            rewrite_node(node, apply, own.policy, own.decision, own.op, own.function, node.args, node.kwargs)
+
+
+def rewrite_node(node: Node, build: Callable[..., Node], *arguments: Any) -> None:
+    """Make a node's call anew with `build(builder, *arguments)`."""
+    users = list(node.users)
+    result = build(_InGraph(node), *arguments)
+    if result is not node:
+        note(result).value, result.meta["example_value"] = note(node).value, traced(node)
+        for user in users:
+            user.replace_input_with(node, result)
 
 
 def _restore_traced_dtypes(node: Node) -> None:

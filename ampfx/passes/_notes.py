@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,14 @@ _NO_OP = Op("", Kind.INERT)
 _CAST = op_of(torch.Tensor.to)
 
 
+class Narrowing(enum.IntEnum):
+    """When a norm is to give a half result."""
+
+    NEVER = 0
+    IF_INPUT_IS_HALF = 1
+    ALWAYS = 2
+
+
 @dataclasses.dataclass
 class Note:
     policy: Policy
@@ -37,6 +46,11 @@ class Note:
     """What a pass changed here, for `explain`."""
     aside: str | None = None
     """What `explain` adds to the reason."""
+    rewrites: tuple[tuple[str, str], ...] = ()
+    """The passes that made this node faster, each with what it did."""
+    narrowing: Narrowing = Narrowing.NEVER
+    channels_last: bool = False
+    """It has that layout when the graph runs, although `value` is contiguous."""
     decision: Decision = UNTOUCHED
     value: Any = None
     """A fake value of the dtype that the plan gives this node."""
@@ -71,6 +85,11 @@ def traced(argument: Any) -> Any:
 def planned(argument: Any) -> Any:
     """An argument with the planned values in place of its nodes."""
     return map_arg(argument, lambda node: note(node).value)
+
+
+def retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with torch.enable_grad():
+        return value.to(dtype)
 
 
 def is_float(value: Any) -> bool:
@@ -115,6 +134,22 @@ def is_written(node: Node) -> bool:
         if is_view(user) and user.args[0] is node and is_written(user):
             return True
     return False
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a node runs code that the lists say nothing of. Its inputs keep the dtypes that they were traced with."""
+    if node.op != "call_function" or note(node).added or _torch.is_checkpoint_op(note(node).function):
+        return node.op == "call_module"
+    home = (getattr(note(node).function, "__module__", None) or "torch").partition(".")[0]
+    return bool(subgraphs_of(node)) or home not in ("torch", "_operator", "builtins", "math")
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether a value that is read before this node may differ, or differ in its gradient, when read after it."""
+    own = note(node)
+    renormalises = own.op.name.startswith("embedding")  # With max_norm they write to their table.
+    writes = written_by(node) is not None or bool(own.op.written) or renormalises or own.op.kind is Kind.BATCHNORM
+    return writes or _torch.is_grad_mode_switch(node.target) or is_opaque(node) or bool(subgraphs_of(node))
 
 
 def subgraphs_of(node: Node) -> list[GraphModule]:

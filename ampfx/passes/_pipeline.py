@@ -7,7 +7,21 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule
 
+from ampfx import _torch
+from ampfx.passes._channels_last import channels_last
+from ampfx.passes._emulate_fp16 import emulate_fp16
+from ampfx.passes._fast_activations import fast_activations
+from ampfx.passes._fast_attention import fast_attention
+from ampfx.passes._fast_dropout import fast_dropout
+from ampfx.passes._fast_norms import fast_norms
+from ampfx.passes._fuse_attention import fuse_attention
+from ampfx.passes._fuse_batch_norm import fuse_batch_norm
+from ampfx.passes._fuse_cross_entropy import fuse_cross_entropy
+from ampfx.passes._fuse_gelu import fuse_gelu
+from ampfx.passes._fuse_rms_norm import fuse_rms_norm
+from ampfx.passes._fuse_rotary import fuse_rotary
 from ampfx.passes._insert_casts import insert_casts
+from ampfx.passes._narrow_norms import narrow_norms
 from ampfx.passes._notes import all_graphs
 from ampfx.passes._origins import mark_origins
 from ampfx.passes._plan import plan
@@ -32,15 +46,28 @@ class Pass(NamedTuple):
 
 PASSES = (
     Pass(mark_origins, optional=False, enters_subgraphs=True),
+    Pass(fuse_gelu),
+    Pass(fuse_rms_norm),
     Pass(protect_saturation, at_o3=False),
     Pass(protect_phases, at_o3=False),
     Pass(protect_reductions, at_o3=False),
     Pass(protect_scores, at_o3=False),
     Pass(protect_writes),
     Pass(protect_gradient_sums),
+    Pass(narrow_norms, at_o3=False),
     Pass(plan, optional=False, enters_subgraphs=True),
     Pass(insert_casts, optional=False),
+    Pass(fuse_attention),
     Pass(remove_casts),
+    Pass(fuse_cross_entropy),
+    Pass(fuse_rotary),
+    Pass(fast_norms),
+    Pass(fast_activations),
+    Pass(fast_dropout),
+    Pass(fast_attention),
+    Pass(channels_last),
+    Pass(fuse_batch_norm),
+    Pass(emulate_fp16),
     Pass(run_checkpoints, optional=False),
 )
 
@@ -57,4 +84,4 @@ def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collectio
             step.run(part)
             part.graph.lint()
     for part in graphs:
-        part.recompile()
+        _torch.recompile_now(part)

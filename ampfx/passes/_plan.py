@@ -16,15 +16,27 @@ from torch.fx import GraphModule, Node
 from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx.ops._catalog import Kind
-from ampfx.ops._rules import cast_target, decide
-from ampfx.passes._notes import checkpointed, is_float, note, planned, subgraphs_of, traced, written_by
+from ampfx.ops._rules import Decision, cast_target, decide
+from ampfx.passes._notes import (
+    Narrowing,
+    checkpointed,
+    is_float,
+    is_opaque,
+    note,
+    planned,
+    retyped,
+    subgraphs_of,
+    tensor_inputs,
+    traced,
+    written_by,
+)
 from ampfx.passes._origins import origin_of
 
 
 def plan(graph: GraphModule) -> None:
     for node in graph.graph.find_nodes(op="placeholder"):
         if _reads_master(node):
-            note(node).reads_master, note(node).value = True, _retyped(note(node).value, FP32)
+            note(node).reads_master, note(node).value = True, retyped(note(node).value, FP32)
     _plan(graph)
 
 
@@ -53,18 +65,21 @@ def _plan(graph: GraphModule) -> None:
                 _plan(subgraph)
         else:
             args, kwargs = planned(node.args), planned(node.kwargs)
-            own.decision = decide(
+            own.decision = _narrowed(node) or decide(
                 own.policy, own.op, own.function, args, kwargs, origin_of(node), pinned=own.pinned, in_graph=True
             )
             own.value = _result(node, args, kwargs)
 
 
-def is_opaque(node: Node) -> bool:
-    """Whether a node runs code that the lists say nothing of. Its inputs keep the dtypes that they were traced with."""
-    if node.op != "call_function" or _torch.is_checkpoint_op(note(node).function):
-        return node.op == "call_module"
-    home = (getattr(note(node).function, "__module__", None) or "torch").partition(".")[0]
-    return bool(subgraphs_of(node)) or home not in ("torch", "_operator", "builtins", "math")
+def _narrowed(node: Node) -> Decision | None:
+    """The decision for a norm that `narrow_norms` marked."""
+    own, operands = note(node), [planned(n) for n in tensor_inputs(node)]
+    if not own.narrowing or (own.narrowing is Narrowing.IF_INPUT_IS_HALF and operands[0].dtype is not own.policy.half):
+        return None
+    # A GPU's layer norm and RMS norm widen by themselves. Its group norm keeps the statistics in half.
+    by_itself = own.op.name != "group_norm" and all(each.is_cuda and each.dtype is own.policy.half for each in operands)
+    own.rewrites += (("narrow_norms", "its result is half"),)
+    return Decision(own.policy.half, "fp32 arithmetic inside", fp32_inside=not by_itself)
 
 
 def _result(node: Node, args: Any, kwargs: Any) -> Any:
@@ -93,16 +108,11 @@ def _result(node: Node, args: Any, kwargs: Any) -> Any:
     elif own.decision.dtype is not None:
         dtype = own.decision.dtype
     elif len(sources) > 1 and len(floats) == len(sources) and not isinstance(before, torch.Tensor):
-        return type(before)(_retyped(leaf, note(n).value.dtype) for leaf, n in zip(before, sources, strict=True))
+        return type(before)(retyped(leaf, note(n).value.dtype) for leaf, n in zip(before, sources, strict=True))
     elif sources:
         dtype = note(sources[0]).value.dtype
     else:
         return before
     if dtype is floats[0].dtype or dtype not in CASTABLE:
         return before
-    return _torch.tree_map(lambda leaf: _retyped(leaf, dtype) if is_float(leaf) else leaf, before)
-
-
-def _retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    with torch.enable_grad():
-        return value.to(dtype)
+    return _torch.tree_map(lambda leaf: retyped(leaf, dtype) if is_float(leaf) else leaf, before)

@@ -14,19 +14,17 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx import _torch
 from ampfx._dtypes import FP32, HALF, MOST_HALF_SUMS
 from ampfx.ops._apply import promotes_itself
 from ampfx.ops._catalog import Kind
-from ampfx.passes._notes import is_added_cast, is_float, note, planned, subgraphs_of, written_by
-from ampfx.passes._plan import is_opaque
+from ampfx.passes._notes import is_added_cast, is_barrier, is_float, is_opaque, note, planned, written_by
 
 
 def remove_casts(graph: GraphModule) -> None:
     shared: dict[tuple[Node, torch.dtype], tuple[Node, int]] = {}
     widenings: set[Node] = set()
     for node in list(graph.graph.nodes):
-        if _makes_casts_stale(node):
+        if is_barrier(node):
             shared.clear()
             widenings.clear()
         if note(node).op.kind is not Kind.CAST:
@@ -66,13 +64,6 @@ def _replace(cast: Node, other: Node) -> None:
 
 def _only_changes_dtype(node: Node) -> bool:
     return all(isinstance(value, torch.dtype) for value in (*node.args[1:], *node.kwargs.values()))
-
-
-def _makes_casts_stale(node: Node) -> bool:
-    own = note(node)
-    renormalises = own.op.name.startswith("embedding")  # With max_norm they write to their table.
-    writes = written_by(node) is not None or bool(own.op.written) or renormalises or own.op.kind is Kind.BATCHNORM
-    return writes or _torch.is_grad_mode_switch(node.target) or is_opaque(node) or bool(subgraphs_of(node))
 
 
 def _promotes(user: Node) -> bool:

@@ -12,7 +12,7 @@ from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._errors import UsageError
 from ampfx.kernels._batches import Rest, Rule, Settings, Weights, is_dense, same_layout
-from ampfx.training._masters import master_of
+from ampfx.training._masters import Master, master_of
 
 _MOMENTS = {Rule.SGD: (), Rule.MOMENTUM: ("momentum_buffer",), Rule.ADAM: ("exp_avg", "exp_avg_sq")}
 
@@ -24,6 +24,7 @@ class Update:
     settings: list[Settings]
     batches: list[Weights] = dataclasses.field(default_factory=list)
     params: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    masters: list[Master] = dataclasses.field(default_factory=list)
     new_states: list[torch.Tensor] = dataclasses.field(default_factory=list)
     """The parameters whose state was made for this step."""
 
@@ -43,13 +44,13 @@ def why_not_fused(optimizer: Any) -> str | None:
         for option in ("amsgrad", "capturable", "differentiable", "dampening"):
             if group.get(option):
                 return f"{option} is not fused"
-        if any(isinstance(value, torch.Tensor) for value in (*group.values(), *group.get("betas", ()))):
+        if not {torch.Tensor, torch.nn.Parameter}.isdisjoint(map(type, (*group.values(), *group.get("betas", ())))):
             return "an option that is a tensor is not fused"
         for param in group["params"]:
             grad = param.grad
             if grad is None:
                 continue
-            weight = _torch.local_part(param)
+            weight = param if type(param) is torch.nn.Parameter else _torch.local_part(param)
             if type(weight) not in (torch.nn.Parameter, torch.Tensor, _torch.FakeTensor):
                 return "it has a tensor subclass among its weights"
             if grad.layout is not torch.strided or weight.layout is not torch.strided:
@@ -86,15 +87,18 @@ def prepare(optimizer: Any, max_norm: float = math.inf) -> Update:
         rule, settings = _settings(group, adam, max_norm)
         update.settings.append(settings)
         for param in group["params"]:
-            if param.grad is None:
+            weight, grad = param, param.grad
+            if grad is None:
                 continue
-            weight, grad = _torch.local_part(param), _torch.local_part(param.grad)
+            if type(param) is not torch.nn.Parameter:
+                weight, grad = _torch.local_part(param), _torch.local_part(grad)
             device = weight.device
             if not same_layout(grad, weight):
                 grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
             kind, rest = Rest.NONE, None
             if weight.dtype in HALF:
-                kind, rest = master_of(param).rest_for_update()  # type: ignore[union-attr]
+                update.masters.append(master := master_of(param))  # type: ignore[arg-type]
+                kind, rest = master.rest_for_update()  # type: ignore[union-attr]
             key = rule, kind, device, weight.dtype, grad.dtype
             batch = batches.get(key)
             if batch is None:
@@ -131,7 +135,7 @@ def _add_state(
         batch.steps.append(step)
     for name, column in zip(_MOMENTS[batch.rule], (batch.first_moments, batch.second_moments), strict=False):
         moment = state.get(name)
-        local = None if moment is None else _torch.local_part(moment)
+        local = moment if moment is None or type(moment) is torch.Tensor else _torch.local_part(moment)
         if local is None or local.dtype is not FP32 or local.device != device or not same_layout(local, weight):
             state[name] = _laid_out_like(param, moment, name)
             local = _torch.local_part(state[name])
@@ -153,8 +157,6 @@ def _laid_out_like(param: torch.Tensor, moment: torch.Tensor | None, name: str) 
 def mark_written(update: Update) -> None:
     """Tell autograd that the weights changed, as an in-place op would."""
     torch.autograd.graph.increment_version(update.params)
-    for param in update.params:
-        master = master_of(param)
-        if master is not None:
-            master.mark_written()
-            master.finish_backward()
+    for master in update.masters:
+        master.mark_written()
+        master.finish_backward()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,17 +16,24 @@ from ampfx.kernels._batches import Rest, same_layout
 from ampfx.kernels._master_bits import join, split, store
 
 # An index only: modules own their records. A record holds its parameter, so an id here is never stale.
-_BY_PARAMETER: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
+_BY_PARAMETER: dict[int, weakref.ref[Master]] = {}
 
 
 def master_of(tensor: torch.Tensor) -> Master | None:
     """The record of a weight that is now in half."""
-    return _BY_PARAMETER.get(id(tensor)) if tensor.dtype in HALF else None
+    reference = _BY_PARAMETER.get(id(tensor))
+    return reference() if reference is not None and tensor.dtype in HALF else None
 
 
 def record_of(tensor: torch.Tensor) -> Master | None:
     """A weight's record, even while `.float()` has put it out of use."""
-    return _BY_PARAMETER.get(id(tensor))
+    reference = _BY_PARAMETER.get(id(tensor))
+    return None if reference is None else reference()
+
+
+def _forget(key: int, reference: weakref.ref[Master], index: dict[int, Any] = _BY_PARAMETER) -> None:
+    if index.get(key) is reference:
+        del index[key]
 
 
 def exact_weight(weight: torch.Tensor) -> torch.Tensor:
@@ -41,7 +49,7 @@ def any_masters() -> bool:
 @contextlib.contextmanager
 def wide_grads_hidden() -> Iterator[None]:
     """Dynamo refuses to trace a half weight while it has an fp32 gradient."""
-    params = [master.param for master in _BY_PARAMETER.values()]
+    params = [master.param for reference in _BY_PARAMETER.copy().values() if (master := reference()) is not None]
     hidden = [(param, param.grad) for param in params if param.grad is not None and param.grad.dtype is not param.dtype]
     try:
         for param, _ in hidden:
@@ -66,7 +74,7 @@ class Master:
         """The `Replicas` of the DDP wrapper that reduces this weight's gradient."""
         self._exported: tuple[str, weakref.ref[torch.Tensor]] | None = None
         self._own_version = _torch.version_of(param)
-        _BY_PARAMETER[id(param)] = self
+        _BY_PARAMETER[id(param)] = weakref.ref(self, functools.partial(_forget, id(param)))
 
     def release(self) -> None:
         _BY_PARAMETER.pop(id(self.param), None)

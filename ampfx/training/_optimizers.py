@@ -21,6 +21,7 @@ from ampfx.training._masters import any_masters, master_of
 from ampfx.training._stand_ins import StandIns
 
 _HOOKED = "_ampfx_hooked"
+_CHECKED = "_ampfx_checked"
 _STAND_INS = "_ampfx_stand_ins"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -40,7 +41,7 @@ def check_optimizer(optimizer: object) -> None:
 def _with_wrapped(optimizer: Any, seen: set[int]) -> Iterator[Any]:
     seen.add(id(optimizer))
     yield optimizer
-    for value in list(getattr(optimizer, "__dict__", {}).values()):
+    for value in [] if _fused.is_fused_type(optimizer) else list(getattr(optimizer, "__dict__", {}).values()):
         for item in value if type(value) in (list, tuple) else (value,):
             if isinstance(item, torch.optim.Optimizer) and id(item) not in seen:
                 yield from _with_wrapped(item, seen)
@@ -55,7 +56,9 @@ def attach(optimizer: Any) -> None:
                 loader = _Loader()
                 each.register_load_state_dict_pre_hook(loader.keep)
                 each.register_load_state_dict_post_hook(loader.restore, prepend=True)
-            check_state(each)
+            if not vars(each).get(_CHECKED):
+                check_state(each)
+                vars(each)[_CHECKED] = _fused.is_fused_type(each)  # Others may make half state for a new group.
 
 
 def check_state(optimizer: Any) -> None:

@@ -12,7 +12,7 @@ from ampfx.kernels import _samples
 from ampfx.kernels._batches import Gradients, Mode, Rest, Rule
 
 pytest.importorskip("numba")
-from ampfx.kernels import _numba, _numba_programs
+from ampfx.kernels import _numba, _numba_jobs, _numba_programs
 
 
 def squares(size=2_000_003):
@@ -43,18 +43,18 @@ def threads():
     ids=str,
 )
 def test_the_inner_loop_is_vectorised(program, variant, instruction, monkeypatch):
-    cfunc = _numba_programs.numba.cfunc  # Code from the disk cache cannot be inspected.
-    monkeypatch.setattr(_numba_programs.numba, "cfunc", lambda *args, cache=None, **options: cfunc(*args, **options))
-    arguments = [_numba._kind(value) if isinstance(value, torch.dtype) else int(value) for value in variant]
+    cfunc = _numba_jobs.numba.cfunc  # Code from the disk cache cannot be inspected.
+    monkeypatch.setattr(_numba_jobs.numba, "cfunc", lambda *args, cache=None, **options: cfunc(*args, **options))
+    arguments = [_numba_jobs.kind_of(value) if isinstance(value, torch.dtype) else int(value) for value in variant]
     code = getattr(_numba_programs, program).__wrapped__(*arguments).inspect_llvm()
     assert re.search(rf"{instruction}[ a-z]* <\d+ x float>", code)
 
 
 def test_it_runs_on_as_many_of_torchs_threads_as_torch_uses(threads, monkeypatch):
-    openmp, teams = _numba._openmp(), []
+    openmp, teams = _numba_jobs._openmp(), []
     if openmp is None:
         pytest.skip("this torch has no OpenMP runtime")
-    monkeypatch.setattr(_numba, "_openmp", lambda: lambda *args: (teams.append(args[2]), openmp(*args)))
+    monkeypatch.setattr(_numba_jobs, "_openmp", lambda: lambda *args: (teams.append(args[2]), openmp(*args)))
     results = set()
     for count in (1, 2, 3):
         threads(count)
@@ -66,7 +66,7 @@ def test_it_runs_on_as_many_of_torchs_threads_as_torch_uses(threads, monkeypatch
 
 def test_without_openmp_it_uses_threads_of_its_own(threads, monkeypatch):
     want = squares()
-    monkeypatch.setattr(_numba, "_openmp", lambda: None)
+    monkeypatch.setattr(_numba_jobs, "_openmp", lambda: None)
     threads(3)
     assert squares() == want
 

@@ -14,6 +14,7 @@ triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from ampfx.kernels import _triton  # noqa: E402
+from ampfx.kernels.layers import _cross_entropy_triton  # noqa: E402
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -67,7 +68,10 @@ def compile_launches(request, monkeypatch):
             return warm_up
 
         monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
-        getattr(_triton, operation)(*_samples._inputs(operation, variant, CPU, 0.0))
+        if callable(operation):
+            operation()
+        else:
+            getattr(_triton, operation)(*_samples._inputs(operation, variant, CPU, 0.0))
         return kernels
 
     return run
@@ -114,6 +118,17 @@ def test_streaming_kernels_use_128_bit_accesses_and_do_not_spill(
 @pytest.mark.parametrize("operation", ["seed", "update_scale"])
 def test_scalar_kernels_compile_and_do_not_spill(compile_launches, operation, tmp_path):
     assert spilled_bytes(compile_launches(operation, ())[operation], tmp_path) == 0
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_cross_entropy_compiles_and_does_not_spill(compile_launches, dtype, tmp_path):
+    args = torch.zeros(2, 32000, dtype=dtype), torch.zeros(2, dtype=torch.int64), -100, 0.0
+
+    def both_ways():
+        losses, *kept = _cross_entropy_triton.forward(*args)
+        _cross_entropy_triton.backward(losses, kept, (True,), *args)
+
+    assert [spilled_bytes(kernel, tmp_path) for kernel in compile_launches(both_ways, ()).values()] == [0, 0]
 
 
 @pytest.mark.parametrize("count", [1, 500])

@@ -11,10 +11,10 @@ import pytest
 
 def test_the_kernel_suite_passes_in_the_interpreter():
     pytest.importorskip("triton")
-    suite = Path(__file__).with_name("test_kernels.py")
+    suite = [str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_cross_entropy.py")]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(suite)],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite],
         env={**environment, "TRITON_INTERPRET": "1"}, capture_output=True, text=True, check=False,
     )  # fmt: skip
     assert run.returncode == 0, run.stdout[-4000:]

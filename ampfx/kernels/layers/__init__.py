@@ -1,0 +1,3 @@
+"""Private. Fused layers: each a definition in torch ops, and kernels for its forward and backward."""
+
+__all__: list[str] = []

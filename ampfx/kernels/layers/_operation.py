@@ -1,0 +1,154 @@
+"""Runs a fused layer on its device's kernels, and on its definition in torch ops wherever those cannot be right.
+
+A kernel module has `forward(*args) -> (result, *kept)` and `backward(grad, kept, needs, *args) -> gradients`. `kept`
+are tensors for backward, `needs` tells which arguments want a gradient, and the gradients are those of the first ones.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._errors import Notices, brief
+
+SMALLEST = 1 << 15
+"""With fewer elements than this, a kernel's launch from Python costs more than it saves."""
+
+NOTICES = Notices()
+_LIBRARIES = {"cpu": "numba", "cuda": "triton"}
+_CHECKING = threading.RLock()
+
+
+@functools.cache
+def has_kernels(device_type: str) -> bool:
+    """Whether the compiler for this kind of device is installed."""
+    try:
+        return device_type in _LIBRARIES and importlib.util.find_spec(_LIBRARIES[device_type]) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel may read this tensor through its address."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and _torch.is_plain_memory(tensor)
+
+
+class Operation:
+    """`samples(*args)` gives small arguments of the same dtypes, on which a kernel is tried before its first use."""
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., torch.Tensor],
+        samples: Callable[..., tuple[Any, ...]],
+        *,
+        linear: bool = False,
+    ) -> None:
+        self.name, self.reference, self.samples = name, reference, samples
+        self.linear = linear
+        """It is linear in its first argument, which is therefore not saved: backward gets None for it."""
+        self._chosen: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, *args: Any) -> torch.Tensor:
+        kernels = self.kernels_for(args)
+        return self.reference(*args) if kernels is None else _Fused.apply(self, kernels, *args)  # type: ignore[no-any-return]
+
+    def kernels_for(self, args: tuple[Any, ...]) -> Any:
+        """The kernel module for a call, or None if it must run on the reference."""
+        device = args[0].device
+        kinds = [device]
+        for arg in args:
+            if isinstance(arg, torch.Tensor):
+                if not is_plain(arg) or arg.device != device:
+                    return None
+                kinds.append(arg.dtype)
+            elif isinstance(arg, torch.dtype):
+                kinds.append(arg)
+        if _torch.transforms_ops() or not args[0].numel():
+            return None
+        key = tuple(kinds)
+        if key not in self._chosen:
+            with _CHECKING:
+                self._chosen[key], failure = self._checked(device, args)
+            if failure is not None:
+                NOTICES.once(
+                    self.name,
+                    f"the kernel for {self.name} failed its first-use check on {device} ({brief(failure)}). The slower "
+                    "torch reference runs in its place.",
+                )
+        return self._chosen[key]
+
+    def _checked(self, device: torch.device, args: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+        if not has_kernels(device.type):
+            return None, None
+        try:
+            kernels = importlib.import_module(f"{__package__}._{self.name}_{_LIBRARIES[device.type]}")
+            with _torch.out_of_sight():
+                self.check(kernels, self.samples(*args))
+        except Exception as error:  # Compilers raise many kinds.
+            return None, error
+        return kernels, None
+
+    def check(self, kernels: Any, args: tuple[Any, ...]) -> None:
+        """Raise if the kernels' result or gradients differ from the reference's by more than a rounding."""
+        inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
+        results = _Fused.apply(self, kernels, *args), self.reference(*args)
+        grad = wave(results[1].shape, results[1], 7).detach()
+        got, want = ([result, *torch.autograd.grad(result, inputs, grad)] for result in results)
+        for one, other in zip(got, want, strict=True):
+            if (
+                not (one.float() - other.float()).norm()
+                <= max(torch.finfo(other.dtype).eps, 1e-4) * other.float().norm()
+            ):
+                raise ArithmeticError("its result differs from the reference's")
+
+
+def wave(shape: Sequence[int], like: torch.Tensor, phase: int) -> torch.Tensor:
+    """A sample in the dtype and on the device of a tensor, which draws no random numbers."""
+    places = torch.arange(phase, phase + torch.Size(shape).numel(), device=like.device, dtype=torch.float32)
+    return places.square().sin().view(shape).to(like.dtype).requires_grad_()
+
+
+def gradients_by_reference(
+    reference: Callable[..., torch.Tensor], args: Sequence[Any], needs: Sequence[bool], grad: torch.Tensor
+) -> list[torch.Tensor | None]:
+    """The gradients from torch ops, which can be differentiated again."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that an argument that is also another, or was computed from one, is not counted twice.
+        args = [arg.view_as(arg) if need else arg for arg, need in zip(args, needs, strict=True)]
+        inputs = [arg for arg, need in zip(args, needs, strict=True) if need]
+        found = iter(torch.autograd.grad(reference(*args), inputs, grad, create_graph=differentiable))
+    return [next(found) if need else None for need in needs]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, kernels: Any, *args: Any) -> torch.Tensor:
+        result, *kept = kernels.forward(*args)
+        ctx.operation, ctx.kernels, ctx.first = operation, kernels, (args[0].shape, args[0].dtype)
+        ctx.others = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
+        ctx.save_for_backward(
+            *kept, *[arg if isinstance(arg, torch.Tensor) else None for arg in args[operation.linear :]]
+        )
+        return result  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors, needs, linear = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.operation.linear
+        count = len(tensors) - len(needs) + linear
+        kept, saved = tensors[:count], (None,) * linear + tensors[count:]
+        args = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=True)]
+        if torch.is_grad_enabled() or not is_plain(grad):
+            if linear:
+                args[0] = torch.zeros(ctx.first[0], dtype=ctx.first[1], device=grad.device, requires_grad=True)
+            return None, None, *gradients_by_reference(ctx.operation.reference, args, needs, grad)
+        grads = ctx.kernels.backward(grad, kept, needs, *args)
+        return None, None, *grads, *[None] * (len(args) - len(grads))

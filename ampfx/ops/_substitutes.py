@@ -1,0 +1,52 @@
+"""The rewrites that the scope makes too, because they need no graph."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ampfx import _hardware
+from ampfx._dtypes import FP16
+from ampfx.kernels.layers._attention import attention, multi_head_attention
+from ampfx.kernels.layers._dropout import dropout
+from ampfx.kernels.layers._operation import has_kernels
+from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._operands import Args, Kwargs, tensors_in
+from ampfx.ops._policy import Policy
+from ampfx.ops._rules import Decision
+
+# Each with the passes that must be on for it.
+SUBSTITUTES: dict[Any, tuple[Any, tuple[str, ...]]] = {
+    F.dropout: (dropout, ("fast_dropout",)),
+    F.scaled_dot_product_attention: (attention, ("fast_dropout", "fast_attention")),
+    F.multi_head_attention_forward: (multi_head_attention, ("fast_dropout", "fast_attention")),
+}
+_FEWEST_EMULATED = 2048  # Elements in all operands. Below that, the casts take longer than the slow kernel.
+
+
+def substitute(policy: Policy, function: Any, device: torch.device) -> Any:
+    """What runs in place of a function that draws random numbers.
+
+    A checkpoint may run the same code once in the scope and once in a graph. Both ask here, so both draw one mask.
+    """
+    ours, rewrites = SUBSTITUTES[function]
+    return (
+        ours
+        if policy.eager and all(map(policy.allows, rewrites)) and device.type == "cpu" and has_kernels("cpu")
+        else function
+    )
+
+
+def is_emulated(policy: Policy, op: Op, decision: Decision, args: Args, kwargs: Kwargs) -> bool:
+    """Whether an fp16 matmul is to be computed in fp32, and rounded."""
+    if decision.dtype is not FP16 or op.kind is not Kind.ALLOW or not policy.allows("emulate_fp16"):
+        return False
+    tensors = tensors_in(args, kwargs)
+    if not tensors or kwargs.get("out") is not None:
+        return False
+    if not tensors[0].is_cpu or _hardware.is_native(tensors[0].device, FP16) or any(t.is_nested for t in tensors):
+        return False
+    sizes = [tensor.numel() for tensor in tensors]
+    return not all(isinstance(size, int) for size in sizes) or sum(sizes) >= _FEWEST_EMULATED

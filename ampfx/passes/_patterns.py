@@ -1,0 +1,169 @@
+"""What the passes that match and replace patterns share."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ampfx import _torch
+from ampfx._dtypes import FP32, HALF
+from ampfx.kernels.layers._operation import SMALLEST, has_kernels
+from ampfx.ops._catalog import Kind
+from ampfx.ops._operands import Args, Kwargs
+from ampfx.passes._notes import add_call, is_barrier, is_float, note, planned, retyped
+
+_OPTIONS = ("alpha", "rounding_mode", "out")
+
+
+def name_of(node: object) -> str:
+    """The op's name, if this is a node that makes a new tensor."""
+    if not isinstance(node, Node) or note(node).op.writes_first(node.args, node.kwargs):
+        return ""
+    return note(node).op.name
+
+
+def arguments(node: Node, **defaults: Any) -> list[Any]:
+    """A call's arguments, by the names and in the order of `defaults`."""
+    return [
+        node.args[at] if at < len(node.args) else node.kwargs.get(*item) for at, item in enumerate(defaults.items())
+    ]
+
+
+def operands(node: object, name: str) -> tuple[Any, Any] | None:
+    """The two sides of a plain `a + b`, `a / b` or the like, in the order in which they are written."""
+    if not isinstance(node, Node) or name_of(node) != name or len(node.args) != 2 or set(node.kwargs) & {*_OPTIONS}:
+        return None
+    reflected = note(node).function.__name__.startswith(("__r", "rsub"))
+    return node.args[::-1] if reflected else node.args  # type: ignore[return-value]
+
+
+def both_ways(node: object, name: str) -> list[tuple[Any, Any]]:
+    pair = operands(node, name)
+    return [] if pair is None else [pair, pair[::-1]]
+
+
+def is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def changes_dtype_only(node: object) -> bool:
+    """Whether this is a cast between fp32 and the half types that leaves device and layout alone."""
+    if not isinstance(node, Node) or note(node).op.kind is not Kind.CAST or "memory_format" in node.kwargs:
+        return False
+    before, after = planned(node.args[0]), planned(node)
+    return is_float(before) and is_float(after) and before.device == after.device
+
+
+def before_widening(node: Node) -> Node:
+    """The half value that a cast to fp32 reads, or the node itself if it is no such cast."""
+    widens = changes_dtype_only(node) and planned(node).dtype is FP32 and planned(node.args[0]).dtype in HALF
+    return node.all_input_nodes[0] if widens else node
+
+
+def sole_user(node: Node | None) -> Node | None:
+    return next(iter(node.users)) if node is not None and len(node.users) == 1 else None
+
+
+def with_narrowing(node: Node) -> Node:
+    """The cast to half that is all that reads a node, or else the node."""
+    user = sole_user(node)
+    narrows = user is not None and changes_dtype_only(user) and user.args[0] is node and planned(user).dtype in HALF
+    return user if user is not None and narrows else node
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    """As it was traced. Reading it adds no guard."""
+    return tuple(map(_torch.size_hint, planned(node).shape))
+
+
+def memory_order(node: Node) -> list[int]:
+    """A value's dimensions of more than one element, from the outermost in memory."""
+    strides = [_torch.size_hint(stride) for stride in planned(node).stride()]
+    return sorted((dim for dim, size in enumerate(shape_of(node)) if size > 1), key=lambda dim: -strides[dim])
+
+
+def is_contiguous(node: Node) -> bool:
+    expected = 1
+    for size, stride in zip(shape_of(node)[::-1], planned(node).stride()[::-1], strict=True):
+        if size > 1 and _torch.size_hint(stride) != expected:
+            return False
+        expected *= size
+    return True
+
+
+def is_dense_float(node: object) -> bool:
+    """Whether this is an ordinary tensor in fp32 or half: not sparse, nested or of a subclass."""
+    value = planned(node) if isinstance(node, Node) else None
+    return (
+        is_float(value) and type(value) is _torch.FakeTensor and value.layout is torch.strided and not value.is_nested
+    )
+
+
+def may_be_large(*sizes: Any, least: int = SMALLEST) -> bool:
+    """Whether a tensor of these sizes can be worth a kernel. One whose size changes is judged again at each call."""
+    return not all(isinstance(size, int) for size in sizes) or torch.Size(sizes).numel() >= least
+
+
+def may_rewrite(node: Node, rewrite: str) -> bool:
+    """Not in a region that runs in fp32, and not an op on which the user or a protecting pass has decided."""
+    own = note(node)
+    return own.policy.allows(rewrite) and not own.pinned and own.op.name not in own.policy.deny
+
+
+def may_use_cpu_kernel(node: Node, rewrite: str, *, least: int = SMALLEST) -> bool:
+    if not (is_dense_float(node) and may_rewrite(node, rewrite) and note(node).policy.eager):
+        return False
+    return planned(node).is_cpu and has_kernels("cpu") and may_be_large(*planned(node).shape, least=least)
+
+
+def may_fuse(parts: Collection[Node], last: Node, rewrite: str) -> bool:
+    """Whether one call in the place of `last` can stand for these nodes, of which it is one."""
+    if not all(
+        may_rewrite(part, rewrite) and (part is last or all(user in parts for user in part.users)) for part in parts
+    ):
+        return False
+    left, node = set(parts), last
+    while left:  # The call reads its inputs later than the parts did.
+        if node in left:
+            left.remove(node)
+        elif is_barrier(node):
+            return False
+        node = node.prev
+    return True
+
+
+def add_before(node: Node, function: Any, args: Args, value: Any = None, **kwargs: Any) -> Node:
+    with node.graph.inserting_before(node):
+        return add_call(node, function, args, kwargs, value)
+
+
+def cast_before(node: Node, operand: Node, dtype: torch.dtype) -> Node:
+    value = planned(operand)
+    return (
+        operand if value.dtype is dtype else add_before(node, torch.Tensor.to, (operand, dtype), retyped(value, dtype))
+    )
+
+
+def replace(old: Node, new: Node, parts: Collection[Node] = ()) -> None:
+    """Put `new` in the place of `old`, and drop those of the parts that nothing reads any more."""
+    old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+    for node in sorted({old, *parts}, reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
+
+
+def call_instead(node: Node, function: Any, args: Args, kwargs: Kwargs | None = None) -> None:
+    """Have a node call another function that computes the same. Its note still names the model's op."""
+    unread = node.all_input_nodes
+    node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs or {}
+    for cast in unread:
+        if not cast.users and changes_dtype_only(cast):
+            node.graph.erase_node(cast)
+
+
+def mark(node: Node, rewrite: str, text: str) -> None:
+    """Tell `explain` what a pass did here."""
+    note(node).rewrites += ((rewrite, text),)

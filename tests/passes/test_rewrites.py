@@ -1,0 +1,196 @@
+"""What must hold of every pass that is there for speed."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kit import BF16, F16, Net, error, falls_back, grads, half_share, over
+from rewrites import (
+    EXAMPLES,
+    WIDTH,
+    attention_net,
+    needs_numba,
+    net,
+    rewrites_that_match_fp32,
+    transformed,
+    weighted,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import ampfx
+from ampfx import _hardware, _torch
+
+WITHOUT_KERNELS = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last")
+every_rewrite = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in WITHOUT_KERNELS else needs_numba) for name in EXAMPLES]
+)
+
+
+@every_rewrite
+@over([("O2", BF16), ("O1", F16)])
+def test_it_acts_and_matches_fp32(name, mode):
+    assert name in rewrites_that_match_fp32(*EXAMPLES[name](), mode)
+
+
+@every_rewrite
+def test_it_can_be_turned_off_and_leaves_fp32_code_alone(name):
+    plain, x = EXAMPLES[name]()
+    assert name not in rewrites_that_match_fp32(plain, x, disable_passes=[name])
+    assert torch.equal(transformed(plain, keep_fp32=[""])[0](x), plain(x))
+
+
+@every_rewrite
+def test_second_and_batched_derivatives_shapes_and_evaluation(name):
+    plain, x = EXAMPLES[name]()
+    model, _ = transformed(plain)
+    assert f"({name})" in " ".join(str(ampfx.explain(model, x.requires_grad_())).split())
+
+    def derivatives(net):
+        loss = weighted(net(x))
+        (both,) = torch.autograd.grad(loss, x, torch.tensor([1.0, 2.0]), retain_graph=True, is_grads_batched=True)
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        (slope / slope.detach().norm()).square().sum().backward()
+        return both, slope, grads(net)
+
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        expected = derivatives(plain)
+    for got, want in zip(derivatives(model), expected, strict=True):
+        assert error(got, want) < 0.03
+    for other in (torch.cat([x, x], 1)[:7, : x.shape[1] - (x.ndim == 3)], x[:2, :3]):
+        with torch.inference_mode():
+            assert error(model(other.detach().clone()), plain(other)) < 0.02
+
+
+@every_rewrite
+def test_it_acts_inside_a_checkpoint(name):
+    inner, x = EXAMPLES[name]()
+    for module in inner.modules():
+        module.momentum = 0.0  # Recomputation would count a batch twice.
+        module.num_batches_tracked = None
+    plain = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=inner)
+    assert name in rewrites_that_match_fp32(plain, x)
+
+
+def test_a_compiler_gets_the_patterns_but_none_of_our_kernels():
+    plain, x = net(lambda m, h: F.dropout(m.norm(h * h.sigmoid()), 1e-9), norm=nn.LayerNorm(WIDTH))
+    assert set(rewrites_that_match_fp32(plain, x, backend="aot_eager")) == {"fuse_gelu", "narrow_norms"}
+
+
+DROPOUTS = {
+    "dropout": lambda: net(lambda m, h: F.dropout(h, 0.5)),
+    "attention": lambda: attention_net(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=0.5)),
+    "by hand": lambda: attention_net(lambda m, q, k, v: F.dropout((q @ k.mT / 4).softmax(-1), 0.5) @ v),
+    "module": lambda: net(
+        lambda m, h: m.layer(h), layer=nn.TransformerEncoderLayer(WIDTH, 4, 64, 0.5, "gelu", batch_first=True)
+    ),
+}
+
+
+@needs_numba
+@falls_back
+@pytest.mark.parametrize("disabled", [None, "fast_dropout", "fast_attention"])
+@pytest.mark.parametrize("name", DROPOUTS)
+def test_a_checkpoint_around_the_model_draws_the_same_mask_twice(name, disabled):
+    """A reentrant one runs its forward in the scope, and its recomputation in a graph."""
+    plain, x = DROPOUTS[name]()
+    model, _ = transformed(plain, disable_passes=disabled)
+
+    def gradients(call):
+        model.zero_grad()
+        torch.manual_seed(1)
+        weighted(call(x.requires_grad_())).backward()
+        return grads(model)
+
+    replayed = [gradients(lambda x, way=way: checkpoint(model, x, use_reentrant=way)) for way in (True, False)]
+    assert max(error(each, gradients(model)) for each in replayed) < 0.02
+    assert disabled or {"fast_dropout", "fast_attention", "fuse_attention"} & set(ampfx.explain(model, x).rewrites)
+
+
+@falls_back
+def test_a_compilers_own_random_numbers_do_not_spoil_a_reentrant_checkpoint():
+    def draws_differently(graph, inputs):
+        return lambda *args: (torch.rand(1), graph.forward(*args))[1]
+
+    plain, x = DROPOUTS["dropout"]()
+    model, _ = transformed(plain, backend=draws_differently)
+    for each in (model, plain):
+        torch.manual_seed(1)
+        weighted(checkpoint(each, x.requires_grad_(), use_reentrant=True)).backward()
+    assert error(grads(model), grads(plain)) < 0.02
+
+
+@pytest.fixture
+def without_fp16(monkeypatch):
+    monkeypatch.setattr(_hardware, "_cpu_has", lambda dtype: dtype is not F16)
+
+
+@pytest.mark.usefixtures("without_fp16")
+@falls_back
+@pytest.mark.parametrize("capture", [True, False], ids=["graph", "scope"])
+class TestEmulatedFp16:
+    @pytest.mark.parametrize("layer", ["linear", "conv", "lstm", "attention"])
+    def test_it_computes_in_fp32_and_matches(self, layer, capture):
+        part, forward = {
+            "linear": (nn.Linear(WIDTH, WIDTH), lambda m, h: m.part(h)),
+            "conv": (nn.Conv1d(WIDTH, WIDTH, 1), lambda m, h: m.part(h)),
+            "lstm": (nn.LSTM(WIDTH, WIDTH), lambda m, h: m.part(h)[0]),
+            "attention": (nn.MultiheadAttention(WIDTH, 2), lambda m, h: m.part(h, h, h)[0]),
+        }[layer]
+        plain, x = net(forward, part=part)
+        rewrites_that_match_fp32(plain, x, ("O2", F16), capture=capture)
+        model, _ = transformed(plain, ("O2", F16), capture=capture)
+        assert half_share(lambda: model(x)) == 0
+
+    def test_it_overflows_and_underflows_where_torchs_fp16_does(self, capture):
+        plain, found = nn.Sequential(nn.Linear(64, 64, bias=False)), []
+        nn.init.ones_(plain[0].weight)
+        x = torch.tensor([1000.0, 1100.0, 1e-8, 1 + 2**-12])[:, None].repeat(1, 64).requires_grad_()
+        for disabled in ([], ["emulate_fp16"]):
+            model, _ = ampfx.transform(
+                copy.deepcopy(plain),
+                dtype=F16,
+                capture=capture,
+                disable_passes=disabled,
+                scaler=ampfx.Scaler(enabled=False),
+            )
+            out = model(x)
+            found.append([out[:, 0].tolist(), torch.autograd.grad(out, x, x.detach())[0][:, 0].tolist()])
+            assert half_share(lambda model=model: model(x)) == len(disabled)
+        assert found[0] == found[1] == [[64000, float("inf"), 0, 64]] * 2
+
+
+@pytest.fixture
+def planned_for_a_gpu(monkeypatch):
+    """The passes see CUDA tensors, and the graph that they make runs on the CPU."""
+
+    def on_gpu(value):
+        if not isinstance(value, _torch.FakeTensor):
+            return value
+        with value.fake_mode:
+            moved = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
+        return moved.requires_grad_(value.requires_grad)
+
+    traced = _torch.example_value
+    monkeypatch.setattr(_torch, "example_value", lambda node: _torch.tree_map(on_gpu, traced(node)))
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build")
+@pytest.mark.usefixtures("planned_for_a_gpu")
+@pytest.mark.parametrize("name", [*EXAMPLES, "a bias", "dropout"])
+def test_a_gpu_gets_the_rewrites_that_need_no_cpu_kernel(name):
+    bias = torch.arange(64.0) / 2 + 3000
+    others = {
+        "a bias": lambda: attention_net(lambda m, q, k, v: (q @ k.mT / 4 + bias).softmax(-1) @ v),
+        "dropout": DROPOUTS["by hand"],
+    }
+    plain, x = (EXAMPLES | others)[name]()
+    found = set(
+        ampfx.explain(transformed(plain)[0], x).rewrites if name == "dropout" else rewrites_that_match_fp32(plain, x)
+    )
+    on_a_gpu = {*WITHOUT_KERNELS, "fuse_attention", "fuse_cross_entropy"}
+    assert found <= on_a_gpu
+    assert ({"a bias": "fuse_attention", "dropout": "fuse_attention"}.get(name, name) in found) == (
+        name in {*on_a_gpu, "a bias"}
+    )

@@ -98,6 +98,7 @@ def measure(
     """For each variant its figures, or {"error": ...} if it cannot run."""
     results: dict[str, dict[str, Any]] = {name: {} for name in names}
     running: dict[str, variants.Variant] = {}
+    want = gradient(variants.make("fp32", model, loss, device, dtype), model.state_dict())  # While there is room.
     warm_up = {}
     for name in names:
         tick(f"starting {name}")
@@ -121,8 +122,8 @@ def measure(
     times = interleave(
         {name: variant.step for name, variant in running.items()}, rounds, device, lambda: tick("timing")
     )
-    want = gradient(variants.make("fp32", model, loss, device, dtype), model.state_dict())
-    for name, variant in running.items():
+    for name in list(running):
+        variant = running.pop(name)
         tick(f"checking {name}")
         result = results[name]
         result["step_seconds"] = quartiles(times[name])
@@ -130,6 +131,12 @@ def measure(
             result["speedup"] = quartiles(
                 [peer / own for peer, own in zip(times[variants.PEER], times[name], strict=True)]
             )
+        if variants.WITHOUT in name and "O2" in times:
+            result["slowdown"] = quartiles([own / full for full, own in zip(times["O2"], times[name], strict=True)])
+        peers = [times[peer] for peer in (variants.PEER, "autocast-compiled") if peer in times]
+        if peers:
+            best = min(peers, key=statistics.median)
+            result["speedup_over_best"] = quartiles([peer / own for peer, own in zip(best, times[name], strict=True)])
         result["startup_seconds"] = max(0.0, warm_up[name] - WARM_UP_STEPS * result["step_seconds"]["median"])
         result["gradient_error"] = relative_error(gradient(variant, model.state_dict()), want)
     return results

@@ -30,7 +30,7 @@ def table(workload: str, results: dict[str, dict[str, Any]]) -> Table:
             continue
         step, speedup = result["step_seconds"], result.get("speedup")
         made.add_row(
-            name,
+            name + (f" ({result['slowdown']['median'] - 1:+.0%})" if "slowdown" in result else ""),
             ("{:.3g} ({:.3g}-{:.3g})" if step["q3"] < 0.1 else "{:.0f} ({:.0f}-{:.0f})").format(
                 *(1000 * step[key] for key in ("median", "q1", "q3"))
             ),
@@ -49,7 +49,9 @@ def geometric_means(results: Results) -> dict[str, dict[str, float]]:
         if all("speedup" in variants[name] for variants in results.values()):
             speedups = [variants[name]["speedup"]["median"] for variants in results.values()]
             memory = [variants[name]["peak_bytes"] / variants[PEER]["peak_bytes"] for variants in results.values()]
-            means[name] = {"speedup": statistics.geometric_mean(speedups), "memory": statistics.geometric_mean(memory)}
+            over_best = [variants[name]["speedup_over_best"]["median"] for variants in results.values()]
+            figures = {"speedup": speedups, "memory": memory, "speedup_over_best": over_best}
+            means[name] = {key: statistics.geometric_mean(values) for key, values in figures.items()}
     return means
 
 
@@ -58,12 +60,13 @@ def summary(means: dict[str, dict[str, float]]) -> Table:
         "variant",
         "speed",
         "peak memory",
+        "speed vs the faster of\neager and compiled",
         title=f"Geometric means, relative to {PEER}",
         box=box.SIMPLE_HEAD,
         min_width=44,
     )
     for name, mean in means.items():
-        made.add_row(name, f"{mean['speedup']:.2f}", f"{mean['memory']:.2f}")
+        made.add_row(name, f"{mean['speedup']:.2f}", f"{mean['memory']:.2f}", f"{mean['speedup_over_best']:.2f}")
     return made
 
 

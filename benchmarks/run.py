@@ -1,6 +1,7 @@
 """Compare ampfx's levels with fp32 and with torch.autocast, eager and compiled.
 
     python benchmarks/run.py                     # the five workloads
+    python benchmarks/run.py --suite full        # full-size models, for a GPU with 80 GB
     python benchmarks/run.py bert my_model.py:build --variants autocast O2
 
 Your own factory takes no argument and returns (model, loss), where loss(model) runs one batch and returns a scalar.
@@ -30,14 +31,20 @@ from rich.progress import Progress
 from rich.text import Text
 
 import ampfx
+from ampfx.passes._pipeline import OPTIONAL
 
-BUILT_IN = ("mlp", "resnet18", "bert", "gpt2", "llama")
+SUITES = {
+    "five": ("mlp", "resnet18", "bert", "gpt2", "llama"),
+    "other": ("mobilenet", "vit", "encoder", "gptj", "qwen_eager"),
+    "full": ("resnet50", "bert_base", "gpt2_124m", "llama_1b"),
+}
+BUILT_IN = (*(name for suite in SUITES.values() for name in suite), "tiny")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def find_factory(name: str) -> Callable[[], Any]:
     if name in BUILT_IN:
-        return importlib.import_module("workloads").WORKLOADS[name]
+        return getattr(importlib.import_module("workloads" if name in SUITES["five"] else "more_workloads"), name)
     place, _, attribute = name.rpartition(":")
     if not place:
         raise SystemExit(
@@ -85,12 +92,15 @@ def describe_machine(device: str) -> dict[str, Any]:
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=BUILT_IN, help=f"{', '.join(BUILT_IN)}, or your own factory")
+    parser.add_argument("workloads", nargs="*", help=f"{', '.join(BUILT_IN)}, or your own factory")
+    parser.add_argument("--suite", choices=SUITES, default="five", help="the workloads, if none is named")
+    parser.add_argument(
+        "--without", nargs="+", default=[], choices=OPTIONAL, metavar="PASS", help="also time O2 without each of these"
+    )
     parser.add_argument(
         "--variants",
         nargs="+",
         choices=variants.ALL,
-        default=variants.DEFAULT,
         metavar="NAME",
         help=", ".join(variants.ALL),
     )
@@ -101,6 +111,11 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         "--out", type=Path, default=Path("benchmark-results"), help="folder for results.json and chart.png"
     )
     options = parser.parse_args(argv)
+    options.workloads = options.workloads or SUITES[options.suite]
+    # All variants are in memory at once, and 80 GB holds three of a billion parameters.
+    chosen = options.variants or (variants.FULL_SIZE if options.suite == "full" else variants.DEFAULT)
+    ablations = [f"O2{variants.WITHOUT}{name}" for name in options.without]
+    options.variants = [*chosen, *(["O2", *ablations] if ablations else [])]
     if options.rounds < 2:
         parser.error(f"--rounds must be at least 2, but got {options.rounds}")
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -13,6 +13,8 @@ import ampfx
 PEER = "autocast"
 DEFAULT = ("fp32", PEER, "autocast-compiled", "O0", "O1", "O2", "O3")
 ALL = (*DEFAULT, "O1-inductor", "O2-inductor", "O3-inductor")
+FULL_SIZE = (PEER, "autocast-compiled", "O2")
+WITHOUT = " without "
 
 Loss = Callable[[nn.Module], torch.Tensor]
 
@@ -44,8 +46,10 @@ class Torch:
 
 class Ampfx:
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
+        name, *disabled = name.split(WITHOUT)
         level, _, backend = name.partition("-")
-        self.model, self._scaler = ampfx.transform(model, level, dtype=dtype, backend=backend or "eager")
+        options = {"dtype": dtype, "backend": backend or "eager", "disable_passes": disabled}
+        self.model, self._scaler = ampfx.transform(model, level, **options)
         self._loss = loss
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 

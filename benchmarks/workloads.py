@@ -49,6 +49,3 @@ def llama() -> Workload:
     )
     x = torch.randint(8192, (4, 128))
     return hf.LlamaForCausalLM(config), lambda m: m(input_ids=x, labels=x).loss
-
-
-WORKLOADS = {build.__name__: build for build in (mlp, resnet18, bert, gpt2, llama)}

@@ -1,5 +1,6 @@
 """The examples and the benchmark, as a user runs them."""
 
+import importlib
 import json
 
 import pytest
@@ -11,6 +12,7 @@ import digits_cnn
 import finetune_distilgpt2 as finetune
 import measure
 import run as benchmark
+import step
 
 
 @pytest.fixture(scope="module")
@@ -113,3 +115,29 @@ def test_variants_take_turns_and_transient_memory_is_counted():
     measure.interleave({name: lambda name=name: order.append(name) for name in "abc"}, 3, "cpu", lambda: None)
     assert "".join(order) == "abcbcacab"
     assert measure.transient_bytes(lambda: [torch.empty(1000).shape for _ in range(3)], "cpu") == 4000
+
+
+def test_the_full_size_workloads_have_their_sizes():
+    with torch.device("meta"):
+        models = [benchmark.find_factory(name)()[0] for name in benchmark.SUITES["full"]]
+    assert [round(sum(p.numel() for p in model.parameters()) / 1e6) for model in models] == [26, 110, 124, 1100]
+
+
+def test_a_pass_can_be_timed_on_its_own(tmp_path):
+    arguments = ["tiny", "--variants", "autocast", "--without", "remove_casts", "--rounds", "2", "--out", str(tmp_path)]
+    assert benchmark.main(arguments) == 0
+    results = json.loads((tmp_path / "results.json").read_text())["workloads"]["tiny"]
+    assert list(results) == ["autocast", "O2", "O2 without remove_casts"]
+    assert results["O2 without remove_casts"]["slowdown"]["median"] > 0
+
+
+def test_the_step_benchmark_runs():
+    assert set(step.measure_step(3, 100, "cpu", 2)) == {"torch", "ampfx", "floor", "speedup"}
+
+
+def test_at_o2_a_step_takes_a_fixed_number_of_launches_and_no_host_read():
+    pytest.importorskip("triton")
+    counts = importlib.import_module("counts")
+    few, many = (counts.count("O2", tensors, torch.bfloat16) for tensors in (3, 40))
+    assert few == many == {"launches": 9, "bytes": step.BYTES_PER_PARAMETER, "host reads": 0}
+    assert counts.count("torch.amp", 40, torch.bfloat16)["launches"] > 80

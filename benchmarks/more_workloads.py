@@ -1,0 +1,66 @@
+"""Workloads beyond the five: other kinds of model, a tiny one, and full-size ones for a GPU."""
+
+import torch
+import torch.nn.functional as F
+import torchvision
+import transformers as hf
+from torch import nn
+from workloads import Workload
+
+
+def _classifies(model: nn.Module, shape: tuple[int, ...], classes: int) -> Workload:
+    x, y = torch.randn(shape), torch.randint(classes, shape[:1])
+    return model, lambda m: F.cross_entropy(m(x), y)
+
+
+def _predicts(model: nn.Module, batch: int, length: int) -> Workload:
+    x = torch.randint(model.config.vocab_size, (batch, length))
+    return model, lambda m: m(input_ids=x, labels=x).loss
+
+
+def tiny() -> Workload:
+    return _classifies(nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)), (32, 16), 16)
+
+
+def mobilenet() -> Workload:
+    return _classifies(torchvision.models.mobilenet_v2(num_classes=10), (16, 3, 96, 96), 10)
+
+
+def vit() -> Workload:
+    return _classifies(torchvision.models.VisionTransformer(64, 8, 4, 6, 384, 1536, num_classes=10), (8, 3, 64, 64), 10)
+
+
+def encoder() -> Workload:
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True), 4)
+    return _classifies(nn.Sequential(layers, nn.Flatten(), nn.Linear(128 * 256, 10)), (4, 128, 256), 10)
+
+
+def gptj() -> Workload:
+    """Its attention is written out by hand, on operands that its author widens."""
+    sizes = {"n_layer": 4, "n_embd": 384, "n_head": 6, "rotary_dim": 32, "vocab_size": 8192}
+    return _predicts(hf.GPTJForCausalLM(hf.GPTJConfig(**sizes, use_cache=False)), 4, 128)
+
+
+def qwen_eager() -> Workload:
+    """Attention written out by hand, with grouped keys and a longer sequence."""
+    sizes = {"num_hidden_layers": 4, "hidden_size": 256, "intermediate_size": 768, "vocab_size": 4096, "head_dim": 32}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "attn_implementation": "eager"}
+    return _predicts(hf.Qwen3ForCausalLM(hf.Qwen3Config(**sizes, **heads, use_cache=False)), 2, 256)
+
+
+def resnet50() -> Workload:
+    return _classifies(torchvision.models.resnet50(), (128, 3, 224, 224), 1000)
+
+
+def bert_base() -> Workload:
+    return _predicts(hf.BertForMaskedLM(hf.BertConfig()), 32, 512)
+
+
+def gpt2_124m() -> Workload:
+    return _predicts(hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False)), 8, 1024)
+
+
+def llama_1b() -> Workload:
+    sizes = {"num_hidden_layers": 22, "hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 32000}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=4, use_cache=False)
+    return _predicts(hf.LlamaForCausalLM(config), 2, 1024)

@@ -1,4 +1,4 @@
-"""On a CPU without fp16 instructions, computes fp16 matmuls and convolutions in fp32, up to 40 times as fast.
+"""On a CPU without fp16 instructions, computes fp16 matmuls and convolutions in fp32.
 
     y = linear(x16, w16)      ->      y = linear(x16.to(float32), w16.to(float32)).to(float16)
 
@@ -9,11 +9,9 @@ from __future__ import annotations
 
 from torch.fx import GraphModule
 
-from ampfx._dtypes import FP16
-from ampfx.ops._apply import with_fp32_inside
 from ampfx.ops._catalog import Kind
 from ampfx.ops._substitutes import is_emulated
-from ampfx.passes._insert_casts import rewrite_node
+from ampfx.passes._insert_casts import compute_in_fp32
 from ampfx.passes._notes import note, planned
 from ampfx.passes._patterns import mark
 
@@ -21,11 +19,9 @@ from ampfx.passes._patterns import mark
 def emulate_fp16(graph: GraphModule) -> None:
     for node in [node for node in graph.graph.nodes if note(node).op.kind is Kind.ALLOW]:
         own = note(node)
-        widens_itself = own.op.name == "scaled_dot_product_attention" and own.rewrites
+        widens_itself = own.decision.fp32_inside or (own.op.name == "scaled_dot_product_attention" and own.rewrites)
         if not widens_itself and is_emulated(
             own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)
         ):
-            args, kwargs = node.args, dict(node.kwargs)
-            rewrite_node(node, with_fp32_inside, FP16, own.op, own.function, args, kwargs)
-            own.decision = own.decision._replace(fp32_inside=True)
+            compute_in_fp32(node)
             mark(node, "emulate_fp16", "computed in fp32 and rounded to fp16")

@@ -1,17 +1,20 @@
 """On a CPU, runs a channels-last batchnorm in training, and the sum and the ReLU after it, as one kernel.
 
 h = batch_norm(x, ...)
-h += skip                    ->      y = batch_norm(x, ..., residual=skip, relu=True)
+h += skip                    ->      y = batch_norm(x, ..., residual=skip, ceiling=inf)
 y = relu_(h)
 """
 
 from __future__ import annotations
+
+import math
 
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF
 from ampfx.kernels.layers._batch_norm import batch_norm
+from ampfx.kernels.layers._operation import SMALLEST
 from ampfx.ops._catalog import Kind
 from ampfx.passes._notes import is_written, note, planned, written_by
 from ampfx.passes._patterns import (
@@ -38,7 +41,7 @@ def fuse_batch_norm(graph: GraphModule) -> None:
         )
         if not (
             training is True
-            and may_use_cpu_kernel(node, _NAME)
+            and may_use_cpu_kernel(node, _NAME, least=4 * SMALLEST)
             and planned(node).dtype in HALF
             and _is_channels_last(x)
         ):
@@ -47,17 +50,24 @@ def fuse_batch_norm(graph: GraphModule) -> None:
             continue
         parts, residual = [node], _residual(node)
         parts += [] if residual is None else [*node.users]
-        user = sole_user(parts[-1])
-        relu = user is not None and note(user).op.name == "relu"
-        parts += [*parts[-1].users] if relu else []
+        ceiling = _ceiling(sole_user(parts[-1]))
+        parts += [*parts[-1].users] if ceiling else []
         if not may_fuse(parts, parts[-1], _NAME):
-            parts, residual, relu = [node], None, False
-        call_instead(node, batch_norm, (x, mean, variance, weight, bias, momentum, eps, residual, relu))
-        mark(node, _NAME, "one CPU kernel" + " with the sum" * (residual is not None) + " and the ReLU" * relu)
+            parts, residual, ceiling = [node], None, 0.0
+        call_instead(node, batch_norm, (x, mean, variance, weight, bias, momentum, eps, residual, ceiling))
+        mark(node, _NAME, "one CPU kernel" + " with the sum" * (residual is not None) + " and the ReLU" * bool(ceiling))
         if len(parts) > 1:
             parts[-1].prepend(node)
             note(node).channels_last = note(parts[-1]).channels_last
             replace(parts[-1], node, parts[1:])
+
+
+def _ceiling(node: Node | None) -> float:
+    """Where a ReLU or a ReLU6 is cut off; 0 for any other op."""
+    if node is None:
+        return 0.0
+    is_relu6 = note(node).op.name == "hardtanh" and arguments(node, input=None, min_val=-1, max_val=1)[1:] == [0, 6]
+    return {"relu": math.inf, "relu6": 6.0}.get("relu6" if is_relu6 else note(node).op.name, 0.0)
 
 
 def _is_channels_last(node: Node) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx.ops._apply import Builder, apply
+from ampfx.ops._apply import Builder, apply, with_fp32_inside
 from ampfx.ops._operands import Args, Kwargs
 from ampfx.passes._notes import add_call, call_target, is_float, is_opaque, note, planned, retyped, subgraphs_of, traced
 
@@ -52,10 +52,17 @@ def insert_casts(graph: GraphModule) -> None:
             for boundary in (node, *[subgraph.graph.output_node() for subgraph in subgraphs_of(node)]):
                 _restore_traced_dtypes(boundary)
         elif own.decision.dtype is not None:
-            rewrite_node(node, apply, own.policy, own.decision, own.op, own.function, node.args, node.kwargs)
+            _rewrite(node, apply, own.policy, own.decision, own.op, own.function, node.args, node.kwargs)
 
 
-def rewrite_node(node: Node, build: Callable[..., Node], *arguments: Any) -> None:
+def compute_in_fp32(node: Node) -> None:
+    """For an op that has its casts already: widen its half operands, and round its result again."""
+    own = note(node)
+    _rewrite(node, with_fp32_inside, own.decision.dtype, own.op, own.function, node.args, dict(node.kwargs))
+    own.decision = own.decision._replace(fp32_inside=True)
+
+
+def _rewrite(node: Node, build: Callable[..., Node], *arguments: Any) -> None:
     """Make a node's call anew with `build(builder, *arguments)`."""
     users = list(node.users)
     result = build(_InGraph(node), *arguments)

@@ -33,6 +33,7 @@ from ampfx.passes._protect_scores import protect_scores
 from ampfx.passes._protect_writes import protect_writes
 from ampfx.passes._remove_casts import remove_casts
 from ampfx.passes._run_checkpoints import run_checkpoints
+from ampfx.passes._widen_depthwise import widen_depthwise
 
 
 class Pass(NamedTuple):
@@ -67,6 +68,7 @@ PASSES = (
     Pass(fast_attention),
     Pass(channels_last),
     Pass(fuse_batch_norm),
+    Pass(widen_depthwise),
     Pass(emulate_fp16),
     Pass(run_checkpoints, optional=False),
 )

@@ -108,17 +108,25 @@ def test_rotation(dtype, shape, table):
 
 
 @every_dtype
-@pytest.mark.parametrize(("residual", "relu"), [(False, False), (False, True), (True, False), (True, True)])
-def test_batch_norm(dtype, residual, relu):
+@pytest.mark.parametrize(("residual", "ceiling"), [(False, 0), (False, 6.0), (True, 0), (True, math.inf)])
+def test_batch_norm(dtype, residual, ceiling):
     x, skip = (leaf(5, 23, 13, 19, dtype=dtype, shift=shift).permute(0, 3, 1, 2) for shift in (2, 0))
     running, want = [torch.rand(19), torch.rand(19)], []
 
     def definition(x, weight, bias, skip, *_):
         out = F.batch_norm(x, *want, weight, bias, True, 0.25, 1e-5) + (0 if skip is None else skip)
-        return out.relu() if relu else out
+        return out.clamp(0, ceiling) if ceiling else out
 
     want += [each.double() for each in running]
-    args = x, leaf(19), leaf(19), skip if residual else None, 1e-5, relu, Running(*running, 0.25)
+    args = (
+        x,
+        leaf(19, scale=0.5),
+        leaf(19, scale=0.5),
+        skip if residual else None,
+        1e-5,
+        ceiling,
+        Running(*running, 0.25),
+    )
     matches(BATCH_NORM, args, definition, rounding(dtype))
     torch.testing.assert_close(running, [each.float() for each in want])
 

@@ -39,7 +39,7 @@ def image_net(forward, **parts):
     torch.manual_seed(0)
     first, middle, last = (nn.Conv2d(inputs, 16, 3, padding=1, bias=False) for inputs in (3, 16, 16))
     layers = {"first": first, "middle": middle, "last": last, "norm": nn.BatchNorm2d(16)}
-    return Net(lambda m, x: m.last(forward(m, m.first(x))), **layers, **parts), torch.randn(8, 3, 20, 24)
+    return Net(lambda m, x: m.last(forward(m, m.first(x))), **layers, **parts), torch.randn(8, 3, 32, 36)
 
 
 def tanh_gelu(x):
@@ -86,6 +86,7 @@ EXAMPLES = {
     "fast_activations": lambda: net(lambda m, h: (F.silu(h[..., :256]) * h[..., 256:])[..., :WIDTH], 512),
     "fast_attention": lambda: attention_net(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)),
     "channels_last": lambda: image_net(lambda m, h: F.silu(h)),
+    "widen_depthwise": lambda: image_net(lambda m, h: m.dw(h), dw=nn.Conv2d(16, 16, 3, 2, groups=16)),
     "fuse_batch_norm": lambda: image_net(lambda m, h: m.norm(m.middle(h)) + h),
 }
 

@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import ampfx
 from ampfx import _hardware, _torch
 
-WITHOUT_KERNELS = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last")
+WITHOUT_KERNELS = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "widen_depthwise")
 every_rewrite = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in WITHOUT_KERNELS else needs_numba) for name in EXAMPLES]
 )
@@ -189,7 +189,7 @@ def test_a_gpu_gets_the_rewrites_that_need_no_cpu_kernel(name):
     found = set(
         ampfx.explain(transformed(plain)[0], x).rewrites if name == "dropout" else rewrites_that_match_fp32(plain, x)
     )
-    on_a_gpu = {*WITHOUT_KERNELS, "fuse_attention", "fuse_cross_entropy"}
+    on_a_gpu = {*WITHOUT_KERNELS, "fuse_attention", "fuse_cross_entropy"} - {"widen_depthwise"}
     assert found <= on_a_gpu
     assert ({"a bias": "fuse_attention", "dropout": "fuse_attention"}.get(name, name) in found) == (
         name in {*on_a_gpu, "a bias"}

@@ -1,7 +1,7 @@
 """Attention on a CPU, in fp32 from half inputs. Nothing but the inputs is kept: backward computes the scores again.
 
 A thread takes one head of keys and values, widens it into scratch memory, and goes through the queries in strips. A
-strip's scores stay in the cache, and stop at the last key that a causal or boolean mask lets it see.
+strip's scores stay in the cache, and stop at the last key that the mask lets it see.
 """
 
 from __future__ import annotations
@@ -50,6 +50,7 @@ from ampfx.kernels.layers._dropout import threshold_of
 
 _STRIP = 32  # Queries at a time.
 _TILE = 2 * LANES  # The columns that `_multiply` holds in registers, of four rows.
+_HIDDEN, _SEEN = -3e4, -1e3  # Biases. Half of fp16's range hides a key.
 _QUERY, _KEY, _VALUE, _MASK, _OUT, _QUERY_GRAD, _KEY_GRAD, _VALUE_GRAD, _MASK_GRAD, _NUMBERS = range(0, 50, 5)
 _SCRATCH = _NUMBERS + 14
 
@@ -137,13 +138,16 @@ def _transpose(of: int, rows: int, width: int, to: int, stride: int) -> None:
 @called
 def _visible(mask: Any, batch: int, head: int, first: int, rows: int, keys: int, causal: int) -> int:
     """How many keys it takes to include all that a strip may see."""
-    if causal or mask[1] != BOOLEAN:
+    if causal or not mask[0]:
         return min(keys, first + rows) if causal else keys
-    for at in range((keys - 1) // LANES * LANES, 0, -LANES):
-        for row in range(first + rows - 1, first - 1, -1):
-            if largest(load(_row(mask, batch, head, row), BOOLEAN, at, keys, -math.inf)) == 0:
-                return min(keys, at + LANES)
-    return min(keys, LANES)
+    seen = 0
+    for row in range(first, first + rows):
+        source, at = _row(mask, batch, head, row), (keys - 1) // LANES * LANES
+        while at > 0 and largest(load(source, mask[1], at, keys, -math.inf)) < _HIDDEN:
+            at -= LANES
+        # Keys are hidden only beside one that is not: a row that is all very negative attends to all of them.
+        seen = max(seen, at + LANES if largest(load(source, mask[1], at, keys, -math.inf)) > _SEEN else keys)
+    return min(keys, seen)
 
 
 @called

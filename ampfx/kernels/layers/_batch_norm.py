@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -21,9 +22,11 @@ class Running(NamedTuple):
     momentum: float = 0.0
 
 
-def _finished(normal: torch.Tensor, residual: Optional, relu: bool) -> torch.Tensor:
+def _finished(normal: torch.Tensor, residual: Optional, ceiling: float) -> torch.Tensor:
     total = normal if residual is None else normal + residual
-    return total.relu() if relu else total
+    if ceiling == math.inf:
+        return total.relu()
+    return F.hardtanh(total, 0, ceiling) if ceiling else total
 
 
 def _reference(
@@ -32,15 +35,15 @@ def _reference(
     bias: torch.Tensor,
     residual: Optional,
     eps: float,
-    relu: bool,
+    ceiling: float,
     running: Running,
 ) -> torch.Tensor:
-    return _finished(F.batch_norm(x.float(), None, None, weight, bias, True, 0.0, eps), residual, relu).to(x.dtype)
+    return _finished(F.batch_norm(x.float(), None, None, weight, bias, True, 0.0, eps), residual, ceiling).to(x.dtype)
 
 
 def _samples(x: torch.Tensor, weight: torch.Tensor, *others: Any) -> tuple[Any, ...]:
     images = [wave((2, 3, 5, 19), x, phase).detach().permute(0, 3, 1, 2).requires_grad_() for phase in (0, 1)]
-    return images[0], wave((19,), weight, 2), wave((19,), weight, 3), images[1], 1e-3, True, Running()
+    return images[0], wave((19,), weight, 2), wave((19,), weight, 3), images[1], 1e-3, 1.0, Running()
 
 
 BATCH_NORM = Operation("batch_norm", _reference, _samples)
@@ -55,9 +58,9 @@ def batch_norm(
     momentum: float,
     eps: float,
     residual: Optional,
-    relu: bool,
+    ceiling: float,
 ) -> torch.Tensor:
-    """`relu(F.batch_norm(..., training=True) + residual)`."""
+    """`F.batch_norm(..., training=True) + residual`, clamped to between 0 and `ceiling` unless that is 0."""
     per_channel = [each for each in (weight, bias, mean, variance) if each is not None]
     fits = all(
         is_plain(each) and each.dtype is FP32 and each.shape == x.shape[1:2] and each.is_contiguous()
@@ -66,11 +69,11 @@ def batch_norm(
     fits = fits and (mean is None) == (variance is None) and (residual is None or residual.shape == x.shape)
     if (
         fits
-        and x.numel() >= max(SMALLEST, 2 * x.shape[1])
+        and x.numel() >= max(4 * SMALLEST, 2 * x.shape[1])
         and is_plain(x)
         and x.is_contiguous(memory_format=torch.channels_last)
     ):
-        args = x, weight, bias, residual, eps, relu, Running(mean, variance, momentum)
+        args = x, weight, bias, residual, eps, ceiling, Running(mean, variance, momentum)
         if BATCH_NORM.kernels_for(args) is not None:
             return BATCH_NORM(*args)
-    return _finished(F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps), residual, relu)
+    return _finished(F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps), residual, ceiling)

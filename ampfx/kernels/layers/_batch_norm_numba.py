@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels._numba_jobs import BLOCKS, SINGLE, compiled, extras, f32s, real, run, take_block
+from ampfx.kernels._numba_jobs import BLOCKS, SINGLE, compiled, extras, f32s, inlined, real, run, take_block
 from ampfx.kernels._numba_lanes import LANES, element, if_below, load, splat, store
 from ampfx.kernels._pages import in_huge_pages
 from ampfx.kernels.layers._batch_norm import Optional, Running
@@ -20,10 +20,15 @@ _RUN = 16  # Rows that are added up in registers.
 _MEAN, _INVERSE, _GAIN = range(3)  # The rows of a table with a column for each channel.
 
 
+@inlined
+def _passed(grad: Any, result: Any, ceiling: Any) -> Any:
+    return if_below(0, result, if_below(result, ceiling, grad, 0), 0)
+
+
 @compiled
 def _sums(job: Any) -> None:
     """Each block's sums of `d` and `d * d`, or with a gradient of `g` and `g * d`, where `d = x - centre`."""
-    x, grad, result, kind, rows, width, height, centre, centre_kind, partial_sums = extras(job, 0, 10)
+    x, grad, result, ceiling, kind, rows, width, height, centre, centre_kind, partial_sums = extras(job, 0, 11)
     while True:
         block = take_block(job)
         if block >= job[BLOCKS]:
@@ -41,7 +46,7 @@ def _sums(job: Any) -> None:
                     d = load(x, kind, here, limit, 0) - middle
                     g = load(grad, kind, here, limit, 0) if grad else d
                     if result:
-                        g = if_below(0, load(result, kind, here, limit, 0), g, 0)
+                        g = _passed(g, load(result, kind, here, limit, 0), real(ceiling))
                     sums += g
                     products += g * d
                 store(plain, SINGLE, at, width, load(plain, SINGLE, at, width, 0) + sums)
@@ -79,7 +84,7 @@ def _statistics(job: Any) -> None:
 @compiled
 def _write(job: Any) -> None:
     """Forward: `gain * d + shift + residual`. Backward: `gain * (g - slope * d - shift)`, and the residual's `g`."""
-    x, grad, result, kind, rows, width, height, mean, gain, slope, shift, residual, relu, out = extras(job, 0, 14)
+    x, grad, result, ceiling, kind, rows, width, height, mean, gain, slope, shift, residual, out = extras(job, 0, 14)
     while True:
         block = take_block(job)
         if block >= job[BLOCKS]:
@@ -92,7 +97,7 @@ def _write(job: Any) -> None:
                 if grad:
                     g = load(grad, kind, here, limit, 0)
                     if result:
-                        g = if_below(0, load(result, kind, here, limit, 0), g, 0)
+                        g = _passed(g, load(result, kind, here, limit, 0), real(ceiling))
                     if residual:
                         store(residual, kind, here, limit, g)
                     value = factor * (g - load(slope, SINGLE, at, width, 0) * d - offset)
@@ -100,8 +105,8 @@ def _write(job: Any) -> None:
                     value = factor * d + offset
                     if residual:
                         value += load(residual, kind, here, limit, 0)
-                    if relu:
-                        value = if_below(value, 0, 0, value)
+                    if ceiling:
+                        value = if_below(value, 0, 0, if_below(real(ceiling), value, real(ceiling), value))
                 store(out, kind, here, limit, value)
 
 
@@ -123,31 +128,34 @@ def forward(
     bias: torch.Tensor,
     residual: Optional,
     eps: float,
-    relu: bool,
+    ceiling: float,
     running: Running,
 ) -> tuple[Optional, ...]:
     blocks, rows, width, height = _sizes(x)
     partial_sums, table = x.new_zeros((blocks, 2, width), dtype=FP32), x.new_empty((3, width), dtype=FP32)
-    out, source = in_huge_pages(torch.empty_like(x)), (x, None, None, x.dtype, rows, width, height)
+    out, source = in_huge_pages(torch.empty_like(x)), (x, None, None, float(ceiling), x.dtype, rows, width, height)
     run(_sums, blocks, *source, x, x.dtype, partial_sums)
     updated = running.mean, running.variance, float(running.momentum)
     run(_statistics, 1, x, x.dtype, rows, width, blocks, partial_sums, table, weight, float(eps), *updated)
-    run(_write, blocks, *source, table[_MEAN], table[_GAIN], None, bias, _laid_out(residual), relu, out)
-    return out, table, out if relu else None
+    run(_write, blocks, *source, table[_MEAN], table[_GAIN], None, bias, _laid_out(residual), out)
+    return out, table, out if ceiling else None
 
 
 def backward(
     grad: torch.Tensor, kept: Sequence[Any], needs: Sequence[bool], x: torch.Tensor, *others: Any
 ) -> tuple[Optional, ...]:
     (mean, inverse, gain), result = kept[0].contiguous(), _laid_out(kept[1])
-    x, grad = _laid_out(x), _laid_out(grad)
+    x, grad, ceiling = _laid_out(x), _laid_out(grad), float(others[-2])
     blocks, rows, width, height = _sizes(x)
-    partial_sums, source = x.new_zeros((blocks, 2, width), dtype=FP32), (x, grad, result, x.dtype, rows, width, height)
+    partial_sums, source = (
+        x.new_zeros((blocks, 2, width), dtype=FP32),
+        (x, grad, result, ceiling, x.dtype, rows, width, height),
+    )
     run(_sums, blocks, *source, mean, FP32, partial_sums)
     bias_grad, weight_grad = partial_sums[:, 0].sum(0), partial_sums[:, 1].sum(0).mul_(inverse)
     out, residual_grad = (
         in_huge_pages(torch.empty_like(x)),
         in_huge_pages(torch.empty_like(x)) if needs[3] and result is not None else None,
     )
-    run(_write, blocks, *source, mean, gain, weight_grad * inverse / rows, bias_grad / rows, residual_grad, False, out)
+    run(_write, blocks, *source, mean, gain, weight_grad * inverse / rows, bias_grad / rows, residual_grad, out)
     return out, weight_grad, bias_grad, grad if needs[3] and result is None else residual_grad

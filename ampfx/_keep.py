@@ -12,6 +12,8 @@ from ampfx import _torch
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, nearest, warn
 from ampfx._options import Options, as_list
 
+NAMED = "keep_fp32 names its module"
+
 
 def fp32_modules(model: torch.nn.Module, keep_fp32: object) -> dict[torch.nn.Module, str]:
     """The modules whose weights and ops stay fp32."""
@@ -22,7 +24,7 @@ def fp32_modules(model: torch.nn.Module, keep_fp32: object) -> dict[torch.nn.Mod
     reasons: dict[torch.nn.Module, str] = {}
     for entry in as_list("keep_fp32", keep_fp32):
         for module in _matches(entry, named):
-            reasons |= dict.fromkeys(module.modules(), "keep_fp32 names its module")
+            reasons |= dict.fromkeys(module.modules(), NAMED)
     for _, module in named:
         if isinstance(module, ParametrizationList):
             reasons = dict.fromkeys(module.modules(), "it is a parametrization, which computes a weight") | reasons

@@ -206,6 +206,30 @@ def enables_autocast(node: torch.fx.Node) -> bool:
     return node.target is torch.amp._enter_autocast and (len(node.args) < 3 or bool(node.args[2]))  # type: ignore[attr-defined]
 
 
+def sets_grad_enabled(target: object) -> bool:
+    return target is torch._C._set_grad_enabled
+
+
+def is_bookkeeping(target: object) -> bool:
+    """Whether a node only counts a use of torch's API, or enters or leaves a block with autocast off."""
+    return target in (torch._C._log_api_usage_once, torch.amp._enter_autocast, torch.amp._exit_autocast)  # type: ignore[attr-defined]
+
+
+traceable_assert = torch._assert
+
+
+def let_sizes_vary(tensor: torch.Tensor) -> None:
+    """Have Dynamo trace this input with any sizes that the model allows."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
+
+
+def call_with_containers(graph: torch.fx.Graph, names: list[str], args: Any, kwargs: Any, result: Any) -> None:
+    """Have a graph of flat inputs and outputs take, and give, the containers of this call."""
+    structure = torch.utils._pytree.tree_structure
+    info = torch.fx.graph._PyTreeInfo(names, structure((args, kwargs)), structure(result))
+    graph.set_codegen(torch.fx.graph._PyTreeCodeGen(info))
+
+
 def is_grad_mode_switch(target: object) -> bool:
     return target is torch._C._set_grad_enabled or "inference_mode" in getattr(target, "__name__", "")
 

@@ -20,11 +20,11 @@ from typing import Any
 
 import torch
 from architecture_list import ARCHITECTURES
-from measure import relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import ampfx
+from ampfx.cli._measure import relative_error
 
 LEVELS = ("O1", "O2")
 

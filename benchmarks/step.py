@@ -14,13 +14,13 @@ import argparse
 from collections.abc import Callable
 
 import torch
-from measure import interleave, quartiles
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from torch import nn
 
 import ampfx
+from ampfx.cli._measure import interleave, quartiles
 
 SIZES = {"50M": (50, 1_000_000), "small": (2000, 1024), "500M": (250, 2_000_000)}
 """Tensors, and the elements in each."""

@@ -10,9 +10,11 @@ pytest.importorskip("sklearn")
 pytest.importorskip("transformers")
 import digits_cnn
 import finetune_distilgpt2 as finetune
-import measure
+import repair_flan_t5
 import run as benchmark
 import step
+
+from ampfx.cli import _measure as measure
 
 
 @pytest.fixture(scope="module")
@@ -141,3 +143,13 @@ def test_at_o2_a_step_takes_a_fixed_number_of_launches_and_no_host_read():
     few, many = (counts.count("O2", tensors, torch.bfloat16) for tensors in (3, 40))
     assert few == many == {"launches": 9, "bytes": step.BYTES_PER_PARAMETER, "host reads": 0}
     assert counts.count("torch.amp", 40, torch.bfloat16)["launches"] > 80
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_flan_t5_is_repaired_and_fine_tunes(level, capsys):
+    result = repair_flan_t5.main(["--level", level])
+    assert "torch.autocast in fp16: nan" in capsys.readouterr().out
+    assert result.repaired_loss == pytest.approx(result.fp32_loss, abs=0.05)
+    assert result.half_share >= 0.8
+    assert result.tuned_loss < result.fp32_loss / 2

@@ -41,14 +41,15 @@ def test_private_torch_names_are_in_one_module_and_autocast_is_not_used():
             if isinstance(node, ast.ImportFrom)
             for alias in node.names
         ]
-        assert not [name for name in names if re.match(r"torch\.(.*\.)?autocast$", name)], path
+        is_the_peer = path.name == "_variants.py"  # What `ampfx bench` measures against.
+        assert is_the_peer or not [name for name in names if re.match(r"torch\.(.*\.)?autocast$", name)], path
         assert path.name == "_torch.py" or not [name for name in names if re.match(r"torch\.(.*\.)?_[a-zA-Z]", name)], (
             path
         )
 
 
 def test_imports_run_one_way():
-    layers = ["kernels", "ops", "passes", "training", "capture", "inspection"]
+    layers = ["kernels", "ops", "passes", "training", "capture", "inspection", "cli"]
     for path, tree in SOURCES.items():
         imported = {
             node.module.split(".")[1]

@@ -65,7 +65,7 @@ class PlannedGraph:
         if scope is not None:
             scope.look()
             if scope.call is not None:
-                scope.call.note_graph(self, scope.module)
+                scope.call.note_graph(self)
             if self._weight_uses and scope.counts_uses and builds_gradients():
                 with _torch.no_function_modes():
                     for position, uses in self._weight_uses:
@@ -75,9 +75,10 @@ class PlannedGraph:
         # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
         replays = self.is_compiled and self._draws and (_torch.in_function_forward() or _torch.in_reentrant_backward())
         with only_scope(None):
-            return (self.graph.forward if replays else self.run)(
-                *self.with_masters(args) if self._masters_read else args
-            )
+            inputs = self.with_masters(args) if self._masters_read else args
+            if scope is not None and scope.recorder is not None:
+                return scope.recorder.run_graph(self.graph, scope.module, inputs)
+            return (self.graph.forward if replays else self.run)(*inputs)
 
     def with_masters(self, args: Sequence[Any]) -> list[Any]:
         return [exact_weight(value) if position in self._masters_read else value for position, value in enumerate(args)]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
+from torch.fx import GraphModule
 
 from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx.ops import _lists
@@ -42,19 +44,33 @@ class LooseOp(NamedTuple):
     why: str
 
 
-class GraphRun(NamedTuple):
-    module: torch.nn.Module | None
-    graph: PlannedGraph
+class Recorder(Protocol):
+    """Follows a call op by op, for `explain` and its kin."""
+
+    def after_op(self, op: Op, ran: LooseOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """`ran` is None for an op that the lists say nothing of, such as a view."""
+
+    def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any: ...
 
 
-# Set by `explain`, to a list that receives what ran, in order.
-RECORDING: contextvars.ContextVar[list[LooseOp | GraphRun] | None] = contextvars.ContextVar("ampfx", default=None)
+RECORDING: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("ampfx", default=None)
+
+
+def loose_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scope) -> LooseOp:
+    tensors, casts = tensors_in(args, kwargs), 0
+    promotes = (decision.dtype is FP32 and promotes_itself(op, tensors)) or (
+        destination(op, args, kwargs) is not None and op.name in _lists.PROMOTES_ITSELF
+    )
+    if decision.dtype is not None and op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not promotes:
+        operands = tensors[:1] if op.kind is Kind.BATCHNORM else tensors
+        casts = sum(tensor.dtype in CASTABLE and tensor.dtype is not decision.dtype for tensor in operands)
+    why = "it is outside the model" if scope.call is None else scope.call.why_outside(scope)
+    return LooseOp(scope.module, op, decision, casts, running_line(), why)
 
 
 @dataclasses.dataclass
 class Call:
     model: Installation
-    record: list[LooseOp | GraphRun] | None
     failures_before: int
     statistics: Statistics | None = None
     matmuls_in_half: int = 0
@@ -63,34 +79,21 @@ class Call:
     fallback: str | None = None
     """Where, and why, a matmul first ran outside a graph."""
 
-    def note_op(self, policy: Policy, op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scope) -> None:
+    def note_op(self, policy: Policy, op: Op, decision: Decision, scope: Scope) -> None:
         if op.kind is Kind.ALLOW:
             self.matmuls_in_half += decision.dtype in HALF
             self.unasked_fp32 = self.unasked_fp32 or unasked_fp32(policy, op, decision)
             matters = decision.dtype in HALF and op.name not in _lists.RECURRENT and not scope.single_op
             if matters and self.fallback is None and scope.not_captured != OUTER_TRACER and self.model.minds_fallbacks:
-                self.fallback = f"{running_line()} ({self._why(scope)})"
-        if self.record is not None:
-            tensors = tensors_in(args, kwargs)
-            written = destination(op, args, kwargs)
-            casts = 0
-            if op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not (
-                (decision.dtype is FP32 and promotes_itself(op, tensors))
-                or (written is not None and op.name in _lists.PROMOTES_ITSELF)
-            ):
-                operands = tensors[:1] if op.kind is Kind.BATCHNORM else tensors
-                casts = sum(tensor.dtype in CASTABLE and tensor.dtype is not decision.dtype for tensor in operands)
-            self.record.append(LooseOp(scope.module, op, decision, casts, running_line(), self._why(scope)))
+                self.fallback = f"{running_line()} ({self.why_outside(scope)})"
 
-    def note_graph(self, graph: PlannedGraph, module: torch.nn.Module | None) -> None:
+    def note_graph(self, graph: PlannedGraph) -> None:
         self.matmuls_in_half += graph.matmuls_in_half
         self.unasked_fp32 = self.unasked_fp32 or graph.unasked_fp32
         if graph.backend_failure is not None:
             self.model.notices.once("backend", graph.backend_failure)
-        if self.record is not None:
-            self.record.append(GraphRun(module, graph))
 
-    def _why(self, scope: Scope) -> str:
+    def why_outside(self, scope: Scope) -> str:
         return self.model.tracer.why_outside() if scope.capturing else scope.not_captured or "it was not captured"
 
     def warn(self, is_whole_model: bool) -> None:

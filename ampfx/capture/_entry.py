@@ -21,6 +21,7 @@ from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, C
 from ampfx.capture._outputs import convert_outputs, reachable_tensors
 from ampfx.capture._region import REGION
 from ampfx.capture._scope import Scope
+from ampfx.ops._catalog import op_of
 from ampfx.ops._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.ops._operands import Args, Kwargs
 from ampfx.ops._policy import fp32_key, policy_of
@@ -148,7 +149,8 @@ class Entry:
         model, key = self.site.model, self.site.key
         model.before_call(self.site)
         scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=_torch.autocast_depth())
-        scope.call = Call(model, RECORDING.get(), failures_before=model.tracer.mark())
+        scope.call = Call(model, failures_before=model.tracer.mark())
+        scope.recorder = RECORDING.get()
         scope.call.statistics = model.statistics_below(self.site)
         hooks = _torch.top_saved_tensor_hooks(False)
         scope.outer_hooks = hooks and hooks[1]  # A checkpoint around the model recomputes by calling it again.
@@ -173,7 +175,11 @@ class Entry:
             scope.hook_functions(reachable_tensors(result))
         call.warn(self.site.is_root and self.name == "forward")
         dtype = model.options.output_dtype
-        return result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
+        converted = result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
+        if scope.recorder is not None:
+            for old, new in zip(reachable_tensors(result), reachable_tensors(converted), strict=False):
+                scope.recorder.after_op(op_of(torch.Tensor.to), None, (old,), {}, new)
+        return converted
 
     @_torch.captured_below
     def _nested(self, scope: Scope, args: Args, kwargs: Kwargs) -> Any:

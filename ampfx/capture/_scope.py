@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from ampfx import _torch
 from ampfx._dtypes import HALF
-from ampfx.capture._call import Call
+from ampfx.capture._call import Call, Recorder, loose_op
 from ampfx.capture._local import LocalRules
 from ampfx.capture._traced import trace_call
 from ampfx.ops._catalog import Kind, op_of
@@ -51,6 +51,7 @@ class Scope(BaseScope):
     """The running module is one of torch's single ops, in which a pass would see no more than the scope."""
     counts_uses = True
     call: Call | None = None
+    recorder: Recorder | None = None
     module: torch.nn.Module | None = None
     """The innermost module whose method was entered outside a graph."""
     outer_hooks: Any = None
@@ -75,7 +76,10 @@ class Scope(BaseScope):
             return trace_call(self, func, types, args, kwargs)
         op = op_of(func)
         if op.kind is Kind.INERT or _torch.is_compiled_code(func, sys._getframe().f_back):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if self.recorder is not None:
+                self.recorder.after_op(op, None, args, kwargs, result)
+            return result
         if op.kind is Kind.UNLISTED and not any(tensor.is_floating_point() for tensor in tensors_in(args, kwargs)):
             return func(
                 *args, **kwargs
@@ -88,12 +92,15 @@ class Scope(BaseScope):
         decision = rules.decide(policy, op, func, args, kwargs)
         if decision.dtype is not None:
             if self.call is not None:
-                self.call.note_op(policy, op, decision, args, kwargs, self)
+                self.call.note_op(policy, op, decision, self)
             if self.counts_uses and builds_gradients():
                 for tensor in tensors_in(args, kwargs):
                     if tensor.dtype in HALF and (master := master_of(_torch.base_of(tensor))) is not None:
                         master.count_uses(1)
-        return rules.run(policy, decision, op, func, args, kwargs)
+        result = rules.run(policy, decision, op, func, args, kwargs)
+        if self.recorder is not None:
+            self.recorder.after_op(op, loose_op(op, decision, args, kwargs, self), args, kwargs, result)
+        return result
 
     def look(self) -> int:
         """The key of the policy in force. On the way, make sure that a backward through this point has the scope.

@@ -17,7 +17,7 @@ from ampfx.capture._backend import NotPlannableError, backend_for
 from ampfx.capture._traced import Capture
 from ampfx.ops._modes import current_scope
 from ampfx.ops._policy import policy_of
-from ampfx.passes._sources import python_stack
+from ampfx.passes._sources import Source, python_stack, users_line
 from ampfx.training._masters import wide_grads_hidden
 
 MOST_CAPTURES = 12
@@ -52,6 +52,8 @@ class Tracer:
         self._first_seconds: dict[types.CodeType, float] = {}
         self.failures: dict[tuple[str, str, int], str] = {}
         """Why a function gets no new graphs, by file, name and first line."""
+        self.first_stop: tuple[Source, str] | None = None
+        """Where, and why, a graph first ended before its function did."""
         self._unrolled: dict[tuple[str, str], str] = {}
 
     def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
@@ -87,16 +89,22 @@ class Tracer:
                 result = convert()
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             self.failures[place] = capture.exceeded or _describe(error)
+            self._note_stop(capture.stack or _torch.failure_stack(error), self.failures[place])
             if capture.exceeded:  # The functions around the loop would each unroll it again.
                 self._unrolled |= {(frame.filename, frame.name): capture.exceeded for frame in capture.stack}
             return _torch.leave_frame()
         finally:
             for why, frames in _torch.graph_breaks(breaks):
                 self._backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
+                self._note_stop(frames, _first_line(why))
         if result.guarded_code is not None:
             self._captures[code] += 1
             self._first_seconds.setdefault(code, time.monotonic() - started)
         return result
+
+    def _note_stop(self, frames: list[Any], why: str) -> None:
+        if self.first_stop is None or not self.first_stop[0].file or is_library_file(self.first_stop[0].file):
+            self.first_stop = users_line(Source(frame.filename, frame.lineno) for frame in reversed(frames)), why
 
     def why_outside(self) -> str:
         """Why the op that is now running is in no graph."""

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from ampfx._dtypes import short_name
-from ampfx._errors import ArgumentError
 from ampfx._transform import root_of
-from ampfx.capture._call import RECORDING, GraphRun, LooseOp
 from ampfx.capture._site import site_of
 from ampfx.inspection._plan import Plan
-from ampfx.inspection._rows import Row, graph_rows, loose_row
+from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection._step import kernels_in, step_graphs, step_notes
+from ampfx.inspection._twin import installations_of
 from ampfx.kernels.layers._operation import NOTICES
 
 
@@ -32,29 +31,15 @@ def explain(
     Weights, buffers, gradients and the random state are left as they were. `print` the result for a table.
     """
     root = root_of(model, "explain")
-    installations = list(dict.fromkeys(site.model for site in map(site_of, root.modules()) if site is not None))
-    if not installations:
-        raise ArgumentError(
-            f"explain shows what transform did, but this {type(root).__name__} has not been transformed. "
-            "Call ampfx.transform(model) first."
-        )
+    installations_of(root, "explain")
     function, args, kwargs = sample_call(root, args, kwargs, method)
-    ran: list[LooseOp | GraphRun] = []
-    token = RECORDING.set(ran)
-    statistics = [dict(installation.statistics) for installation in installations]
-    try:
-        with state_kept(root):
-            function(*args, **kwargs)
-    finally:
-        RECORDING.reset(token)
-        for installation, before in zip(installations, statistics, strict=True):
-            installation.statistics = before
+    return explain_call(root, lambda: function(*args, **kwargs))
 
-    names = {id(module): name for name, module in root.named_modules()}
-    rows: list[Row] = []
-    for item in ran:
-        module = names.get(id(item.module), "")
-        rows += graph_rows(item.graph.graph, module) if isinstance(item, GraphRun) else [loose_row(item, module)]
+
+def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
+    installations, recorder = installations_of(root, "explain"), Recorder(root)
+    with state_kept(root), recorder.recording():
+        call()
     weights: collections.Counter[str] = collections.Counter()
     for param in root.parameters():
         weights[short_name(param.dtype)] += param.numel()
@@ -70,8 +55,8 @@ def explain(
     return Plan(
         level=options.level,
         dtype="fp32" if options.level == "O0" else short_name(options.dtype),
-        graphs=list(dict.fromkeys(item.graph.graph for item in ran if isinstance(item, GraphRun))),
-        rows=rows,
+        graphs=list(recorder.graphs),
+        rows=recorder.rows,
         kernels=kernels_in(step),
         step_graphs=step,
         weights=dict(weights),

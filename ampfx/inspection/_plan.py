@@ -4,35 +4,24 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import io
-import json
 import os
-import shutil
 from collections.abc import Iterator
 from typing import Any
 
-from rich import box
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 from torch.fx import GraphModule
 
+from ampfx.inspection._report import Report, as_text, ruled_table
 from ampfx.inspection._rows import Row, fold
 from ampfx.inspection._step import Kernel
 
 _COLOURS = {"fp32": "yellow", "fp16": "cyan", "bf16": "green"}
-_NARROWEST = 120
-# ASCII, so that any console and log file can take it.
-_RULED = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
-
-
-def as_text(value: str, style: str = "") -> Text:
-    """Users' text as text: no markup, and no control characters for a terminal to obey."""
-    return Text("".join(char if char.isprintable() else repr(char)[1:-1] for char in value), style)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Plan:
+class Plan(Report):
     """What one call of a transformed model ran. `print` it for the table."""
 
     level: str
@@ -63,11 +52,9 @@ class Plan:
         """How many ops each of the passes for speed changed."""
         return dict(collections.Counter(name for row in self.rows for name in row.rewrites))
 
-    def to_json(self) -> str:
-        """All but the graphs, in format version 1."""
-        rows, kernels = ([dataclasses.asdict(item) for item in items] for items in (self.rows, self.kernels))
-        fields = {name: getattr(self, name) for name in ("level", "dtype", "weights", "casts", "rewrites", "notes")}
-        return json.dumps({"version": 1, **fields, "graphs": len(self.graphs), "rows": rows, "kernels": kernels})
+    def _fields(self) -> dict[str, Any]:
+        names = "level", "dtype", "weights", "casts", "rewrites", "notes", "rows", "kernels"
+        return {"kind": "plan", "graphs": len(self.graphs), **{name: getattr(self, name) for name in names}}
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
         counts = collections.Counter(row.dtype for row in self.rows)
@@ -99,12 +86,7 @@ class Plan:
             yield from (as_text(f"  {message}") for message in self.notes)
 
     def _table(self) -> Table:
-        table = Table(box=_RULED, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for heading in ("module", "op", "dtype", "runs", "casts", "reason", "source"):
-            numeric = heading in ("runs", "casts")
-            table.add_column(
-                heading, justify="right" if numeric else "left", no_wrap=heading != "reason", overflow="fold"
-            )
+        table = ruled_table("module", "op", "dtype", "runs", "casts", "reason", "source", numeric=slice(3, 5))
         for row, count in fold(self.rows):
             table.add_row(
                 as_text(row.module or "(model)"),
@@ -117,16 +99,6 @@ class Plan:
             )
         return table
 
-    def __str__(self) -> str:
-        """As wide as the terminal, or wider if names need it: only reasons are wrapped."""
-        rows = [row for row, _ in fold(self.rows)]
-        columns = ((row.module, row.op, os.path.basename(row.source)) for row in rows)
-        names = sum(max(as_text(cell).cell_len for cell in column) for column in zip(*columns, strict=True))
-        width = max(shutil.get_terminal_size().columns, _NARROWEST, names + 90)
-        file = io.StringIO()
-        console = Console(file=file, width=width, color_system=None, force_jupyter=False, legacy_windows=False)
-        for part in self.__rich_console__(console, console.options):
-            console.print(part, soft_wrap=isinstance(part, Text))
-        return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
-
-    __repr__ = __str__
+    def _width(self) -> int:
+        columns = ((row.module, row.op, os.path.basename(row.source)) for row, _ in fold(self.rows))
+        return 90 + sum(max(as_text(cell).cell_len for cell in column) for column in zip(*columns, strict=True))

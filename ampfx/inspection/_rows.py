@@ -5,19 +5,21 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from ampfx import _torch
 from ampfx._dtypes import FP32, HALF, short_name
 from ampfx.capture._call import LooseOp
 from ampfx.ops._catalog import Kind
+from ampfx.ops._operands import Args
 from ampfx.ops._rules import UNTOUCHED
 from ampfx.passes._notes import is_added_cast, is_float, is_opaque, note, planned, subgraphs_of
 from ampfx.passes._sources import Source, source_of
 
+_OWN_CAST = "the model's own cast"
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
@@ -38,25 +40,30 @@ class Row:
     """Why the op ran outside a graph; None if a graph holds it."""
     rewrites: tuple[str, ...] = ()
     """The passes that made it faster."""
+    inputs: tuple[int, ...] = ()
+    """The places, among the rows, of the ops whose results it reads."""
 
 
-def loose_row(ran: LooseOp, module: str) -> Row:
-    assert ran.decision.dtype is not None
-    dtype = short_name(ran.decision.dtype)
-    return _row(module, ran.op.name + "_" * ran.op.in_place, dtype, ran.decision.reason, ran.source, ran.casts, ran.why)
+def loose_row(ran: LooseOp, module: str, args: Args, results: list[torch.Tensor]) -> Row | None:
+    dtype, reason = ran.decision.dtype, ran.decision.reason
+    if dtype is None and results:
+        changes = ran.op.kind is Kind.CAST and getattr(args[0], "dtype", None) is not results[0].dtype
+        dtype, reason = results[0].dtype, _OWN_CAST if changes else reason
+    if dtype is None or not reason:
+        return None
+    return _row(module, ran.op.name + "_" * ran.op.in_place, short_name(dtype), reason, ran.source, ran.casts, ran.why)
 
 
 def _row(module: str, op: str, dtype: str, reason: str, source: Source, casts: int, outside: str | None) -> Row:
     return Row(module, "setitem" if op == "setitem_" else op, dtype, reason, str(source), source.text, casts, outside)
 
 
-def graph_rows(graph: GraphModule, base: str) -> Iterator[Row]:
+def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
     """The ops that compute on floating tensors. Views and shape arithmetic have no dtype to choose."""
+    rows: dict[Node, Row] = {}
     counted: set[Node] = set()
     for node in graph.graph.nodes:
         own = note(node)
-        for subgraph in subgraphs_of(node):
-            yield from graph_rows(subgraph, base)
         described = _describe(node) if node.op.startswith("call") and not subgraphs_of(node) else None
         if described is not None:
             around = [*node.all_input_nodes, *(node.users if own.decision.fp32_inside else ())]
@@ -66,7 +73,15 @@ def graph_rows(graph: GraphModule, base: str) -> Iterator[Row]:
             op, dtype, reason = described
             reason = "; ".join([reason, *(f"{text} ({name})" for name, text in own.rewrites)])
             row = _row(module, op, dtype, reason, source_of(node), len(casts) + is_added_cast(node), None)
-            yield dataclasses.replace(row, rewrites=tuple(name for name, _ in own.rewrites))
+            rows[node] = dataclasses.replace(row, rewrites=tuple(name for name, _ in own.rewrites))
+    return rows
+
+
+def result_of(node: Node) -> Node:
+    """The node that holds an op's result: its own, or the one that rounds what it computed in fp32."""
+    users = list(node.users) if note(node).decision.fp32_inside else []
+    rounds = len(users) == 1 and note(users[0]).added and note(users[0]).op.name in ("to", "rounded", "copy")
+    return users[0] if rounds and note(users[0]).remark is None else node
 
 
 def _describe(node: Node) -> tuple[str, str, str] | None:
@@ -88,14 +103,14 @@ def _describe(node: Node) -> tuple[str, str, str] | None:
     if is_opaque(node):
         return name, short_name(result.dtype), "Dynamo does not look into it, so it runs on the dtypes that arrive"
     changes = own.op.kind is Kind.CAST and planned(node.args[0]).dtype is not result.dtype
-    return (name, short_name(result.dtype), "the model's own cast") if changes else None
+    return (name, short_name(result.dtype), _OWN_CAST) if changes else None
 
 
 def fold(rows: list[Row]) -> list[tuple[Row, int]]:
     """Rows that differ only in the numbers in their module's name, as one row with a count."""
     groups: dict[Row, list[Row]] = collections.defaultdict(list)
     for row in rows:
-        groups[dataclasses.replace(row, module=_INDEX.sub("#", row.module), casts=0)].append(row)
+        groups[dataclasses.replace(row, module=_INDEX.sub("#", row.module), casts=0, inputs=())].append(row)
     folded = []
     for first, *others in groups.values():
         members = [first, *others]

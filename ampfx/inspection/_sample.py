@@ -12,6 +12,7 @@ import torch
 
 from ampfx import _torch
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, nearest
+from ampfx.capture._site import site_of
 from ampfx.ops._operands import Args, Kwargs
 from ampfx.training._masters import record_of
 
@@ -41,11 +42,16 @@ def sample_call(
 
 
 @contextlib.contextmanager
-def state_kept(model: torch.nn.Module) -> Iterator[None]:
+def state_kept(model: torch.nn.Module, *, weights: bool = True) -> Iterator[None]:
     """Afterwards weights, buffers, gradients and the random state are as they were, even if the block raises."""
     tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not torch.nn.parameter.is_lazy(tensor)]
     # Copies stay on the host: a second set of weights may not fit on the device.
-    saved = [(tensor.data, tensor.detach().to("cpu", copy=True) if not tensor.is_meta else None) for tensor in tensors]
+    copied = [not tensor.is_meta and (weights or not isinstance(tensor, torch.nn.Parameter)) for tensor in tensors]
+    saved = [
+        (t.data, t.detach().to("cpu", copy=True) if copy else None) for t, copy in zip(tensors, copied, strict=True)
+    ]
+    installations = {site.model for site in map(site_of, model.modules()) if site is not None}
+    statistics = [(installation, dict(installation.statistics)) for installation in installations]
     buffers = [(module, dict(_torch.own_buffers(module))) for module in model.modules()]
     params = [(param, param.grad, param.grad_dtype) for param in tensors if isinstance(param, torch.nn.Parameter)]
     uses = [(record, record.uses) for record in map(record_of, tensors) if record is not None]
@@ -58,6 +64,8 @@ def state_kept(model: torch.nn.Module) -> Iterator[None]:
         with torch.random.fork_rng(devices=devices):
             yield
     finally:
+        for installation, before in statistics:
+            installation.statistics = before
         random.setstate(python_state)
         if numpy is not None:
             numpy.random.set_state(numpy_state)

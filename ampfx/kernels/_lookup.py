@@ -39,6 +39,11 @@ class _Embedding(torch.autograd.Function):
         return None, result, None
 
 
+def embedding_in_torch_ops(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    """The same with a cast of the whole table, for a graph that must hold torch ops alone."""
+    return F.embedding(input, weight.float(), *args, **kwargs).type_as(weight)
+
+
 def embedding_with_fp32_gradient(
     input: torch.Tensor,
     weight: torch.Tensor,

@@ -34,7 +34,8 @@ class _InGraph(Builder):
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Node:
         with self._node.graph.inserting_before(self._next):
-            return add_call(self._node, function, args, kwargs)
+            # `where` keeps a mask finite, and has its shape and dtype. A later pass may widen it again.
+            return add_call(self._node, function, args, kwargs, planned(args[1]) if function is torch.where else None)
 
     def finish(self, function: Any, args: Args, kwargs: Kwargs) -> Node:
         node = self._node

@@ -74,7 +74,8 @@ def add_note(node: Node, policy: Policy) -> None:
     op = _NO_OP if function is None else op_of(function)
     if op.kind is Kind.LOOKUP and op.name == "getitem" and not isinstance(traced(node.args[0]), torch.Tensor):
         op = _NO_OP  # An item of a tuple.
-    node.meta["ampfx"] = Note(policy, op, function, value=_torch.example_value(node))
+    # A new dict: Dynamo gives a branch's input the very `meta` of the node that is passed to it.
+    node.meta = {**node.meta, "ampfx": Note(policy, op, function, value=_torch.example_value(node))}
 
 
 def traced(argument: Any) -> Any:

@@ -111,3 +111,8 @@ def test_x_dtype_folds_to_the_true_dtype():
 
     out, dtype = ampfx.transform(Net(forward, a=linear()), dtype="fp16")[0](torch.ones(4))
     assert (out.tolist(), dtype) == ([-65504] * 4, torch.float16)
+
+
+def test_an_op_that_feeds_a_cond_gets_its_casts():
+    graph = rewritten(lambda m, x: torch.cond(x.sum() > 0, torch.neg, torch.abs, (m.a(x),)), "O1")
+    assert "bf16 bf16 bf16 linear cond" in graph

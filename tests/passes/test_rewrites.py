@@ -130,13 +130,17 @@ def without_fp16(monkeypatch):
 @falls_back
 @pytest.mark.parametrize("capture", [True, False], ids=["graph", "scope"])
 class TestEmulatedFp16:
-    @pytest.mark.parametrize("layer", ["linear", "conv", "lstm", "attention"])
+    @pytest.mark.parametrize("layer", ["linear", "conv", "lstm", "attention", "masked"])
     def test_it_computes_in_fp32_and_matches(self, layer, capture):
         part, forward = {
             "linear": (nn.Linear(WIDTH, WIDTH), lambda m, h: m.part(h)),
             "conv": (nn.Conv1d(WIDTH, WIDTH, 1), lambda m, h: m.part(h)),
             "lstm": (nn.LSTM(WIDTH, WIDTH), lambda m, h: m.part(h)[0]),
             "attention": (nn.MultiheadAttention(WIDTH, 2), lambda m, h: m.part(h, h, h)[0]),
+            "masked": (
+                None,
+                lambda m, h: F.scaled_dot_product_attention(*[h[:2, None, :16]] * 3, torch.eye(16) * -1e9),
+            ),
         }[layer]
         plain, x = net(forward, part=part)
         rewrites_that_match_fp32(plain, x, ("O2", F16), capture=capture)

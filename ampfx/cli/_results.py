@@ -8,8 +8,9 @@ from typing import Any
 
 from rich import box
 from rich.table import Table
-from rich.text import Text
-from variants import PEER
+
+from ampfx.cli._variants import PEER
+from ampfx.inspection._report import as_text
 
 Results = dict[str, dict[str, dict[str, Any]]]
 
@@ -23,10 +24,10 @@ def table(workload: str, results: dict[str, dict[str, Any]]) -> Table:
         "start\nup, s",
         "gradient\nerror",
     )
-    made = Table(*headings, title=Text(workload), box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    made = Table(*headings, title=as_text(workload), box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
     for name, result in results.items():
         if "error" in result:
-            made.add_row(name, Text(f"failed: {result['error']}"))
+            made.add_row(name, as_text(f"failed: {result['error']}"))
             continue
         step, speedup = result["step_seconds"], result.get("speedup")
         made.add_row(

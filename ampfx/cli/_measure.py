@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import gc
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import variants
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+
+from ampfx.cli import _variants as variants
 
 WARM_UP_STEPS = 3  # Some models change their own configuration in the first call, and so are captured twice.
 
@@ -29,7 +31,8 @@ def interleave(
     works: dict[str, Callable[[], Any]], rounds: int, device: str, tick: Callable[[], Any]
 ) -> dict[str, list[float]]:
     """Each round times every variant once, starting from a different one, so that noise falls on all alike."""
-    names, times = list(works), {name: [] for name in works}
+    names = list(works)
+    times: dict[str, list[float]] = {name: [] for name in works}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             times[name].append(seconds_for(works[name], device))
@@ -83,7 +86,7 @@ def gradient(variant: variants.Variant, weights: dict[str, torch.Tensor]) -> lis
 
 def relative_error(got: list[torch.Tensor], want: list[torch.Tensor]) -> float:
     wrong = sum((one.double() - other.double()).square().sum() for one, other in zip(got, want, strict=True))
-    return float(wrong / sum(other.double().square().sum() for other in want)) ** 0.5
+    return math.sqrt(wrong / sum(other.double().square().sum() for other in want))
 
 
 def measure(

@@ -1,9 +1,13 @@
-"""The ways to train that the benchmark compares. A step is forward, backward, clipping to 1.0, AdamW and zero_grad."""
+"""The ways to train that the benchmark compares. A step is forward, backward, clipping to 1.0, AdamW and zero_grad.
+
+This file alone uses `torch.autocast`, as the peer that ampfx is measured against.
+"""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +17,7 @@ import ampfx
 PEER = "autocast"
 DEFAULT = ("fp32", PEER, "autocast-compiled", "O0", "O1", "O2", "O3")
 ALL = (*DEFAULT, "O1-inductor", "O2-inductor", "O3-inductor")
-FULL_SIZE = (PEER, "autocast-compiled", "O2")
+QUICK = ("fp32", PEER, "O1", "O2")
 WITHOUT = " without "
 
 Loss = Callable[[nn.Module], torch.Tensor]
@@ -24,7 +28,7 @@ class Torch:
 
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
         self.model, self._loss = model, loss
-        self._call = torch.compile(model) if name.endswith("compiled") else model
+        self._call: Any = torch.compile(model) if name.endswith("compiled") else model
         self._autocast = torch.autocast(device, dtype, enabled=name != "fp32")
         self._scaler = torch.amp.GradScaler(device, enabled=name != "fp32" and dtype is torch.float16)
         self._params = list(model.parameters())
@@ -48,7 +52,7 @@ class Ampfx:
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
         name, *disabled = name.split(WITHOUT)
         level, _, backend = name.partition("-")
-        options = {"dtype": dtype, "backend": backend or "eager", "disable_passes": disabled}
+        options: dict[str, Any] = {"dtype": dtype, "backend": backend or "eager", "disable_passes": disabled}
         self.model, self._scaler = ampfx.transform(model, level, **options)
         self._loss = loss
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
@@ -66,4 +70,4 @@ Variant = Torch | Ampfx
 
 
 def make(name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> Variant:
-    return (Ampfx if name.startswith("O") else Torch)(name, copy.deepcopy(model), loss, device, dtype)
+    return (Ampfx if name.startswith("O") else Torch)(name, ampfx.restore(copy.deepcopy(model)), loss, device, dtype)

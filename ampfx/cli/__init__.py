@@ -1,0 +1,3 @@
+"""Private. The `ampfx` command."""
+
+__all__: list[str] = []

@@ -1,0 +1,185 @@
+"""The command line's arguments, its commands, and its exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+import ampfx
+from ampfx._errors import AmpfxError, ArgumentError
+from ampfx._options import parse_dtype, parse_level
+from ampfx.cli import _bench, _factory, _variants
+from ampfx.cli._environment import environment
+from ampfx.inspection._diagnose import diagnose_call
+from ampfx.inspection._explain import explain_call
+from ampfx.inspection._report import Report, as_text
+from ampfx.inspection._sample import state_kept
+from ampfx.passes._sources import Source, users_line
+
+_FOUND, _SLIP, _RAISED, _INTERRUPTED = 1, 2, 3, 130
+_EXIT_CODES = """
+Exit codes: 0 all is well; 1 diagnose found a non-finite op, or a variant of bench failed; 2 a slip in the arguments or
+the factory; 3 the model's own code raised."""
+
+
+def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dtype", help="bf16 or fp16 (default: bf16, but fp16 on a GPU without it)")
+    parser.add_argument(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cuda" if torch.cuda.is_available() else "cpu",
+        help="default: cuda if there is one",
+    )
+    parser.add_argument("--traceback", action="store_true", help="show the whole traceback of an error")
+
+
+def _parser() -> argparse.ArgumentParser:
+    raw = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(
+        "ampfx",
+        description="Mixed-precision training for PyTorch, as a compiler.",
+        epilog=_EXIT_CODES,
+        formatter_class=raw,
+    )
+    parser.add_argument("--version", action="version", version=f"ampfx {ampfx.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
+        made = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", formatter_class=raw)
+        made.set_defaults(run=run)
+        if name != "env":
+            made.epilog = _factory.HELP + _EXIT_CODES
+            made.add_argument("model", metavar="MODEL", help="file.py:factory or package.module:factory")
+            add_machine_arguments(made)
+        return made
+
+    for made in (
+        command("explain", _explain, "show each op's dtype, with the reason and the source line"),
+        command("diagnose", _diagnose, "find where a NaN began, and what to keep in fp32"),
+    ):
+        made.add_argument("--level", default="O1", help="O1, O2 or O3 (default: O1)")
+        made.add_argument(
+            "--keep-fp32", nargs="+", default=[], metavar="NAME", help="modules, by name or glob, that stay fp32"
+        )
+        made.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
+        made.add_argument("--json", type=Path, metavar="FILE", help="also write it as JSON; with -, print only that")
+    _bench.add_arguments(command("bench", _run_bench, "time a training step against fp32 and torch.autocast"))
+    command("env", _env, "print versions, the hardware's dtypes and the kernels in use")
+    return parser
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[Callable[[str], object]]:
+    """Tells of each stage on stderr, where the model's own prints go too."""
+    log = Console(stderr=True)
+    with contextlib.redirect_stdout(sys.stderr):
+        if log.is_terminal:
+            with log.status("") as status:
+                yield status.update
+        else:
+            yield lambda stage: print(f"ampfx: {stage}", file=sys.stderr, flush=True)
+
+
+def _sample(options: argparse.Namespace, tell: Callable[[str], object]) -> _factory.Sample:
+    """Slips are found before the long work."""
+    parse_level(options.level)
+    parse_dtype(options.dtype, torch.device(options.device))
+    for path in filter(None, (options.html, options.json)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ArgumentError(f"A report is written to a file in a folder that exists, but got {path}. Name another.")
+    factory = _factory.find_factory(options.model)
+    tell("building the model")
+    return _factory.build(options.model, factory, options.device)
+
+
+def _show(report: Report, options: argparse.Namespace) -> None:
+    if options.html is not None:
+        report.to_html(options.html)
+    if str(options.json) == "-":
+        print(report.to_json())
+        return
+    if options.json is not None:
+        report.to_json(options.json)
+    console = Console()
+    if console.is_terminal and console.width >= report._width():
+        console.print(report)
+    else:
+        print(str(report).encode(console.encoding, "backslashreplace").decode(console.encoding))
+
+
+def _explain(options: argparse.Namespace) -> int:
+    with _progress() as tell:
+        sample = _sample(options, tell)
+        model, _ = ampfx.transform(sample.model, options.level, dtype=options.dtype, keep_fp32=options.keep_fp32)
+        tell("capturing")
+        plan = explain_call(model, lambda: sample.call(model))
+    _show(plan, options)
+    return 0
+
+
+def _diagnose(options: argparse.Namespace) -> int:
+    with _progress() as tell:
+        sample = _sample(options, tell)
+        if sample.loss is None:
+            with (
+                state_kept(sample.model, weights=False),
+                contextlib.suppress(Exception),
+            ):  # The diagnosis meets it again.
+                sample.loss = _factory.own_loss if _factory.own_loss(sample.call(sample.model)) is not None else None  # type: ignore[assignment]
+        if options.keep_fp32:
+            ampfx.transform(sample.model, "O1", dtype=options.dtype, keep_fp32=options.keep_fp32)
+        report = diagnose_call(
+            sample.model, sample.call, sample.loss, options.level, options.dtype, inputs=sample.inputs, tell=tell
+        )
+    _show(report, options)
+    return _FOUND if report.first_nonfinite is not None else 0
+
+
+def _run_bench(options: argparse.Namespace) -> int:
+    return _bench.bench({options.model: _factory.find_factory(options.model)}, options, _variants.QUICK)
+
+
+def _env(options: argparse.Namespace) -> int:
+    print("\n".join(environment()))
+    return 0
+
+
+def check_device(options: argparse.Namespace) -> None:
+    if getattr(options, "device", "") == "cuda" and not torch.cuda.is_available():
+        raise ArgumentError("--device cuda needs a GPU, but torch finds none. Use --device cpu.")
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, AmpfxError):
+        return str(error)
+    frames = [Source(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+    place = users_line(frame for frame in reversed(frames) if not frame.file.startswith("<"))
+    if isinstance(error, SyntaxError) and error.filename:
+        place = Source(error.filename, error.lineno or 0)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__} at {place} ({place.text}): {first_line}. --traceback shows the rest."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        check_device(options)
+        return int(options.run(options))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # As after `| head`. Python would report it again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if getattr(options, "traceback", False):
+            traceback.print_exc()
+        print(f"ampfx: error: {as_text(_describe(error)).plain}", file=sys.stderr)
+        return _SLIP if isinstance(error, AmpfxError) else _RAISED

@@ -1,0 +1,120 @@
+"""Follows one call of a model op by op, in graphs and outside them, and notes which op fed which."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ampfx import _torch
+from ampfx.capture._call import RECORDING, LooseOp
+from ampfx.inspection._rows import Row, graph_rows, loose_row, result_of
+from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._operands import Args, Kwargs, destination, tensors_in
+from ampfx.passes._notes import checkpointed, note, subgraphs_of
+
+
+def floats_in(*values: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(values, {}) if tensor.is_floating_point()]
+
+
+@dataclasses.dataclass
+class Operands:
+    """What an op read. It holds no tensor."""
+
+    sources: list[tuple[int, ...]]
+    """For each floating operand, the rows that made it."""
+    constants: list[float]
+
+
+class Recorder:
+    def __init__(self, root: torch.nn.Module) -> None:
+        self.rows: list[Row] = []
+        self.graphs: dict[GraphModule, None] = {}
+        self._names = {id(module): name for name, module in root.named_modules()}
+        self._sources: Any = WeakIdKeyDictionary()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        token = RECORDING.set(self)
+        try:
+            yield
+        finally:
+            RECORDING.reset(token)
+
+    def sources_of(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        if tensor not in self._sources:
+            self._sources[tensor] = self.from_outside(tensor)
+        return self._sources[tensor]  # type: ignore[no-any-return]
+
+    def from_outside(self, tensor: torch.Tensor) -> tuple[int, ...]:
+        """The sources of a tensor that no row made, such as a weight. A subclass may give it a negative number."""
+        return ()
+
+    def operands(self, op: Op, args: Args, kwargs: Kwargs) -> Operands:
+        values = (*args, *kwargs.values())
+        read = floats_in(*values[: 1 if op.kind is Kind.CAST else 0 if op.kind is Kind.FACTORY else None])
+        return Operands(list(map(self.sources_of, read)), [value for value in values if type(value) is float])
+
+    def add(self, row: Row, op: Op, operands: Operands, results: Sequence[torch.Tensor]) -> None:
+        inputs = tuple(dict.fromkeys(at for sources in operands.sources for at in sources if at >= 0))
+        for result in results:
+            base = _torch.base_of(result)
+            if op.in_place and base is not result and base in self._sources:  # A write through a view.
+                self._sources[base] = (*self._sources[base][-3:], len(self.rows))
+            self._sources[result] = (len(self.rows),)
+        self.rows.append(dataclasses.replace(row, inputs=inputs))
+
+    def pass_on(self, op: Op, args: Args, result: Any) -> None:
+        """For a view, a copy or a cast of ours, which has no row."""
+        makes = op.kind is Kind.FACTORY or op.name.startswith("new_") or op.name.endswith("_like")
+        fresh = [] if makes else [each for each in floats_in(result) if each not in self._sources]
+        for source in floats_in(*args[:1])[:1] if fresh else ():
+            for each in fresh:
+                self._sources[each] = self.sources_of(source)
+
+    def after_op(self, op: Op, ran: LooseOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
+        with _torch.no_function_modes():
+            written = destination(op, args, kwargs)
+            results = floats_in(result if written is None else written)
+            row = None if ran is None else loose_row(ran, self._names.get(id(ran.module), ""), args, results)
+            if row is None:
+                self.pass_on(op, args, result)
+            else:
+                self.add(row, op, self.operands(op, args, kwargs), results)
+
+    def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any:
+        self.graphs[graph] = None
+        return _Run(self, graph, self._names.get(id(module), "")).run(*args)
+
+
+class _Run(Interpreter):
+    def __init__(self, recorder: Recorder, graph: GraphModule, base: str) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+        self._recorder, self._base = recorder, base
+        self._rows = graph_rows(graph, base)
+        self._waiting: dict[Node, tuple[Row, Op, Operands]] = {}
+
+    def run_node(self, node: Node) -> Any:
+        if not node.op.startswith("call"):
+            return super().run_node(node)
+        (args, kwargs), op, recorder = self.fetch_args_kwargs_from_env(node), note(node).op, self._recorder
+        if checkpointed(node) is not None:
+            return _Run(recorder, args[0], self._base).run(*args[1:])
+        if node in self._rows:
+            self._waiting[result_of(node)] = self._rows[node], op, recorder.operands(op, args, kwargs)
+        result = getattr(self, node.op)(node.target, args, kwargs)
+        for subgraph in subgraphs_of(node):  # Such as the branches of a `torch.cond`, which cannot be followed.
+            for inner, row in graph_rows(subgraph, self._base).items():
+                recorder.add(row, note(inner).op, Operands([], []), [])
+        if node in self._waiting:
+            recorder.add(*self._waiting.pop(node), floats_in(args[0] if op.name == "setitem" else result))
+        else:
+            recorder.pass_on(op, args, result)
+        return result

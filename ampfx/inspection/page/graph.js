@@ -1,0 +1,157 @@
+// The graph: ops from top to bottom in the order in which they ran, inside their modules, with edges in the margin.
+const ROW = 26, LANE = 9, MOST_LANES = 10, FIRST_VIEW = 90;
+const MARGIN = (MOST_LANES + 3) * LANE;
+const culprit = report.first_nonfinite ? report.first_nonfinite.row : null;
+const groups = [];
+let chosen = null;
+
+// A group is one unbroken run of a module's ops. Groups with nothing but one other group in them are joined.
+function nest(first, end, depth, parts) {
+  const items = [];
+  for (let at = first; at < end; ) {
+    const name = parts[at][depth];
+    if (name === undefined) {
+      items.push({ first: at, end: ++at });
+      continue;
+    }
+    let stop = at;
+    while (stop < end && parts[stop][depth] === name) stop++;
+    const children = nest(at, stop, depth + 1, parts);
+    if (children.length === 1) {
+      const [only] = children;
+      only.name = only.name === undefined ? name : `${name}.${only.name}`;
+      items.push(only);
+    } else {
+      items.push({ first: at, end: stop, name, children, open: false });
+      groups.push(items.at(-1));
+    }
+    at = stop;
+  }
+  return items;
+}
+const tree = nest(0, report.rows.length, 0, report.rows.map((row) => (row.module ? row.module.split(".") : [])));
+const haystack = report.rows.map((row) =>
+  [row.module, row.op, row.dtype, row.reason, row.source, row.code, row.outside || "", row.casts ? "cast" : ""].join("\n").toLowerCase());
+
+// Opens whole levels while they fit, and then the first group of the next as a sample.
+function openFirstView() {
+  let level = tree, shown = tree.length;
+  while ((level = level.filter((item) => item.children)).length) {
+    const more = level.reduce((sum, item) => sum + item.children.length, 0);
+    if (shown + more > FIRST_VIEW) level = level.filter((item) => item.end - item.first > 8).slice(0, 1);
+    for (const item of level) item.open = true;
+    level = level.flatMap((item) => item.children);
+    shown += level.length;
+  }
+}
+
+function visible(items, depth, matches, found) {
+  for (const item of items) {
+    if (matches && !matches.slice(item.first, item.end).includes(true)) continue;
+    const open = Boolean(item.children && (matches || item.open));
+    found.push({ item, depth, open });
+    if (open) visible(item.children, depth + 1, matches, found);
+  }
+  return found;
+}
+
+function line({ item, depth, open }) {
+  const row = report.rows[item.first], holds = (at) => at !== null && item.first <= at && at < item.end;
+  const cells = item.children
+    ? [make("span", { class: "name" }, `${open ? "▾" : "▸"} ${item.name}`), ...totals(report.rows.slice(item.first, item.end))]
+    : [
+        make("span", { class: "name" }, item.name === undefined ? row.op : `${item.name}: ${row.op}`),
+        tag(row.dtype, row.dtype),
+        row.casts && tag("cast", `◆ ${row.casts}`),
+        row.outside && tag("", "no graph"),
+        row.forward && row.dtype !== "fp32" && row.forward.headroom !== null && row.forward.headroom < 4 && tag("bad", `max ${figure(row.forward.largest)}`),
+      ];
+  if (holds(culprit) && !open) cells.push(tag("bad", "first non-finite"));
+  if (!item.children) cells.push(make("span", { class: "reason" }, row.reason), make("span", { class: "source" }, row.source.split(/[\\/]/).at(-1)));
+  const kind = item.children ? "group" : holds(chosen) ? "op chosen" : "op";
+  const node = make("div", { class: `item ${kind}`, style: `padding-left: ${MARGIN + 14 * depth}px`, tabindex: 0, role: "button", "data-key": `${item.first}-${item.end}` }, ...cells);
+  if (item.children) node.setAttribute("aria-expanded", open);
+  node.onclick = () => {
+    if (item.children) item.open = !item.open;
+    else choose(item.first);
+    render();
+    byId("graph").querySelector(`[data-key="${node.dataset.key}"]`).focus({ preventScroll: true });
+  };
+  node.onkeydown = (event) => event.key === "Enter" && node.click();
+  return node;
+}
+
+// A value that only the next node reads goes straight down. Any other takes a lane until its last reader.
+function edges(shown) {
+  const place = new Map(), readers = new Map(), nodes = [], busy = [];
+  shown.forEach(({ item, open }, y) => {
+    for (let at = item.first; !open && at < item.end; at++) place.set(at, y);
+    if (!open) nodes.push(y);
+  });
+  for (const [at, y] of place) {
+    for (const source of report.rows[at].inputs) {
+      const from = place.get(source);
+      if (from === undefined || from === y) continue;
+      if (!readers.has(from)) readers.set(from, { dtype: report.rows[source].dtype, ends: new Set() });
+      readers.get(from).ends.add(y);
+    }
+  }
+  const x = MARGIN - 14, middle = (y) => (y + 0.5) * ROW, svg = draw("svg", { width: MARGIN, height: shown.length * ROW, "aria-hidden": true });
+  nodes.forEach((y, index) => {
+    if (!readers.has(y)) return;
+    const { dtype, ends } = readers.get(y);
+    let path = ends.delete(nodes[index + 1]) ? `M${x} ${middle(y)}V${middle(nodes[index + 1])}` : "";
+    if (ends.size) {
+      let lane = busy.findIndex((until) => until <= y);
+      lane = lane < 0 ? Math.min(busy.length, MOST_LANES - 1) : lane;
+      busy[lane] = Math.max(busy[lane] || 0, ...ends);
+      const left = x - (lane + 1) * LANE - 3;
+      path += `M${x} ${middle(y)}H${left + 8}q-8 0 -8 8V${middle(Math.max(...ends)) - 8}`;
+      for (const end of ends) path += `M${left} ${middle(end) - 8}q0 8 8 8H${x}`;
+    }
+    svg.append(draw("path", { class: dtype, d: path }));
+  });
+  for (const y of nodes) {
+    const { item } = shown[y], row = report.rows[item.first];
+    if (!item.children && row.casts) svg.append(draw("rect", { class: "cast", x: x - 7, y: middle(y) - 7, width: 14, height: 14, transform: `rotate(45 ${x} ${middle(y)})` }));
+    svg.append(item.children ? draw("rect", { x: x - 5, y: middle(y) - 5, width: 10, height: 10, rx: 2 }) : draw("circle", { class: row.dtype, cx: x, cy: middle(y), r: 5 }));
+  }
+  return svg;
+}
+
+function render() {
+  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const matches = words.length ? haystack.map((text) => words.every((word) => text.includes(word))) : null;
+  const shown = visible(tree, 0, matches, []);
+  byId("count").textContent = matches ? `${matches.filter(Boolean).length} of ${counted(matches.length, "op")}` : "";
+  byId("graph").replaceChildren(filled(document.createDocumentFragment(), {}, [...shown.map(line), edges(shown)]));
+}
+
+function reveal(at) {
+  for (const group of groups) if (group.first <= at && at < group.end) group.open = true;
+  byId("search").value = "";
+  choose(at);
+  render();
+}
+
+function rangeText(range) {
+  const share = (value) => (value === null ? "–" : `${figure(100 * value)}%`);
+  const text = `${figure(range.smallest)} to ${figure(range.largest)}; headroom ${figure(range.headroom)}×; underflow ${share(range.underflow)}; error ${share(range.error)}`;
+  return range.finite ? text : `${text}; not finite in ${report.dtype}`;
+}
+
+function choose(at) {
+  chosen = at;
+  const row = report.rows[at], label = (source) => `${report.rows[source].op} in ${report.rows[source].module || "(model)"}`;
+  const entries = [
+    ["runs in", `${row.dtype}, with ${counted(row.casts, "cast")}`],
+    ["reason", row.reason],
+    ["outside a graph", row.outside],
+    ["forward", row.forward && rangeText(row.forward)],
+    ["gradient, with the loss scale", row.backward && rangeText(row.backward)],
+    ["source", shortened(row.source)],
+    ["code", row.code && make("code", {}, row.code)],
+    ["reads", row.inputs.slice(0, 8).map(label).join("; ")],
+  ].filter(([, value]) => value);
+  byId("details").replaceChildren(make("h2", {}, label(at)), make("dl", {}, ...entries.flatMap(([name, value]) => [make("dt", {}, name), make("dd", {}, value)])));
+}

@@ -11,7 +11,7 @@ from ampfx import _hardware, _torch
 from ampfx._dtypes import FP16
 from ampfx._errors import ArgumentError, ArgumentTypeError, UsageError, brief
 from ampfx._keep import fp32_modules
-from ampfx._options import Options, resolve
+from ampfx._options import resolve
 from ampfx._weights import NewWeights
 from ampfx.capture._installation import FSDP_FIX, Installation
 from ampfx.capture._site import Site, site_of
@@ -88,7 +88,7 @@ def transform(
         raise UsageError(f"{options.level} stores weights in half, but FSDP2 already holds this model's. {FSDP_FIX}")
     weights = NewWeights(root, options, kept)
     _refuse_under_ddp(root, weights, f"transform at {options.level}", "Call transform first, and then wrap the model.")
-    installation = Installation(options, scaler or _default_scaler(options))
+    installation = Installation(options, scaler or default_scaler(options.level, options.dtype))
     _warn(installation, root, weights, device)  # Before any change: a warning may be set to raise.
 
     _detach(root)
@@ -125,8 +125,8 @@ def root_of(model: object, caller: str) -> torch.nn.Module:
     return _torch.unwrap_model(model)
 
 
-def _default_scaler(options: Options) -> Scaler:
-    return Scaler() if options.dtype is FP16 and options.level in ("O1", "O2") else Scaler(init_scale=1, dynamic=False)
+def default_scaler(level: str, dtype: torch.dtype) -> Scaler:
+    return Scaler() if dtype is FP16 and level in ("O1", "O2") else Scaler(init_scale=1, dynamic=False)
 
 
 def _detach(root: torch.nn.Module) -> None:

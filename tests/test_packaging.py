@@ -49,7 +49,7 @@ def test_private_torch_names_are_in_one_module_and_autocast_is_not_used():
 
 
 def test_imports_run_one_way():
-    layers = ["kernels", "ops", "passes", "training", "capture", "inspection", "cli"]
+    layers = ["kernels", "ops", "passes", "training", "capture", "inspection", "amp", "integrations", "cli"]
     for path, tree in SOURCES.items():
         imported = {
             node.module.split(".")[1]

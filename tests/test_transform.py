@@ -424,10 +424,13 @@ def test_the_public_names():
         "AmpfxError",
         "NonFiniteError",
         "Scaler",
+        "amp",
         "diagnose",
         "explain",
         "export",
         "fp32",
+        "optimizers",
+        "parallel",
         "restore",
         "transform",
     ]

@@ -51,6 +51,10 @@ class Installation:
         return self.options.dtype is FP16 and self.options.level in ("O1", "O2")
 
     @property
+    def has_half_weights(self) -> bool:
+        return self.options.half_weights
+
+    @property
     def minds_fallbacks(self) -> bool:
         return self.options.capture and self.options.level in ("O1", "O2") and "fallback" not in self.notices.messages
 

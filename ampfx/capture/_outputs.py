@@ -16,6 +16,8 @@ from ampfx.kernels._pages import converted
 
 def convert_outputs(value: Any, dtype: torch.dtype, *, parameters: bool = True) -> Any:
     """A container is copied only if something in it changes: the model may still hold it."""
+    if isinstance(value, torch.Tensor):
+        return _converted(value, dtype, None, parameters)
     seen: dict[int, Any] = {}
 
     def convert(item: Any) -> Any:

@@ -48,6 +48,7 @@ class Capture:
     """The module whose method is being traced."""
     most_ops: int
     deadline: float
+    """In the thread's own processor time, which a busy machine or a suspended job does not use up."""
     ops: int = 0
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
@@ -65,7 +66,7 @@ class Capture:
         self.ops += 1
         if self.ops > self.most_ops:
             self.exceeded = f"it unrolls past {self.most_ops:,} ops"
-        elif time.monotonic() > self.deadline:
+        elif time.thread_time() > self.deadline:
             self.exceeded = "capturing it again, for other shapes, takes too long"
         if self.exceeded:
             self.stack = _torch.traced_stack()

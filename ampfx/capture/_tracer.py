@@ -80,7 +80,7 @@ class Tracer:
         if place in self.failures:
             return _torch.leave_frame()
 
-        started, breaks = time.monotonic(), _torch.count_graph_breaks()
+        started, breaks = time.thread_time(), _torch.count_graph_breaks()
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.module.parameters())
         capture = Capture(policy_of(scope.key), scope.module, most_ops, started + allowed)
@@ -99,7 +99,7 @@ class Tracer:
                 self._note_stop(frames, _first_line(why))
         if result.guarded_code is not None:
             self._captures[code] += 1
-            self._first_seconds.setdefault(code, time.monotonic() - started)
+            self._first_seconds.setdefault(code, time.thread_time() - started)
         return result
 
     def _note_stop(self, frames: list[Any], why: str) -> None:

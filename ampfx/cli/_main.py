@@ -16,7 +16,7 @@ from rich.console import Console
 import ampfx
 from ampfx._errors import AmpfxError, ArgumentError
 from ampfx._options import parse_dtype, parse_level
-from ampfx.cli import _bench, _factory, _variants
+from ampfx.cli import _bench, _factory, _run, _variants
 from ampfx.cli._environment import environment
 from ampfx.inspection._diagnose import diagnose_call
 from ampfx.inspection._explain import explain_call
@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, run: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", formatter_class=raw)
         made.set_defaults(run=run)
-        if name != "env":
+        if name not in ("env", "run"):
             made.epilog = _factory.HELP + _EXIT_CODES
             made.add_argument("model", metavar="MODEL", help="file.py:factory or package.module:factory")
             add_machine_arguments(made)
@@ -73,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
         made.add_argument("--json", type=Path, metavar="FILE", help="also write it as JSON; with -, print only that")
     _bench.add_arguments(command("bench", _run_bench, "time a training step against fp32 and torch.autocast"))
     command("env", _env, "print versions, the hardware's dtypes and the kernels in use")
+    made = command("run", lambda options: _run.run(options.words), "run a script with `import apex` resolving to ampfx")
+    made.usage = "ampfx run (SCRIPT | -m MODULE | PROGRAM) [ARGUMENTS ...]"
+    made.epilog = "For several ranks: ampfx run torchrun --nproc-per-node 2 train.py\nThe exit code is the script's."
     return parser
 
 
@@ -168,8 +171,16 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__} at {place} ({place.text}): {first_line}. --traceback shows the rest."
 
 
+def _parse(words: list[str]) -> argparse.Namespace:
+    """All after `run` is the script's. So is the rank that torch.distributed.launch puts first."""
+    rank = [words.pop(0)] if words and words[0].startswith(("--local-rank=", "--local_rank=")) else []
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+        return _parser().parse_args(["run"], argparse.Namespace(words=[*words[1:], *rank]))
+    return _parser().parse_args(words)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         check_device(options)
         return int(options.run(options))

@@ -57,6 +57,8 @@ class _Pass:
 class Backward:
     def __init__(self, members: Members) -> None:
         self.members = members
+        self.unscales_at_once = False
+        """A backward through `scaled` leaves true gradients too."""
         self._sharded: list[weakref.ref[torch.Tensor]] = []
         self._covered: frozenset[int] = frozenset()
         self._scale_elsewhere: Factors | None = None
@@ -82,6 +84,10 @@ class Backward:
             self._covered |= frozenset(map(id, unseen))
 
     def run(self, loss: torch.Tensor, scale: Factors | None, options: dict[str, Any]) -> None:
+        if scale is None and LEDGER.is_empty and not (self.members.may_have_half_weights() or is_distributed()):
+            self.note_reach([], None)
+            loss.backward(**options)  # There is nothing to unscale, and nothing to widen.
+            return
         reach = None
         if scale is not None:
             reach = reach_of([loss])
@@ -120,6 +126,6 @@ class Backward:
         if running is not None and running in _RUNNING:  # Several scaled outputs meet in one backward.
             running.extend(reach)
             return
-        running = _Pass(self, reach, scale, unscale=False)
+        running = _Pass(self, reach, scale, unscale=self.unscales_at_once)
         self._pass = weakref.ref(running)
         _torch.after_backward(running.finish)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +14,8 @@ from ampfx._errors import UsageError
 from ampfx.kernels._batches import Rest, Rule, Settings, Weights, is_dense, same_layout
 from ampfx.training._masters import Master, master_of
 
+_Class = TypeVar("_Class", bound=type)
+_FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}
 _MOMENTS = {Rule.SGD: (), Rule.MOMENTUM: ("momentum_buffer",), Rule.ADAM: ("exp_avg", "exp_avg_sq")}
 
 
@@ -29,15 +31,21 @@ class Update:
     """The parameters whose state was made for this step."""
 
 
+def adapts(kind: _Class) -> _Class:
+    """For a subclass of ours that changes nothing in the step."""
+    _FUSED_TYPES.add(kind)
+    return kind
+
+
 def is_fused_type(optimizer: object) -> bool:
-    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+    return type(optimizer) in _FUSED_TYPES
 
 
-def why_not_fused(optimizer: Any) -> str | None:
+def why_not_fused(optimizer: Any, *, in_its_step: bool = False) -> str | None:
     """Why an optimizer takes the general path, or None. It changes nothing."""
     if not is_fused_type(optimizer):
         return "only torch's own Adam, AdamW and SGD are fused"
-    if _torch.has_own_step(optimizer):
+    if not in_its_step and _torch.has_own_step(optimizer):  # From a hook, the replacement has had its turn.
         return "its step was replaced"
     seen, count = set(), 0
     for group in optimizer.param_groups:
@@ -82,7 +90,7 @@ def prepare(optimizer: Any, max_norm: float = math.inf) -> Update:
     """
     update = Update([])
     batches: dict[tuple[Any, ...], Weights] = {}
-    adam = type(optimizer) is not torch.optim.SGD
+    adam = not isinstance(optimizer, torch.optim.SGD)
     for index, group in enumerate(optimizer.param_groups):
         rule, settings = _settings(group, adam, max_norm)
         update.settings.append(settings)

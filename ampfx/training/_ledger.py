@@ -63,6 +63,10 @@ class Ledger:
         self._measured: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, int]] = {}
         """What unscaling found in a gradient. Clipping by value could hide an overflow from the step."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self._scaled or self._measured)
+
     def _forget_dead(self) -> None:
         tables: tuple[dict[int, Any], ...] = self._scaled, self._measured
         for table in tables:

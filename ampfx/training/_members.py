@@ -9,8 +9,9 @@ from typing import Any, Protocol
 import torch
 
 from ampfx import _torch
+from ampfx._dtypes import HALF
 from ampfx.training._optimizers import params_of
-from ampfx.training._ranks import Replicas
+from ampfx.training._ranks import Replicas, is_distributed
 from ampfx.training._statistics import Statistics
 
 
@@ -23,6 +24,9 @@ class Model(Protocol):
 
     @property
     def needs_scaling(self) -> bool: ...
+
+    @property
+    def has_half_weights(self) -> bool: ...
 
     def modules(self) -> Iterator[torch.nn.Module]: ...
 
@@ -47,6 +51,11 @@ class Members:
         for optimizer in self.optimizers:
             yield from filter(_trains, params_of(optimizer))
 
+    def may_have_half_weights(self) -> bool:
+        if any(model.has_half_weights for model in self.models):
+            return True
+        return any(param.dtype in HALF for optimizer in self.optimizers for param in params_of(optimizer))
+
     def names(self, params: Iterable[torch.Tensor]) -> list[str]:
         known = {}
         for optimizer in self.optimizers:
@@ -58,6 +67,8 @@ class Members:
 
     def group_with_strays(self, params: list[torch.Tensor]) -> Any:
         """DDP's process group, if some of these parameters are under DDP and some not: ranks could then disagree."""
+        if not is_distributed():
+            return None
         replicas = [model.replicas for model in self.models if model.replicas is not None and model.replicas.wrapper()]
         if not replicas:
             return None

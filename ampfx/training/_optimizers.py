@@ -38,18 +38,20 @@ def check_optimizer(optimizer: object) -> None:
         )
 
 
-def _with_wrapped(optimizer: Any, seen: set[int]) -> Iterator[Any]:
+def with_wrapped(optimizer: Any, seen: set[int]) -> Iterator[Any]:
     seen.add(id(optimizer))
     yield optimizer
     for value in [] if _fused.is_fused_type(optimizer) else list(getattr(optimizer, "__dict__", {}).values()):
         for item in value if type(value) in (list, tuple) else (value,):
             if isinstance(item, torch.optim.Optimizer) and id(item) not in seen:
-                yield from _with_wrapped(item, seen)
+                yield from with_wrapped(item, seen)
 
 
 def attach(optimizer: Any) -> None:
     """Keep the state of an optimizer, and of those that it wraps, in fp32."""
-    for each in _with_wrapped(optimizer, set()):
+    if getattr(optimizer, "__dict__", {}).get(_CHECKED):
+        return
+    for each in with_wrapped(optimizer, set()):
         if _torch.runs_step_hooks(each):
             if not vars(each).get(_HOOKED):
                 vars(each)[_HOOKED] = True
@@ -131,10 +133,15 @@ def _prepare_step(optimizer: Any) -> None:
 @outside_any_scope
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     """Hand the step a shadow of the optimizer: with stand-ins, or with nothing left to do after the fused update."""
-    if all(master_of(param) is None for param in params_of(optimizer)):
+    is_skipped = args[0] is not optimizer  # An earlier hook has already handed the step a shadow.
+    if is_skipped or all(master_of(param) is None for param in params_of(optimizer)):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if closure is None and _fused.why_not_fused(optimizer) is None and not hasattr(optimizer, "found_inf"):
+    if (
+        closure is None
+        and _fused.why_not_fused(optimizer, in_its_step=True) is None
+        and not hasattr(optimizer, "found_inf")
+    ):
         _update_unchecked(optimizer)
         idle = object.__new__(type(optimizer))
         vars(idle).update(vars(optimizer), param_groups=[])

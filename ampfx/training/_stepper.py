@@ -61,9 +61,13 @@ class Stepper:
         for hook in after:
             hook(optimizer, (optimizer,), {})
 
-    def general(self, *, can_skip: bool) -> None:
+    def finds_finite(self) -> bool:
+        """Unscale and check, which waits for the device."""
         self._measure()
-        if can_skip and not math.isfinite(self.total.item()):
+        return math.isfinite(self.total.item())
+
+    def general(self, *, can_skip: bool) -> None:
+        if not self.finds_finite() and can_skip:
             _torch.count_as_stepped(self._optimizer)
             return
         self._clip()

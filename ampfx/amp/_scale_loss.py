@@ -1,0 +1,173 @@
+"""`amp.scale_loss`, and the step hook that skips an optimizer's next step after an overflow."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._errors import ArgumentError, ArgumentTypeError, brief
+from ampfx.amp._state import STATE
+from ampfx.ops._modes import outside_any_scope
+from ampfx.training._ledger import LEDGER, reach_of
+from ampfx.training._members import distinct
+from ampfx.training._optimizers import check_optimizer, params_of, with_wrapped
+from ampfx.training._stepper import Stepper
+
+_NORMAL = (
+    "This is normal: the loss scale starts high, and is halved until the gradients fit. It is raised again every 2,000 "
+    "clean steps, so expect this line now and then. Only many in a row are a fault, which ampfx.diagnose can find."
+)
+
+
+@dataclasses.dataclass
+class _Pending:
+    skips: bool = False
+    unchecked: int | None = None
+    """The loss whose check was put off."""
+
+
+_PENDING: weakref.WeakKeyDictionary[Any, _Pending] = weakref.WeakKeyDictionary()
+
+
+def as_optimizers(optimizers: Any) -> list[Any]:
+    found = list(optimizers) if isinstance(optimizers, (list, tuple)) else [optimizers]
+    for optimizer in found:
+        check_optimizer(optimizer)
+        if not _hookable(optimizer):
+            raise ArgumentTypeError(
+                f"amp skips a step through torch's step hooks, but {brief(optimizer)} runs none. Pass a "
+                "torch.optim.Optimizer, or an object that holds one as an attribute."
+            )
+    return found
+
+
+def _hookable(optimizer: Any) -> list[Any]:
+    """The optimizer, and those that it wraps."""
+    return [each for each in with_wrapped(optimizer, set()) if _torch.runs_step_hooks(each)]
+
+
+def attach(optimizers: list[Any], *, anew: bool = False) -> None:
+    for optimizer in optimizers:
+        if anew or optimizer not in STATE.scaler._members.optimizers:
+            STATE.scaler.attach(optimizer)
+        for each in _hookable(optimizer):
+            if each not in _PENDING:
+                each.register_step_pre_hook(_before_step)
+            if anew or each not in _PENDING:
+                _PENDING[each] = _Pending()
+
+
+@contextlib.contextmanager
+def scale_loss(
+    loss: torch.Tensor,
+    optimizers: Any,
+    loss_id: int = 0,
+    model: torch.nn.Module | None = None,
+    delay_unscale: bool = False,
+    delay_overflow_check: bool = False,
+) -> Iterator[torch.Tensor]:
+    """Yield the scaled loss. When the block ends, the gradients are true, and the scale is adjusted.
+
+    After an overflow, the next `step()` of each of these optimizers does nothing. `delay_unscale` puts all that off to
+    a later block, and `delay_overflow_check` all but the unscaling. Each `loss_id` has its own scale.
+    """
+    if not STATE.is_enabled("scale_loss"):
+        yield loss
+        return
+    if not isinstance(loss, torch.Tensor):
+        raise ArgumentTypeError(f"The loss must be a tensor, but got {brief(loss)}. Pass the scalar itself.")
+    if not isinstance(loss_id, int) or not 0 <= loss_id < len(STATE.loss_scalers):
+        raise ArgumentError(
+            f"loss_id must be below num_losses, which is {len(STATE.loss_scalers)}, but got {brief(loss_id)}. Pass "
+            "num_losses to amp.initialize."
+        )
+    named, scaler = as_optimizers(optimizers), STATE.scaler
+    scaled = _begin(loss, named, loss_id)
+    leaves = [] if delay_unscale or scaler._scale.is_one else reach_of([loss]).leaves
+    try:
+        yield scaled
+    finally:
+        for each in (each for optimizer in named for each in _hookable(optimizer)):
+            _PENDING[each].unchecked = loss_id
+    if not delay_unscale:
+        # Without a reduction, only this rank would see its overflow. The next reduction shows it to all.
+        is_local = any(each.replicas is not None and not each.replicas.syncing for each in scaler._members.models)
+        if not (delay_overflow_check or is_local):
+            _check(named, loss_id)
+        if not scaler._scale.is_one:
+            LEDGER.unscale(distinct(leaves, scaler._members.parameters()))
+
+
+@outside_any_scope
+def _begin(loss: torch.Tensor, optimizers: list[Any], loss_id: int) -> torch.Tensor:
+    attach(optimizers)
+    # An earlier loss's overflow has done its work. Left in the gradients, it would count against this loss too.
+    for optimizer in [optimizer for optimizer, pending in _PENDING.items() if pending.skips]:
+        for grad in (param.grad for param in params_of(optimizer) if param.grad is not None):
+            values = _torch.sparse_values(grad) if grad.is_sparse else grad
+            values.detach().zero_()
+    scale = STATE.loss_scalers[loss_id].loss_scale()
+    if scale != STATE.scaler.get_scale():
+        STATE.scaler.update(scale)
+    return STATE.scaler.scale(loss)  # type: ignore[no-any-return]
+
+
+@outside_any_scope
+def _check(optimizers: list[Any], loss_id: int) -> None:
+    """Unscale these optimizers' gradients, and act on what is found."""
+    scaler, overflowed = STATE.scaler, False
+    for optimizer in optimizers:
+        group = scaler._members.group_with_strays(params_of(optimizer))
+        overflowed |= not Stepper(optimizer, scaler._scale, group, math.inf, ()).finds_finite()
+    scaler._members.repair_statistics()
+    for each in (each for optimizer in optimizers for each in _hookable(optimizer)):
+        _PENDING[each] = _Pending(skips=_PENDING[each].skips or overflowed)
+    own = STATE.loss_scalers[loss_id]
+    own.adjust(overflowed=overflowed)
+    if overflowed:
+        STATE.say(f"Gradient overflow.  Skipping step, loss scaler {loss_id} reducing loss scale to {own.loss_scale()}")
+        if not STATE.has_overflowed:
+            STATE.say(_NORMAL if own.dynamic else 'The scale is fixed. If this keeps coming, use loss_scale="dynamic".')
+        STATE.has_overflowed = True
+
+
+def _takes_skip(optimizer: Any) -> bool:
+    unchecked = _PENDING[optimizer].unchecked
+    if unchecked is not None and unchecked < len(STATE.loss_scalers):
+        _check([optimizer], unchecked)
+    skips = _PENDING[optimizer].skips
+    _PENDING[optimizer] = _Pending()
+    return skips
+
+
+@outside_any_scope
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """To skip, hand the step a shadow of the optimizer that has no weights."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if callable(closure):  # Its backward is yet to come, and torch's optimizers pass over a weight with no gradient.
+
+        def checked() -> Any:
+            loss = closure()
+            for param in params_of(optimizer) if _takes_skip(optimizer) else ():
+                param.grad = None
+            return loss
+
+        return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": checked})
+    if not _takes_skip(optimizer):
+        return None
+    idle = object.__new__(type(optimizer))
+    vars(idle).update(vars(optimizer), param_groups=[{**group, "params": []} for group in optimizer.param_groups])
+    return (idle, *args[1:]), kwargs
+
+
+def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
+    """The parameters to clip. At O2 they are the half weights themselves, whose gradients are true."""
+    check_optimizer(optimizer)
+    return iter(params_of(optimizer))

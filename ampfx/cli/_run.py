@@ -1,0 +1,60 @@
+"""`ampfx run`: runs a script with `import apex` resolving to ampfx.
+
+The stand-in is a package on PYTHONPATH, so the processes that the script starts find it too.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ampfx import amp, optimizers, parallel
+from ampfx._errors import ArgumentError
+from ampfx._lacking import lacking, refuse
+
+_PARTS = {"amp": amp, "optimizers": optimizers, "parallel": parallel}
+# The files of apex's that scripts import from directly.
+_INSIDE = {
+    "amp": ("amp", "frontend", "handle", "_amp_state"),
+    "optimizers": ("fused_adam", "fused_sgd"),
+    "parallel": ("distributed", "sync_batchnorm", "optimized_sync_batchnorm"),
+}
+
+
+class _Refuser:
+    """Every part that ampfx has is in `sys.modules`, so any other that is looked for is lacking."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("apex."):
+            refuse(name.removeprefix("apex."))
+
+
+def stand_in_for_apex() -> None:
+    vars(sys.modules["apex"]).update(_PARTS, __getattr__=lacking(""))
+    for name, module in _PARTS.items():
+        sys.modules.update({f"apex.{part}": module for part in (name, *(f"{name}.{inner}" for inner in _INSIDE[name]))})
+    for module in _PARTS.values():  # With a path, `import apex.parallel.LARC` gets as far as the refuser.
+        vars(module).setdefault("__path__", [])
+    sys.meta_path.insert(0, _Refuser())
+
+
+def run(words: Sequence[str]) -> int:
+    """`words` are a script, `-m` and a module, or a program such as torchrun, and then its arguments."""
+    if not words:
+        raise ArgumentError("ampfx run needs a script, but got none. Use, for example, ampfx run train.py --epochs 3.")
+    program = shutil.which(words[0]) or shutil.which(words[0], path=str(Path(sys.executable).parent))
+    if words[0] == "-m" or (Path(words[0]).is_file() and (words[0].endswith(".py") or program is None)):
+        command = [sys.executable, *words]
+    elif program is not None:
+        command = [program, *words[1:]]
+    else:
+        raise ArgumentError(f"ampfx run needs a script or a program, but {words[0]!r} is neither. Check the path.")
+    path = [str(Path(__file__).with_name("shim")), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    if sys.platform == "win32":
+        return subprocess.call(command, env=environment)
+    os.execve(command[0], command, environment)  # So that signals and the exit code are the script's own.

@@ -1,0 +1,48 @@
+"""What the integrations share."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from ampfx import _torch
+from ampfx._errors import ArgumentError, nearest
+from ampfx._options import parse_dtype, parse_level
+from ampfx._transform import default_scaler, transform
+from ampfx.capture._site import site_of
+from ampfx.training._scaler import Scaler
+
+
+class Setup:
+    """A level, `transform`'s options, and one scaler for all the models of a run."""
+
+    def __init__(self, level: str | int, options: dict[str, Any]) -> None:
+        known = [
+            name for name, each in inspect.signature(transform).parameters.items() if each.kind is each.KEYWORD_ONLY
+        ]
+        for name in options.keys() - known:
+            raise ArgumentError(f"The options are those of ampfx.transform, but got {name!r}. {nearest(name, known)}")
+        self.level, dtype = parse_level(level), parse_dtype(options.get("dtype"), torch.device("cpu"))
+        self.scaler: Scaler = options.get("scaler") or default_scaler(self.level, dtype)
+        self._options = {**options, "dtype": dtype, "scaler": self.scaler}
+        # A trainer calls `scaler.scale(loss).backward()`, and then clips and logs as if no scaler were there.
+        self.scaler._backward.unscales_at_once = True
+
+    def has_transformed(self, model: torch.nn.Module) -> bool:
+        site = site_of(_torch.unwrap_model(model))
+        return site is not None and site.model.scaler is self.scaler
+
+    def transform(self, model: torch.nn.Module) -> None:
+        """Once for each model, however often the trainer prepares it."""
+        if not self.has_transformed(model):
+            transform(model, self.level, **self._options)
+
+
+def refuse_own_precision(precision: str, option: str) -> None:
+    if precision != "no":
+        raise ArgumentError(
+            f"ampfx takes the place of the trainer's own mixed precision, but that is set to {precision!r}. Turn it "
+            f"off ({option}), and give ampfx the dtype."
+        )

@@ -1,0 +1,30 @@
+"""An `Accelerator` whose mixed precision is ampfx's: `accelerator = AmpfxAccelerator("O2")`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import accelerate
+import torch
+
+from ampfx.integrations._setup import Setup, refuse_own_precision
+
+__all__ = ["AmpfxAccelerator"]
+
+
+class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
+    """`prepare` transforms each model. `ampfx_options` are those of `ampfx.transform`; the rest are Accelerator's."""
+
+    def __init__(self, level: str | int = "O1", *, ampfx_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
+        self._ampfx = Setup(level, ampfx_options or {})
+        super().__init__(**kwargs)
+        refuse_own_precision(self.mixed_precision, 'mixed_precision="no"')
+        self.scaler = self._ampfx.scaler
+
+    def prepare_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._ampfx.transform(model)
+        return super().prepare_model(model, *args, **kwargs)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        self._ampfx.scaler.attach(optimizer)
+        return super().prepare_optimizer(optimizer, *args, **kwargs)

@@ -1,0 +1,87 @@
+"""apex's FusedAdam and FusedSGD, as adapters over torch's Adam and SGD. They take ampfx's fused path as those do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ampfx._errors import ArgumentError
+from ampfx._lacking import lacking
+from ampfx.training._fused import adapts
+
+__all__ = ["FusedAdam", "FusedSGD"]
+__getattr__ = lacking("optimizers")
+
+
+def _from_apex(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """apex saved fewer options, and counted steps for a group and not for a weight."""
+    state, groups = {key: dict(values) for key, values in saved["state"].items()}, []
+    for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for key in state.keys() & group["params"] if "step" in group else ():
+            state[key].setdefault("step", group["step"])
+        groups.append({**own, **{name: value for name, value in group.items() if name != "step"}})
+    return {"state": state, "param_groups": groups + saved["param_groups"][len(groups) :]}
+
+
+@adapts
+class FusedAdam(torch.optim.Adam):
+    """AdamW, or with `adam_w_mode=False` Adam. Its weight decay is 0 by default."""
+
+    set_grad_none = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        adam_w_mode: bool = True,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        set_grad_none: bool = True,
+    ) -> None:
+        if not bias_correction:
+            raise ArgumentError(
+                "FusedAdam is torch's Adam, which always corrects its bias, but got bias_correction=False. Leave the "
+                "option out: the first updates are then smaller, and later ones the same."
+            )
+        options: dict[str, Any] = {"amsgrad": amsgrad, "decoupled_weight_decay": adam_w_mode}
+        super().__init__(params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, **options)
+        self.set_grad_none = set_grad_none
+        self.register_load_state_dict_pre_hook(_from_apex, prepend=True)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+
+@adapts
+class FusedSGD(torch.optim.SGD):
+    """SGD. `materialize_master_grads` is accepted and changes nothing."""
+
+    set_grad_none = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool = False,
+    ) -> None:
+        if wd_after_momentum:
+            raise ArgumentError(
+                "FusedSGD is torch's SGD, which adds weight decay before momentum, but got wd_after_momentum=True. "
+                "Leave it out, or use an SGDW optimizer such as timm.optim.SGDW."
+            )
+        super().__init__(params, lr, momentum, dampening, weight_decay, nesterov)
+        self.set_grad_none = set_grad_none
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

@@ -1,0 +1,202 @@
+"""Lightning, Accelerate and the transformers Trainer: accumulation, clipping and resuming, against fp32."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kit import BF16, F16, error, every_mode, over, weights
+from torch import nn
+
+import ampfx
+
+lightning, accelerate, hf, peft = map(pytest.importorskip, ("lightning", "accelerate", "transformers", "peft"))
+from ampfx.integrations.accelerate import AmpfxAccelerator  # noqa: E402
+from ampfx.integrations.lightning import AmpfxPrecision  # noqa: E402
+from ampfx.integrations.transformers import AmpfxTrainer  # noqa: E402
+
+X = torch.randn(8, 4, 8, generator=torch.Generator().manual_seed(0))
+BATCHES = [(x, (x.sum(1) > 0).long()) for x in X]
+
+
+@pytest.fixture(autouse=True)
+def accelerate_starts_afresh():
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.state.GradientState._reset_state()
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 2))
+
+
+def options(dtype):
+    """In fp16 the scale grows often, so that a resumed run differs unless it is restored."""
+    return {"dtype": dtype, "scaler": ampfx.Scaler(init_scale=64, growth_interval=3) if dtype is F16 else None}
+
+
+def check(run, mode, folder):
+    """run(mode, folder, stop, resume) gives the model, its last loss and its scaler."""
+    plain, want, _ = run(None, folder / "plain", False, False)
+    whole, got, scaler = run(mode, folder / "whole", False, False)
+    run(mode, folder / "parts", True, False)
+    parts, _, resumed = run(mode, folder / "parts", False, True)
+    assert got == pytest.approx(want, rel=0.01)
+    assert 0 < error(weights(whole), weights(plain)) < 0.02
+    assert torch.equal(weights(parts), weights(whole))
+    assert resumed.state_dict() == scaler.state_dict()
+    assert (scaler.get_scale() > 64) == (mode[1] is F16)
+    assert {param.dtype for param in whole.parameters()} == {mode[1] if mode[0] == "O2" else torch.float32}
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.norms = network(), []
+
+    def training_step(self, batch, index):
+        self.log("loss", loss := F.cross_entropy(self.net(batch[0]), batch[1]))
+        return loss
+
+    def on_after_backward(self):
+        self.norms.append(self.net[0].weight.grad.norm().item())
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01, eps=1e-3)
+
+
+def lightning_trainer(plugins, **settings):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    return lightning.Trainer(accelerator="cpu", plugins=plugins, **quiet, **settings)
+
+
+@every_mode
+def test_lightning(mode, tmp_path):
+    def run(mode, folder, stop, resume):
+        model, plugin = Lit(), mode and AmpfxPrecision(mode[0], **options(mode[1]))
+        trainer = lightning_trainer(
+            plugin, max_epochs=1 if stop else 3, accumulate_grad_batches=2, gradient_clip_val=0.2
+        )
+        trainer.fit(model, torch.utils.data.DataLoader(BATCHES, None), ckpt_path=folder / "last" if resume else None)
+        trainer.save_checkpoint(folder / "last")
+        assert max(model.norms) < 2, "hooks see true gradients"
+        return model, trainer.callback_metrics["loss"].item(), plugin and plugin.scaler
+
+    check(run, mode, tmp_path)
+
+
+def test_lightning_with_manual_optimization_and_an_overflow():
+    class Manual(Lit):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            (optimizer := self.optimizers()).zero_grad()
+            self.manual_backward(super().training_step(batch, index))
+            self.clip_gradients(optimizer, 0.01, "value")
+            optimizer.step()
+
+    plugin = AmpfxPrecision("O2", dtype=F16, keep_fp32=["net.0"], scaler=ampfx.Scaler(init_scale=2**20))
+    lightning_trainer(plugin, max_epochs=1).fit(model := Manual(), torch.utils.data.DataLoader(BATCHES, None))
+    assert 0 < plugin.scaler.stats()["steps_skipped"] < 8
+    assert weights(model).isfinite().all()
+    assert [row.dtype for row in ampfx.explain(model.net, X[0]).rows if row.op == "linear"] == ["fp32", "fp16"]
+
+
+@every_mode
+def test_accelerate(mode, tmp_path):
+    def run(mode, folder, stop, resume):
+        settings = {"cpu": True, "gradient_accumulation_steps": 2}
+        accelerator = (
+            AmpfxAccelerator(mode[0], ampfx_options=options(mode[1]), **settings)
+            if mode
+            else accelerate.Accelerator(**settings)
+        )
+        optimizer = torch.optim.AdamW((model := network()).parameters(), 0.01, eps=1e-3)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        if resume:
+            accelerator.load_state(folder)
+        for x, y in BATCHES * (1 if stop else 2 if resume else 3):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := F.cross_entropy(model(x), y))
+                if accelerator.sync_gradients:
+                    assert accelerator.clip_grad_norm_(model.parameters(), 0.2) < 3
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+        accelerator.save_state(folder)
+        return model, loss.item(), accelerator.scaler
+
+    check(run, mode, tmp_path)
+
+
+def language_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, vocab_size=32, use_cache=False, initializer_range=0.2))
+
+
+def hf_trainer(model, mode, folder, **settings):
+    ids = torch.randint(32, (16, 6), generator=torch.Generator().manual_seed(0))
+    settings = {
+        "max_steps": 8,
+        "save_steps": 4,
+        "learning_rate": 0.01,
+        "adam_epsilon": 1e-3,
+        "logging_steps": 8,
+        **settings,
+    }
+    arguments = hf.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        max_grad_norm=0.5,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to=[],
+        **settings,
+    )
+    data = [{"input_ids": row, "labels": row} for row in ids]
+    if mode is None:
+        return hf.Trainer(model, arguments, train_dataset=data)
+    return AmpfxTrainer(model, arguments, train_dataset=data, level=mode[0], ampfx_options=options(mode[1]))
+
+
+@every_mode
+def test_the_transformers_trainer(mode, tmp_path):
+    def run(mode, folder, stop, resume):
+        if stop:  # The whole run has saved its fourth step.
+            return None
+        trainer = hf_trainer(language_model(), mode, folder)
+        loss = trainer.train(
+            resume_from_checkpoint=str(tmp_path / "whole/checkpoint-4") if resume else None
+        ).training_loss
+        return trainer.model, loss, trainer.accelerator.scaler
+
+    check(run, mode, tmp_path)
+    saved = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-8")
+    assert saved.dtype is torch.float32
+    assert not torch.equal(saved.lm_head.weight, saved.lm_head.weight.to(mode[1]).float())
+
+
+@over([("O2", BF16), ("O1", F16)])
+def test_lora(mode, tmp_path):
+    plain = peft.get_peft_model(
+        language_model(), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+    )
+    model, before = copy.deepcopy(plain), weights(plain)
+    want, got = (
+        hf_trainer(net, own, tmp_path / str(own)).train().training_loss for net, own in ((plain, None), (model, mode))
+    )
+    assert got == pytest.approx(want, rel=0.01)
+    assert error(weights(model) - before, weights(plain) - before) < 0.05
+    loaded = peft.PeftModel.from_pretrained(language_model(), tmp_path / str(mode) / "checkpoint-8")
+    assert torch.equal(weights(loaded), weights(model))
+
+
+def test_a_trainers_own_mixed_precision_and_unknown_options_are_refused(tmp_path):
+    with pytest.raises(ampfx.AmpfxError, match="bf16=False"):
+        hf_trainer(language_model(), ("O1", BF16), tmp_path, bf16=True)
+    with pytest.raises(ampfx.AmpfxError, match="'keep_fp32'"):
+        AmpfxPrecision(keep_fp=["a"])

@@ -88,6 +88,10 @@ def autocast_depth() -> int:
     return torch.autocast_decrement_nesting()
 
 
+def dynamo_is_watching() -> bool:
+    return eval_frame.get_eval_frame_callback() is not None
+
+
 def under_another_tracer() -> bool:
     """Whether torch.compile, torch.export, torch.jit, torch.func or fake tensors own the running call."""
     return (
@@ -399,6 +403,7 @@ def captured_below(function: _Function) -> _Function:
 
 
 captured_below(under_another_tracer)
+captured_below(dynamo_is_watching)
 
 
 def tracing_custom_function() -> bool:

@@ -216,9 +216,10 @@ def _access(builder: Any, args: Any, kinds: list[int], emit: Callable[[int, Any,
     """Branch on the kind and on whether the row ends here. `emit` gets the kind, a pointer and the tail's mask."""
     address, kind, at, end = args[:4]
     left, done = builder.sub(end, at), builder.append_basic_block()
-    switch = builder.switch(kind, done)
-    for each in kinds:
-        switch.add_case(_I64(each), case := builder.append_basic_block())
+    for each in sorted(kinds, key=lambda each: each != BRAIN):
+        case, others = builder.append_basic_block(), builder.append_basic_block()
+        # With weights, LLVM keeps these as branches. A jump through a table would cost more than the access.
+        builder.cbranch(builder.icmp_signed("==", kind, _I64(each)), case, others).set_weights([9, 1])
         builder.position_at_end(case)
         element = _STORED_AS[each]
         pointer = builder.gep(builder.inttoptr(address, element.as_pointer()), [at])
@@ -229,6 +230,8 @@ def _access(builder: Any, args: Any, kinds: list[int], emit: Callable[[int, Any,
             with tail:
                 emit(each, pointer, builder.icmp_signed("<", _places(), _repeated(builder, builder.trunc(left, _I32))))
         builder.branch(done)
+        builder.position_at_end(others)
+    builder.unreachable()
     builder.position_at_end(done)
 
 

@@ -76,14 +76,18 @@ def _assign_key(scope: Any, key: int) -> None:
 def outside_any_scope(function: _Function) -> _Function:
     """For the scaler's calls, which a model's own `fit` method or a compiled training step may make."""
 
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not _torch.count_function_modes():
-            return function(*args, **kwargs)
+    @torch.compiler.disable
+    def guarded(*args: Any, **kwargs: Any) -> Any:
         with only_scope(None):
             return function(*args, **kwargs)
 
-    return torch.compiler.disable(run)  # type: ignore[no-any-return]
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _torch.count_function_modes() or _torch.dynamo_is_watching():
+            return guarded(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return _torch.captured_below(run)  # type: ignore[return-value]
 
 
 def author_key(key: int, depth: int) -> int:

@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF
-from ampfx.kernels.layers._batch_norm import batch_norm
-from ampfx.kernels.layers._operation import SMALLEST
+from ampfx.kernels.layers._batch_norm import FEWEST, batch_norm
 from ampfx.ops._catalog import Kind
 from ampfx.passes._notes import is_written, note, planned, written_by
 from ampfx.passes._patterns import (
@@ -41,7 +40,7 @@ def fuse_batch_norm(graph: GraphModule) -> None:
         )
         if not (
             training is True
-            and may_use_cpu_kernel(node, _NAME, least=4 * SMALLEST)
+            and may_use_cpu_kernel(node, _NAME, least=FEWEST)
             and planned(node).dtype in HALF
             and _is_channels_last(x)
         ):

@@ -84,6 +84,8 @@ class LossScale:
 
 def check_number(name: str, value: Any, rule: str, holds: Any, example: object) -> float:
     """`value` as a float, if it is a real number for which `holds` is true."""
+    if type(value) is float and holds(value):
+        return value
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         value = value.item()
     message = f"{name} must be {rule}, but got {brief(value)}. Use, for example, {example}."

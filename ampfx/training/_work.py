@@ -43,7 +43,7 @@ class Work:
         if at is None:
             at = self._index[key] = len(self.batches)
             self.batches.append(Gradients(mode, [], [], plain))
-            self.factors.append(on_device(factor, numbers.device).to(FP32))
+            self.factors.append(on_device(factor if factor.dtype is FP32 else factor.float(), numbers.device))
             self.owners.append([])
         self.batches[at].sources.append(numbers)
         self.batches[at].targets.append(target)

@@ -39,7 +39,7 @@ def image_net(forward, **parts):
     torch.manual_seed(0)
     first, middle, last = (nn.Conv2d(inputs, 16, 3, padding=1, bias=False) for inputs in (3, 16, 16))
     layers = {"first": first, "middle": middle, "last": last, "norm": nn.BatchNorm2d(16)}
-    return Net(lambda m, x: m.last(forward(m, m.first(x))), **layers, **parts), torch.randn(8, 3, 32, 36)
+    return Net(lambda m, x: m.last(forward(m, m.first(x))), **layers, **parts), torch.randn(8, 3, 60, 72)
 
 
 def tanh_gelu(x):

@@ -245,7 +245,7 @@ def skip_is_written(m, h):
 
 
 IMAGE_STEPS = {
-    "view": lambda m, h: m.middle(h).view(8, 4, 4, 32, 36).transpose(1, 2).reshape(h.shape),
+    "view": lambda m, h: m.middle(h).view(8, 4, 4, 60, 72).transpose(1, 2).reshape(h.shape),
     "written through a view": written_through_a_view,
     "dropout": lambda m, h: F.dropout2d(m.middle(h), 0.5, False) * torch.dropout(m.middle(h), 0.5, False),
     "pools": lambda m, h: F.interpolate(F.avg_pool2d(h, 2) + F.max_pool2d(h, 1, 2), scale_factor=2, mode="bilinear"),
@@ -255,7 +255,7 @@ IMAGE_STEPS = {
     "cat": lambda m, h: torch.cat([h, m.middle(h)], 2),
     "transposed": lambda m, h: F.conv_transpose2d(h, m.middle.weight, stride=2),
     "depthwise": lambda m, h: F.conv2d(h, m.middle.weight[:, :1].contiguous(), groups=16),
-    "strides": lambda m, h: m.middle(h).as_strided((8, 16, 10, 12), (18432, 1152, 72, 2)),
+    "strides": lambda m, h: m.middle(h).as_strided((8, 16, 10, 12), (69120, 4320, 144, 2)),
     "in-place block": in_place_block,
     "relu6": lambda m, h: F.hardtanh(
         F.batch_norm(h, None, None, m.norm.weight * 3, m.norm.bias + 3, True), 0.0, 6.0, True

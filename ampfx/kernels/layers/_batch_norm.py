@@ -12,6 +12,8 @@ from ampfx._dtypes import FP32
 from ampfx.kernels.layers._operation import SMALLEST, Operation, is_plain, wave
 
 Optional = torch.Tensor | None
+FEWEST = 16 * SMALLEST
+"""Elements. On fewer, torch's own kernels are as fast."""
 
 
 class Running(NamedTuple):
@@ -69,7 +71,7 @@ def batch_norm(
     fits = fits and (mean is None) == (variance is None) and (residual is None or residual.shape == x.shape)
     if (
         fits
-        and x.numel() >= max(4 * SMALLEST, 2 * x.shape[1])
+        and x.numel() >= max(FEWEST, 2 * x.shape[1])
         and is_plain(x)
         and x.is_contiguous(memory_format=torch.channels_last)
     ):

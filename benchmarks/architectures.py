@@ -87,7 +87,8 @@ def check(name: str) -> tuple[bool, str]:
     cells, passed = [name, "raises" if peer is None else f"{peer:.1%}"], True
     for level, model in zip(LEVELS, copies, strict=True):
         try:
-            model, scaler = ampfx.transform(model, level, dtype="bf16")
+            # With torch's own dropout, so that the masks are those of the fp32 run.
+            model, scaler = ampfx.transform(model, level, dtype="bf16", disable_passes=["fast_dropout"])
             error = relative_error(gradients(model, loss, scaler.backward), want)
             stepped = not scaler.step(torch.optim.SGD(model.parameters(), 0.0)).skipped
             torch.manual_seed(1)

@@ -29,7 +29,7 @@ def test_the_dependencies():
     assert sorted(re.match(r"\w+", line)[0] for line in required if "extra" not in line) == ["rich", "torch", "triton"]
     assert [re.match(r"\w+", line)[0] for line in required if re.search("extra == .cpu.", line)] == ["numba"]
     assert importlib.metadata.version("ampfx") == ampfx.__version__
-    assert (PACKAGE / "py.typed").exists()
+    assert all((PACKAGE / name).exists() for name in ("py.typed", "inspection/page/page.html", "cli/shim/apex"))
 
 
 def test_private_torch_names_are_in_one_module_and_autocast_is_not_used():

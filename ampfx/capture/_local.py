@@ -16,13 +16,15 @@ from ampfx.ops._catalog import Kind, Op
 from ampfx.ops._operands import Args, Kwargs, tensors_in
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision, Origin, cast_target, decide, is_fed
-from ampfx.ops._substitutes import SUBSTITUTES, is_emulated, substitute
+from ampfx.ops._substitutes import SUBSTITUTES, emulated_attention, is_emulated, substitute
 
 
 def _faster(policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
     chosen = substitute(policy, function, tensors_in(args, kwargs)[0].device) if function in SUBSTITUTES else function
     if not is_emulated(policy, op, decision, args, kwargs):
         return chosen
+    if op.name == "multi_head_attention_forward":
+        return emulated_attention(chosen)
     return lambda *args, **kwargs: with_fp32_inside(AT_ONCE, FP16, op, chosen, args, kwargs)
 
 

@@ -16,8 +16,6 @@ from ampfx.ops._operands import Args, Kwargs, Role, destination, map_operands, t
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision, statistics_dtype
 
-_GIVE_TUPLES = _lists.RECURRENT | {"multi_head_attention_forward"}
-
 
 class Builder(abc.ABC):
     """How operands are read and calls are made: on tensors at once, or as nodes of a graph."""
@@ -135,7 +133,7 @@ def with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any
     result = builder.finish(function, *map_operands(op, function, args, kwargs, widen))
     if op.writes_first(args, kwargs):
         return builder.call(torch.Tensor.copy_, args[0], result)
-    if op.name in _GIVE_TUPLES:
+    if op.name in _lists.RECURRENT:
         return builder.call(rounded, result, dtype)
     return builder.cast(result, dtype)
 

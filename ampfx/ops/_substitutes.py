@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
-from ampfx import _hardware
+from ampfx import _hardware, _torch
 from ampfx._dtypes import FP16
 from ampfx.kernels.layers._attention import attention, multi_head_attention
 from ampfx.kernels.layers._dropout import dropout
 from ampfx.kernels.layers._operation import has_kernels
-from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._apply import AT_ONCE, with_fp32_inside
+from ampfx.ops._catalog import Kind, Op, op_of
 from ampfx.ops._operands import Args, Kwargs, tensors_in
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision
@@ -37,6 +40,26 @@ def substitute(policy: Policy, function: Any, device: torch.device) -> Any:
         if policy.eager and all(map(policy.allows, rewrites)) and device.type == "cpu" and has_kernels("cpu")
         else function
     )
+
+
+class _EmulatesMatmuls(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = op_of(func)
+        if op.kind is Kind.ALLOW:
+            return with_fp32_inside(AT_ONCE, FP16, op, func, args, kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+@functools.cache
+def emulated_attention(function: Any) -> Any:
+    """`nn.MultiheadAttention`'s one op, with each product inside it emulated, so that scores are rounded too."""
+    opened = _torch.with_globals(function, has_torch_function=lambda tensors: False)
+
+    def multi_head_attention_in_fp16(*args: Any, **kwargs: Any) -> Any:
+        with _EmulatesMatmuls():
+            return opened(*args, **kwargs)
+
+    return multi_head_attention_in_fp16
 
 
 def is_emulated(policy: Policy, op: Op, decision: Decision, args: Args, kwargs: Kwargs) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from torch.fx import GraphModule
 
 from ampfx.ops._catalog import Kind
-from ampfx.ops._substitutes import is_emulated
+from ampfx.ops._substitutes import emulated_attention, is_emulated
 from ampfx.passes._insert_casts import compute_in_fp32
 from ampfx.passes._notes import note, planned
 from ampfx.passes._patterns import mark
@@ -23,5 +23,10 @@ def emulate_fp16(graph: GraphModule) -> None:
         if not widens_itself and is_emulated(
             own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)
         ):
-            compute_in_fp32(node)
+            if own.op.name != "multi_head_attention_forward":
+                compute_in_fp32(node)
+            elif own.policy.eager:
+                node.target = emulated_attention(node.target)
+            else:
+                continue
             mark(node, "emulate_fp16", "computed in fp32 and rounded to fp16")

@@ -147,6 +147,11 @@ class TestEmulatedFp16:
         model, _ = transformed(plain, ("O2", F16), capture=capture)
         assert half_share(lambda: model(x)) == 0
 
+    def test_the_scores_inside_multihead_attention_overflow_too(self, capture):
+        plain, x = net(lambda m, h: m.part(*[h * 2000] * 3)[0], part=nn.MultiheadAttention(WIDTH, 2))
+        for disabled in ([], ["emulate_fp16"]):
+            assert transformed(plain, ("O1", F16), capture=capture, disable_passes=disabled)[0](x).isnan().any()
+
     def test_it_overflows_and_underflows_where_torchs_fp16_does(self, capture):
         plain, found = nn.Sequential(nn.Linear(64, 64, bias=False)), []
         nn.init.ones_(plain[0].weight)

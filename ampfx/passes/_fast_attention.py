@@ -36,8 +36,8 @@ def fast_attention(graph: GraphModule) -> None:
         if not (is_dense_float(q) and is_dense_float(k) and planned(q).is_cpu):
             continue
         in_scope, options = substitute(policy, function, planned(q).device), dict(node.kwargs)
-        if function is F.multi_head_attention_forward:  # Its fifth argument is the number of heads.
-            chosen, scores = in_scope, (*planned(q).shape[:-1], planned(k).shape[0], fifth)
+        if function is F.multi_head_attention_forward:  # It may add two keys, and its fifth argument is the heads.
+            chosen, scores = in_scope, (*planned(q).shape[:-1], planned(k).shape[0] + 2, fifth)
         else:
             usable = policy.allows(_NAME) and policy.eager and has_kernels("cpu")
             chosen, scores = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import inspect
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,14 @@ from torch.fx import GraphModule
 
 from ampfx import _torch
 from ampfx._errors import ArgumentError, UsageError
+from ampfx._options import Options
 from ampfx._transform import root_of, transform
 from ampfx.capture._site import site_of
 from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection._standalone import Captured, standalone
 from ampfx.inspection._twin import fresh_inputs, installations_of, options_of, quietly, twin_of
+from ampfx.ops._operands import Args, Kwargs
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -59,24 +62,34 @@ def export(
         )
     _, args, kwargs = sample_call(root, args, kwargs, method)
     _check_leaves((args, kwargs), "inputs")
-    own, options = site.model.options, options_of(root)
+    with quietly(), state_kept(root, weights=False), torch.inference_mode(False), torch.enable_grad():
+        with contextlib.suppress(UsageError):  # Some code is one graph only while its sizes are plain numbers.
+            return _exported(_twin(root, site.model.options), args, kwargs, method, site.model.options, sizes_vary=True)
+        return _exported(_twin(root, site.model.options), args, kwargs, method, site.model.options, sizes_vary=False)
+
+
+def _twin(root: torch.nn.Module, own: Options) -> torch.nn.Module:
+    options = options_of(root)
     options |= {"capture": True, "keep_fp32": list(map(glob.escape, options["keep_fp32"]))}
     options["disable_passes"] |= {"emulate_fp16", "widen_depthwise"}  # They suit this CPU alone.
     options |= {name: getattr(own, name) for name in ("dtype", "keep_batchnorm_fp32", "master_weights")}
+    return transform(twin_of(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)[0]
 
-    with quietly(), state_kept(root, weights=False), torch.inference_mode(False), torch.enable_grad():
-        twin, _ = transform(twin_of(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)
-        function, args, kwargs = sample_call(twin, fresh_inputs(args), fresh_inputs(kwargs), method)
-        for tensor in _torch.tree_leaves((args, kwargs)):
-            if isinstance(tensor, torch.Tensor):
-                _torch.let_sizes_vary(tensor)
-        collector = _Collector(twin)
-        with state_kept(twin), collector.recording():
-            result = function(*args, **kwargs)
-        _check_one_graph(twin, collector)
-        _check_leaves(result, "outputs")
-        names = _names(getattr(twin, method), len(args))
-        return standalone(twin, collector.captured, (names, args, kwargs), result, own.output_dtype)
+
+def _exported(
+    twin: torch.nn.Module, args: Args, kwargs: Kwargs, method: str, own: Options, *, sizes_vary: bool
+) -> GraphModule:
+    function, args, kwargs = sample_call(twin, fresh_inputs(args), fresh_inputs(kwargs), method)
+    for tensor in _torch.tree_leaves((args, kwargs)) if sizes_vary else ():
+        if isinstance(tensor, torch.Tensor):
+            _torch.let_sizes_vary(tensor)
+    collector = _Collector(twin)
+    with state_kept(twin), collector.recording():
+        result = function(*args, **kwargs)
+    _check_one_graph(twin, collector)
+    _check_leaves(result, "outputs")
+    names = _names(getattr(twin, method), len(args))
+    return standalone(twin, collector.captured, (names, args, kwargs), result, own.output_dtype)
 
 
 def _names(method: Any, count: int) -> list[str]:

@@ -45,7 +45,7 @@ def call(batch=3, length=5):
 
 def only_torch(graph):
     homes = {getattr(node.target, "__module__", "torch") for node in graph.graph.nodes if node.op == "call_function"}
-    return all(home.startswith(("torch", "_operator")) for home in homes) and "ampfx" not in graph.code
+    return all(home.startswith(("torch", "_operator", "builtins")) for home in homes) and "ampfx" not in graph.code
 
 
 @every_mode

@@ -28,7 +28,7 @@ def attention_net(attend, **parts):
     """`attend(m, q, k, v)` on four heads."""
 
     def forward(m, h):
-        q, k, v = (h * 2).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = torch.unflatten(h * 2, -1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         return attend(m, q, k, v).transpose(1, 2).reshape(len(h), -1, WIDTH)
 
     return net(forward, 3 * WIDTH, **parts)

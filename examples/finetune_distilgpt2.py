@@ -89,7 +89,8 @@ def finetune(
     """`level` "fp32" is plain torch, without ampfx."""
     model, scaler = copy.deepcopy(pretrained).train(), None
     if level != "fp32":
-        model, scaler = ampfx.transform(model, level, dtype=dtype)
+        # With torch's own dropout, every run has fp32's masks, and the losses differ by precision alone.
+        model, scaler = ampfx.transform(model, level, dtype=dtype, disable_passes=["fast_dropout"])
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=scaler is None)
     torch.manual_seed(0)
     losses, seconds, skipped = [], [], 0

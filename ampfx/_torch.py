@@ -235,7 +235,7 @@ def call_with_containers(graph: torch.fx.Graph, names: list[str], args: Any, kwa
 
 
 def is_grad_mode_switch(target: object) -> bool:
-    return target is torch._C._set_grad_enabled or "inference_mode" in getattr(target, "__name__", "")
+    return sets_grad_enabled(target) or "inference_mode" in getattr(target, "__name__", "")
 
 
 # Autograd

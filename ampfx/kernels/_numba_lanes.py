@@ -105,11 +105,6 @@ def magnitude(typing: Any, value: Any) -> Any:
     return Lanes(value), _on_lanes(lambda builder, x: _call(builder, f"llvm.fabs.v{LANES}f32", x.type, x))
 
 
-@intrinsic
-def root(typing: Any, value: Any) -> Any:
-    return Lanes(value), _on_lanes(lambda builder, x: _call(builder, f"llvm.sqrt.v{LANES}f32", x.type, x))
-
-
 def _folded(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
     for step in (1 << power for power in range(LANES.bit_length() - 1)):
         partners = ir.Constant(_vector(_I32), [lane ^ step for lane in range(LANES)])

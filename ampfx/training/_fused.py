@@ -52,7 +52,7 @@ def why_not_fused(optimizer: Any, *, in_its_step: bool = False) -> str | None:
         for option in ("amsgrad", "capturable", "differentiable", "dampening"):
             if group.get(option):
                 return f"{option} is not fused"
-        if not {torch.Tensor, torch.nn.Parameter}.isdisjoint(map(type, (*group.values(), *group.get("betas", ())))):
+        if any(isinstance(value, torch.Tensor) for value in (*group.values(), *group.get("betas", ()))):
             return "an option that is a tensor is not fused"
         for param in group["params"]:
             grad = param.grad

@@ -138,6 +138,10 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     return strided and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
+PROJECTIONS = {name: getattr(torch.nn.functional, name) for name in ("_in_projection", "_in_projection_packed")}
+"""The helpers in which `multi_head_attention_forward` calls `linear`."""
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -373,6 +377,11 @@ def live_ddp_wrappers() -> list[DistributedDataParallel]:
 
 def cpu_has(feature: str) -> bool:
     return bool(torch.cpu.get_capabilities().get(feature, False))
+
+
+def may_use_amx() -> bool:
+    """Ask the operating system for the use of AMX's registers."""
+    return bool(torch.cpu._init_amx())
 
 
 def torch_library() -> ctypes.CDLL:

@@ -39,6 +39,7 @@ _KINDS = {FP32: SINGLE, FP16: HALF, BF16: BRAIN}
 _BLOCKS_PER_THREAD = 4  # With fewer, waking a thread costs more than it saves.
 
 inlined = register_jitable(forceinline=True, error_model="numpy")
+called = register_jitable(error_model="numpy")
 
 
 def kind_of(dtype: torch.dtype) -> int:
@@ -62,6 +63,11 @@ f32s, f64s, i16s, i32s, i64s = map(_pointer_to, (types.float32, types.float64, t
 
 
 @intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], ir.IntType(64))
+
+
+@intrinsic
 def take_block(typing: Any, job: Any) -> Any:
     """Add one to the cell that a pointer leads to, and give what it held."""
 
@@ -71,18 +77,21 @@ def take_block(typing: Any, job: Any) -> Any:
     return types.int64(job), generate
 
 
-@intrinsic(prefer_literal=True)
-def extras(typing: Any, job: Any, first: Any, count: Any) -> Any:
-    """`count` of the values that `run` was given, from the one at `first` on, as a tuple."""
+def _cells_after(skipped: int) -> Any:
+    @intrinsic(prefer_literal=True)
+    def read(typing: Any, pointer: Any, first: Any, count: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            places = (ir.IntType(64)(skipped + first.literal_value + at) for at in range(count.literal_value))
+            values = [builder.load(builder.gep(args[0], [place])) for place in places]
+            return context.make_tuple(builder, signature.return_type, values)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        places = (
-            ir.Constant(ir.IntType(64), FIRST_EXTRA + first.literal_value + at) for at in range(count.literal_value)
-        )
-        cells = [builder.load(builder.gep(args[0], [place])) for place in places]
-        return context.make_tuple(builder, signature.return_type, cells)
+        return types.UniTuple(types.int64, count.literal_value)(pointer, first, count), generate
 
-    return types.UniTuple(types.int64, count.literal_value)(job, first, count), generate
+    return read
+
+
+cells, extras = _cells_after(0), _cells_after(FIRST_EXTRA)
+"""`count` cells from the one at `first` on, as a tuple. `extras` counts from the first value that `run` was given."""
 
 
 @intrinsic
@@ -128,7 +137,7 @@ def _callable(address: int) -> Any:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)  # ctypes releases the GIL for the call.
 
 
-def _share(program: Any, job: array.array[int], threads: int) -> None:
+def share(program: Any, job: array.array[int], threads: int) -> None:
     address, work = job.buffer_info()[0], _callable(program.address)
     if threads < 2:
         work(address)
@@ -154,15 +163,15 @@ def launch(program: Any, blocks: int, table: Table | None, *addresses: int) -> N
     """Run a program over its blocks and then, if it has a table, once more alone."""
     rows = (table.rows, table.cells.data_ptr(), table.owners.data_ptr()) if table else (0, 0, 0)
     job = array.array("q", (0, blocks, *rows, 0, *addresses))
-    _share(program, job, _team(blocks))
+    share(program, job, _team(blocks))
     if table:
         job[SERIAL] = 1
-        _share(program, job, 1)
+        share(program, job, 1)
 
 
 def run(program: Any, blocks: int, *values: Any, threads: int | None = None) -> None:
     """Run a program on tensors, dtypes, whole numbers and floats. None is the address 0."""
-    _share(program, array.array("q", (0, blocks, 0, 0, 0, 0, *map(_cell, values))), threads or _team(blocks))
+    share(program, array.array("q", (0, blocks, 0, 0, 0, 0, *map(_cell, values))), threads or _team(blocks))
 
 
 def _cell(value: Any) -> int:

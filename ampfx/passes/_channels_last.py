@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import HALF
 from ampfx.kernels.layers._layout import to_channels_last, to_contiguous
 from ampfx.ops._catalog import Kind
+from ampfx.passes._fast_convolution import suits_our_kernel
 from ampfx.passes._notes import add_call, note, planned, written_by
 from ampfx.passes._patterns import (
     add_before,
@@ -62,7 +63,7 @@ def channels_last(graph: GraphModule) -> None:
             continue
         note(node).channels_last = node in kept
         if note(node).op.name in _CONVOLUTIONS:
-            for at, operand in enumerate(node.args[:2]):
+            for at, operand in enumerate(node.args[: 1 if suits_our_kernel(node) else 2]):
                 if operand not in kept:
                     node.update_arg(at, add_before(node, to_channels_last, (operand,), planned(operand)))
             mark(node, _NAME, "in channels-last layout")
@@ -88,7 +89,7 @@ def _is_worthy_convolution(node: Node) -> bool:
     if not (may_rewrite(node, _NAME) and note(node).policy.eager and value.dtype in HALF):
         return False  # Inductor chooses layouts itself.
     x, weight, out = (shape_of(each) for each in (*node.args[:2], node))  # type: ignore[arg-type]
-    if math.prod(weight[2:]) == 1 or value.is_cuda:
+    if math.prod(weight[2:]) == 1 or value.is_cuda or suits_our_kernel(node):
         pays = value.is_cpu or value.is_cuda
     else:  # A CPU pays for transposing the weights, and their gradient, by transposing fewer activations.
         pays = value.is_cpu and math.prod(x) + math.prod(out) >= 2 * math.prod(weight)

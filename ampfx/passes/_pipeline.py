@@ -12,7 +12,9 @@ from ampfx.passes._channels_last import channels_last
 from ampfx.passes._emulate_fp16 import emulate_fp16
 from ampfx.passes._fast_activations import fast_activations
 from ampfx.passes._fast_attention import fast_attention
+from ampfx.passes._fast_convolution import fast_convolution
 from ampfx.passes._fast_dropout import fast_dropout
+from ampfx.passes._fast_linear import fast_linear
 from ampfx.passes._fast_norms import fast_norms
 from ampfx.passes._fuse_attention import fuse_attention
 from ampfx.passes._fuse_batch_norm import fuse_batch_norm
@@ -66,7 +68,9 @@ PASSES = (
     Pass(fast_activations),
     Pass(fast_dropout),
     Pass(fast_attention),
+    Pass(fast_linear),
     Pass(channels_last),
+    Pass(fast_convolution),
     Pass(fuse_batch_norm),
     Pass(widen_depthwise),
     Pass(emulate_fp16),

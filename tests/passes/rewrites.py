@@ -85,6 +85,8 @@ EXAMPLES = {
     "fast_norms": lambda: net(lambda m, h: m.norm(h), norm=nn.LayerNorm(WIDTH)),
     "fast_activations": lambda: net(lambda m, h: (F.silu(h[..., :256]) * h[..., 256:])[..., :WIDTH], 512),
     "fast_attention": lambda: attention_net(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)),
+    "fast_linear": lambda: net(lambda m, h: m.mix(h), mix=nn.Linear(WIDTH, WIDTH)),
+    "fast_convolution": lambda: image_net(lambda m, h: m.middle(h)),
     "channels_last": lambda: image_net(lambda m, h: F.silu(h)),
     "widen_depthwise": lambda: image_net(lambda m, h: m.dw(h), dw=nn.Conv2d(16, 16, 3, 2, groups=16)),
     "fuse_batch_norm": lambda: image_net(lambda m, h: m.norm(m.middle(h)) + h),

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BF16, F16, Net, error, falls_back, grads, half_share, over
+from kit import BF16, F16, Net, error, falls_back, grads, half_share
 from rewrites import (
     EXAMPLES,
     WIDTH,
@@ -23,14 +23,22 @@ import ampfx
 from ampfx import _hardware, _torch
 
 WITHOUT_KERNELS = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "widen_depthwise")
+BF16_ONLY = ("fast_linear", "fast_convolution")
 every_rewrite = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name in WITHOUT_KERNELS else needs_numba) for name in EXAMPLES]
 )
 
 
+@pytest.fixture(autouse=True)
+def _products_on_any_cpu(request):
+    if "name" in request.fixturenames and request.getfixturevalue("name") in BF16_ONLY:
+        request.getfixturevalue("own_products")
+
+
 @every_rewrite
-@over([("O2", BF16), ("O1", F16)])
-def test_it_acts_and_matches_fp32(name, mode):
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_it_acts_and_matches_fp32(name, level):
+    mode = level, BF16 if level == "O2" or name in BF16_ONLY else F16
     assert name in rewrites_that_match_fp32(*EXAMPLES[name](), mode)
 
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import register_jitable
 
 from ampfx._dtypes import FP32
 from ampfx.kernels._numba_jobs import (
     BLOCKS,
     SINGLE,
+    called,
     compiled,
     extras,
     f32s,
@@ -53,8 +53,6 @@ _TILE = 2 * LANES  # The columns that `_multiply` holds in registers, of four ro
 _HIDDEN, _SEEN = -3e4, -1e3  # Biases. Half of fp16's range hides a key.
 _QUERY, _KEY, _VALUE, _MASK, _OUT, _QUERY_GRAD, _KEY_GRAD, _VALUE_GRAD, _MASK_GRAD, _NUMBERS = range(0, 50, 5)
 _SCRATCH = _NUMBERS + 14
-
-called = register_jitable(error_model="numpy")
 
 
 @inlined

@@ -46,7 +46,9 @@ def _reference(x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
     return (x.float() * survivors(x.shape, p, seed) * (1 / (1 - p))).to(x.dtype)
 
 
-DROPOUT = Operation("dropout", _reference, lambda x, p, seed: (wave((3, 37), x, 0), 0.25, 2**61 + 5), linear=True)
+DROPOUT = Operation(
+    "dropout", _reference, lambda x, p, seed: (wave((3, 37), x, 0), 0.25, 2**61 + 5), unread=lambda needs: (0,)
+)
 
 
 def is_hashed(x: torch.Tensor, size: int, p: Any) -> bool:

@@ -40,5 +40,5 @@ def forward(x: torch.Tensor, p: float, seed: int) -> tuple[torch.Tensor]:
     )  # A later view may rely on the layout.
 
 
-def backward(grad: torch.Tensor, kept: Any, needs: Any, x: None, p: float, seed: int) -> tuple[torch.Tensor]:
+def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, p: float, seed: int) -> tuple[torch.Tensor]:
     return (_dropped(grad, p, seed),)

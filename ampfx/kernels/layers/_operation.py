@@ -10,7 +10,7 @@ import functools
 import importlib
 import importlib.util
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -49,11 +49,11 @@ class Operation:
         reference: Callable[..., torch.Tensor],
         samples: Callable[..., tuple[Any, ...]],
         *,
-        linear: bool = False,
+        unread: Callable[[Sequence[bool]], Collection[int]] = lambda needs: (),
     ) -> None:
         self.name, self.reference, self.samples = name, reference, samples
-        self.linear = linear
-        """It is linear in its first argument, which is therefore not saved: backward gets None for it."""
+        self.unread = unread
+        """The arguments on whose numbers the wanted gradients do not depend. Backward gets them as meta tensors."""
         self._chosen: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *args: Any) -> torch.Tensor:
@@ -133,22 +133,25 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, kernels: Any, *args: Any) -> torch.Tensor:
         result, *kept = kernels.forward(*args)
-        ctx.operation, ctx.kernels, ctx.first = operation, kernels, (args[0].shape, args[0].dtype)
+        saved = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
+        ctx.operation, ctx.kernels = operation, kernels
         ctx.others = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
-        ctx.save_for_backward(
-            *kept, *[arg if isinstance(arg, torch.Tensor) else None for arg in args[operation.linear :]]
-        )
+        for at in operation.unread(ctx.needs_input_grad[2:]):
+            if saved[at] is not None:
+                arg, saved[at] = args[at], None
+                ctx.others[at] = torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
+        ctx.save_for_backward(*kept, *saved)
         return result  # type: ignore[no-any-return]
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        tensors, needs, linear = ctx.saved_tensors, ctx.needs_input_grad[2:], ctx.operation.linear
-        count = len(tensors) - len(needs) + linear
-        kept, saved = tensors[:count], (None,) * linear + tensors[count:]
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        kept, saved = tensors[: -len(needs)], tensors[-len(needs) :]
         args = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=True)]
         if torch.is_grad_enabled() or not is_plain(grad):
-            if linear:
-                args[0] = torch.zeros(ctx.first[0], dtype=ctx.first[1], device=grad.device, requires_grad=True)
+            for at in ctx.operation.unread(needs):
+                if (blank := args[at]) is not None:
+                    args[at] = torch.zeros(blank.shape, dtype=blank.dtype, device=grad.device, requires_grad=needs[at])
             return None, None, *gradients_by_reference(ctx.operation.reference, args, needs, grad)
         grads = ctx.kernels.backward(grad, kept, needs, *args)
         return None, None, *grads, *[None] * (len(args) - len(grads))

@@ -19,7 +19,7 @@ def _samples(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch
     return wave((2, 2, 3, 38), x, 0), wave((3, 38), cos, 1).detach(), wave((3, 38), sin, 2).detach(), dtype
 
 
-ROTATION = Operation("rotation", _reference, _samples, linear=True)
+ROTATION = Operation("rotation", _reference, _samples, unread=lambda needs: (0,))
 
 
 def rotation(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

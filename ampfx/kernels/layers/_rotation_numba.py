@@ -65,6 +65,6 @@ def forward(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.
     return (_rotated(x, cos, sin, dtype, False),)
 
 
-def backward(grad: torch.Tensor, kept: Any, needs: Any, x: None, *others: Any) -> tuple[torch.Tensor]:
+def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, *others: Any) -> tuple[torch.Tensor]:
     """Autograd rounds it to the dtype of `x`, if the result had another."""
     return (_rotated(grad, others[0], others[1], grad.dtype, True),)

@@ -1,0 +1,55 @@
+"""A bf16 convolution without groups, on the matrix product of `_linear.py`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ampfx.kernels.layers._linear import Optional, are_bf16, pays, unread_factors
+from ampfx.kernels.layers._operation import Operation, wave
+
+
+class Axis(NamedTuple):
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+    def results(self, size: int, taps: int) -> int:
+        return (size + 2 * self.padding - self.dilation * (taps - 1) - 1) // self.stride + 1
+
+
+def convolution_pays(images: Any, pixels: Sequence[Any], weight: Sequence[Any]) -> bool:
+    """For the result's sizes and the weight's."""
+    return pays(images * math.prod(pixels), math.prod(weight[1:]), weight[0])
+
+
+def _reference(
+    x: torch.Tensor, weight: torch.Tensor, bias: Optional, axes: tuple[Axis, Axis], channels_last: bool
+) -> torch.Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    stride, padding, dilation = zip(*axes, strict=True)
+    return F.conv2d(x, weight, bias, stride, padding, dilation).contiguous(memory_format=layout)
+
+
+def _samples(x: torch.Tensor, *others: Any) -> tuple[Any, ...]:
+    return wave((2, 19, 7, 6), x, 0), wave((21, 19, 3, 3), x, 1), wave((21,), x, 2), (Axis(2, 1), Axis(1, 1)), True
+
+
+CONVOLUTION = Operation("convolution", _reference, _samples, unread=unread_factors)
+
+
+def convolution(
+    x: torch.Tensor, weight: torch.Tensor, bias: Optional, steps: Sequence[Sequence[int]], channels_last: bool
+) -> torch.Tensor:
+    """`F.conv1d` or `F.conv2d` on a batch. `steps` has the fields of an `Axis` for each axis."""
+    if len(steps) == 1:
+        return convolution(x.unsqueeze(2), weight.unsqueeze(2), bias, (Axis(), *steps), False).squeeze(2)
+    axes = Axis(*steps[0]), Axis(*steps[1])
+    pixels = list(map(Axis.results, axes, x.shape[2:], weight.shape[2:]))
+    fits = x.shape[1] == weight.shape[1] and min(pixels) > 0 and are_bf16(x, weight, bias)
+    chosen = CONVOLUTION if fits and convolution_pays(len(x), pixels, weight.shape) else _reference
+    return chosen(x, weight, bias, axes, channels_last)

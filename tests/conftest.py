@@ -29,3 +29,4 @@ def seeded():
 def own_products(monkeypatch):
     """ampfx's matmul and convolution take products of any size, on any CPU."""
     monkeypatch.setattr("ampfx.kernels.layers._linear.fewest_products", lambda: 1)
+    monkeypatch.setattr("ampfx.kernels.layers._convolution.FEWEST_WEIGHTS", 1)

@@ -96,12 +96,12 @@ class Installation:
             advice = (
                 f'dtype="{short_name(other)}" is native here'
                 if _hardware.is_native(device, other)
-                else '"O0" is faster here'
+                else '"O0" is likely to be as fast or faster'
             )
             self.notices.once(
                 "slow",
-                f"this {device.type.upper()} has no native {short_name(dtype)}, so it works but is slower than "
-                f"fp32; {advice}.",
+                f"this {device.type.upper()} has no native {short_name(dtype)}, so it works but is slow: its matmuls "
+                f"are no faster than fp32's; {advice}.",
             )
 
     def note_outer_tracer(self) -> None:

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from ampfx.kernels._numba_jobs import BLOCKS, compiled, extras, run, take_block
 from ampfx.kernels._numba_lanes import LANES, element, get, load, put, splat, store
-from ampfx.kernels._numba_squares import ROW, SIDE, SQUARE, TILE, copy_line, lay_across, on_stack, prefetch, transpose
+from ampfx.kernels._numba_squares import (
+    ROW,
+    SIDE,
+    SQUARE,
+    TILE,
+    copy_line,
+    lay_across,
+    on_stack,
+    prefetch,
+    regroup,
+    transpose,
+)
 from ampfx.kernels._pages import in_huge_pages
 
 _BLOCK = 1 << 14  # Elements.
+_NARROW = 9  # The taps of a 3 by 3 filter. Such a side leaves most of a square empty, and gets a program of its own.
 _STRIP = SQUARE // 4  # The most columns that are summed at once.
 
 
@@ -38,13 +51,32 @@ def _transposes(job: Any) -> None:
                         copy_line(square + row * ROW, high, line + 2 * row * rows)
 
 
+@functools.cache
+def _narrow_transposes(narrow: int, to_planes: int) -> Any:
+    def program(job: Any) -> None:
+        source, target, count, rows, columns, group = extras(job, 0, 6)
+        pixels, planes, long = (source, target, rows) if to_planes else (target, source, columns)
+        while True:
+            block = take_block(job)
+            if block >= job[BLOCKS]:
+                return
+            for matrix in range(block * group, min((block + 1) * group, count)):
+                for first in range(0, long, SIDE):
+                    start, at = 2 * matrix * long * narrow, 2 * min(first, long - SIDE)
+                    regroup(pixels + start + at * narrow, planes + start + at, 2 * long, narrow, to_planes)
+
+    return compiled(program, narrow, to_planes)
+
+
 def transposed(matrices: torch.Tensor) -> torch.Tensor:
     """`matrices.mT.contiguous()`, for a batch of bf16 matrices."""
     count, rows, columns = matrices.shape
     if not matrices.is_contiguous() or min(rows, columns) == 1:
         return matrices.mT.contiguous()
     out, group = in_huge_pages(matrices.new_empty((count, columns, rows))), max(1, _BLOCK // (rows * columns))
-    run(_transposes, -(-count // group), matrices, out, count, rows, columns, group)
+    is_narrow = min(rows, columns) <= _NARROW and max(rows, columns) >= SIDE
+    program = _narrow_transposes(min(rows, columns), int(rows > columns)) if is_narrow else _transposes
+    run(program, -(-count // group), matrices, out, count, rows, columns, group)
     return out
 
 

@@ -123,6 +123,30 @@ def transpose(typing: Any, tile: Any) -> Any:
     return statement(emit)
 
 
+@intrinsic(prefer_literal=True)
+def regroup(typing: Any, pixels: Any, planes: Any, stride: Any, count: Any, to_planes: Any) -> Any:
+    """Copy 32 dense groups of `count` numbers into `count` lines that are `stride` bytes apart, or back."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        size = count.literal_value
+        dense = [pointer(builder, args[0], at * ROW, _NUMBERS) for at in range(size)]
+        starts = (builder.add(args[1], builder.mul(args[2], _I64(at))) for at in range(size))
+        apart = [pointer(builder, start, 0, _NUMBERS) for start in starts]
+        sources, targets, across = (dense, apart, SIDE) if to_planes.literal_value else (apart, dense, size)
+        lines = [builder.load(source, align=1) for source in sources]
+        for index, target in enumerate(targets):
+            places = range(index * SIDE, (index + 1) * SIDE)
+            origins = [divmod(at % across * (SIDE * size // across) + at // across, SIDE) for at in places]
+            result = lines[0]
+            for line in sorted({line for line, _ in origins}):
+                taken = [SIDE + lane if own == line else at for at, (own, lane) in enumerate(origins)]
+                result = _shuffled(builder, result, lines[line], taken)
+            builder.store(result, target, align=1)
+        return context.get_dummy_value()
+
+    return types.none(*[types.int64] * 3, count, to_planes), generate
+
+
 @intrinsic
 def widen(typing: Any, row: Any) -> Any:
     """Make each word of a row its first number in fp32, and put the second at the same place in the next square."""

@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ampfx import _torch
-from ampfx.kernels._numba_jobs import FEATURES
+from ampfx.kernels._numba_jobs import CPU_NAME, FEATURES
 from ampfx.kernels._numba_lanes import _F32, _I8, _I16, _I32, _I64, LANES, _all, _call, _repeated, _vector
 from ampfx.kernels._numba_squares import ROW, SIDE, SQUARE, TILE, pointer, statement
 
@@ -28,8 +28,9 @@ _SHAPES = bytes([1, *[0] * 15, *[ROW, 0] * 8, *[0] * 16, *[TILE // ROW] * 8, *[0
 
 
 def engines() -> list[int]:
-    """Those that this CPU has, with the fastest last."""
-    return [WIDENED, *[PAIRS] * HAS_PAIRS, *[TILES] * (HAS_TILES and _torch.may_use_amx())]
+    """Those that this CPU has, with the fastest last. Only on AMD's cores do pairs outrun fp32 multiply-adds."""
+    vectors = [WIDENED, *[PAIRS] * HAS_PAIRS]
+    return vectors[:: 1 if CPU_NAME.startswith("znver") else -1] + [TILES] * (HAS_TILES and _torch.may_use_amx())
 
 
 @contextlib.contextmanager

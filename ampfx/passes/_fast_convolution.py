@@ -16,6 +16,7 @@ from ampfx.passes._notes import note, planned
 from ampfx.passes._patterns import (
     arguments,
     call_instead,
+    for_each_axis,
     is_contiguous,
     is_dense_float,
     mark,
@@ -57,21 +58,13 @@ def _arguments(node: Node) -> tuple[Any, ...] | None:
         return None
     if not (is_contiguous(node) or (count == 2 and memory_order(node) in ([0, 2, 3, 1], [2, 3, 1]))):
         return None
-    strides, dilations = _for_each(stride, count), _for_each(dilation, count)
+    strides, dilations = for_each_axis(stride, count), for_each_axis(dilation, count)
     if padding == "same" and dilations is not None and all(isinstance(size, int) for size in planned(weight).shape):
         reaches = [step * (taps - 1) for step, taps in zip(dilations, shape_of(weight)[2:], strict=True)]
         padding = None if any(reach % 2 for reach in reaches) else [reach // 2 for reach in reaches]
-    paddings = _for_each(0 if padding == "valid" else padding, count)
+    paddings = for_each_axis(0 if padding == "valid" else padding, count)
     images, _, *pixels = planned(node).shape
     if strides is None or paddings is None or dilations is None:
         return None
     axes = tuple(zip(strides, paddings, dilations, strict=True))
     return (x, weight, bias, axes) if convolution_pays(images, pixels, planned(weight).shape) else None
-
-
-def _for_each(option: Any, count: int) -> tuple[int, ...] | None:
-    """An option's constant for each axis."""
-    numbers = tuple(option) if isinstance(option, (tuple, list)) else (option,)
-    if not all(type(number) is int for number in numbers) or len(numbers) not in (1, count):
-        return None
-    return numbers * (count // len(numbers))

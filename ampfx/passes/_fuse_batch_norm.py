@@ -19,11 +19,11 @@ from ampfx.passes._notes import is_written, note, planned, written_by
 from ampfx.passes._patterns import (
     arguments,
     call_instead,
+    is_channels_last,
     is_dense_float,
     mark,
     may_fuse,
     may_use_cpu_kernel,
-    memory_order,
     replace,
     shape_of,
     sole_user,
@@ -42,7 +42,7 @@ def fuse_batch_norm(graph: GraphModule) -> None:
             training is True
             and may_use_cpu_kernel(node, _NAME, least=FEWEST)
             and planned(node).dtype in HALF
-            and _is_channels_last(x)
+            and is_channels_last(x)
         ):
             continue
         if not all(is_dense_float(each) and planned(each).dtype is FP32 for each in (weight, bias)):
@@ -69,17 +69,13 @@ def _ceiling(node: Node | None) -> float:
     return {"relu": math.inf, "relu6": 6.0}.get("relu6" if is_relu6 else note(node).op.name, 0.0)
 
 
-def _is_channels_last(node: Node) -> bool:
-    return note(node).channels_last or (planned(node).ndim == 4 and memory_order(node) in ([0, 2, 3, 1], [2, 3, 1]))
-
-
 def _residual(norm: Node) -> Node | None:
     """What is added to the norm's result, if that is all that reads it. Backward holds on to it."""
     total = sole_user(norm)
     if total is None or note(total).op.name != "add" or total.kwargs or len(total.all_input_nodes) != 2:
         return None
     (other,) = set(total.all_input_nodes) - {norm}
-    if not (is_dense_float(other) and shape_of(other) == shape_of(norm) and _is_channels_last(other)):
+    if not (is_dense_float(other) and shape_of(other) == shape_of(norm) and is_channels_last(other)):
         return None
     if written_by(total) is other:  # A write into another norm's result, which nothing else can see.
         is_private = note(other).op.kind is Kind.BATCHNORM and sole_user(other) is total

@@ -32,6 +32,14 @@ def arguments(node: Node, **defaults: Any) -> list[Any]:
     ]
 
 
+def for_each_axis(option: Any, count: int) -> tuple[int, ...] | None:
+    """The constants of a convolution's or pool's option, which may give one number for all axes."""
+    numbers = tuple(option) if isinstance(option, (tuple, list)) else (option,)
+    if not all(type(number) is int for number in numbers) or len(numbers) not in (1, count):
+        return None
+    return numbers * (count // len(numbers))
+
+
 def operands(node: object, name: str) -> tuple[Any, Any] | None:
     """The two sides of a plain `a + b`, `a / b` or the like, in the order in which they are written."""
     if not isinstance(node, Node) or name_of(node) != name or len(node.args) != 2 or set(node.kwargs) & {*_OPTIONS}:
@@ -92,6 +100,11 @@ def is_contiguous(node: Node) -> bool:
             return False
         expected *= size
     return True
+
+
+def is_channels_last(node: Node) -> bool:
+    """As it was traced, or as the pass of that name has left it."""
+    return note(node).channels_last or (planned(node).ndim == 4 and memory_order(node) in ([0, 2, 3, 1], [2, 3, 1]))
 
 
 def is_dense_float(node: object) -> bool:

@@ -16,6 +16,7 @@ from ampfx.passes._fast_convolution import fast_convolution
 from ampfx.passes._fast_dropout import fast_dropout
 from ampfx.passes._fast_linear import fast_linear
 from ampfx.passes._fast_norms import fast_norms
+from ampfx.passes._fast_pooling import fast_pooling
 from ampfx.passes._fuse_attention import fuse_attention
 from ampfx.passes._fuse_batch_norm import fuse_batch_norm
 from ampfx.passes._fuse_cross_entropy import fuse_cross_entropy
@@ -72,6 +73,7 @@ PASSES = (
     Pass(channels_last),
     Pass(fast_convolution),
     Pass(fuse_batch_norm),
+    Pass(fast_pooling),
     Pass(widen_depthwise),
     Pass(emulate_fp16),
     Pass(run_checkpoints, optional=False),

@@ -75,6 +75,15 @@ def test_linear(sizes):
     assert is_exact(LINEAR, F.linear, (whole(rows, depth), whole(depth, columns).T, None))
 
 
+@pytest.mark.parametrize("shape", [(3, 77, 3), (3, 2, 33), (5, 7, 32), (9, 512, 9), (2, 31, 3), (2, 45, 70)], ids=str)
+def test_transposes(shape):
+    from ampfx.kernels._numba_matrices import transposed
+
+    matrices = whole(*shape)
+    assert transposed(matrices).is_contiguous()
+    assert torch.equal(transposed(matrices), matrices.mT)
+
+
 def test_linear_reads_any_layout():
     inputs = whole(21, 4, 3).permute(2, 1, 0), whole(9, 50)[:, 3:24], whole(21).expand(8, 21), whole(21), whole(21, 9).T
     weights = whole(70, 42)[:, ::2], whole(70, 30)[:, :21], whole(21).expand(70, 21), whole(70, 1).expand(70, 21)

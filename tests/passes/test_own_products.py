@@ -132,9 +132,17 @@ def test_beside_native_bf16_a_convolution_must_be_channels_last(monkeypatch):
         assert ops_of(plain, x, "fast_convolution") == want
 
 
+@pytest.mark.parametrize(("native", "want"), [(True, 1), (False, 2)])
+def test_beside_native_bf16_a_convolution_needs_many_weights(native, want, monkeypatch):
+    monkeypatch.setattr(_hardware, "_cpu_has", lambda dtype: native)
+    monkeypatch.setattr("ampfx.kernels.layers._convolution.FEWEST_WEIGHTS", 16 * 16 * 9 + 1)
+    plain = nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 17, 3, padding=1))
+    assert len(ops_of(plain, torch.randn(8, 16, 17, 17), "fast_convolution")) == want
+
+
 @pytest.mark.parametrize(
     ("features", "want"),
-    [("avx2", 1 << 22), ("avx2 avx512_bf16", 1 << 25), ("avx2 avx512_bf16 amx_bf16", None), ("neon bf16", None)],
+    [("avx2", 1 << 22), ("avx2 avx512_bf16", 1 << 25), ("avx2 avx512_bf16 amx_bf16", 1 << 25), ("neon bf16", None)],
 )
 def test_the_cpus_that_get_our_product(features, want, monkeypatch):
     monkeypatch.setattr(_torch, "cpu_has", lambda feature: feature in features.split())

@@ -16,6 +16,7 @@ from ampfx.kernels.layers._operation import SMALLEST, Operation, gradients_by_re
 
 Optional = torch.Tensor | None
 _FEWEST_QUERIES = 16  # With fewer, laying out the keys costs more than the products.
+_FEWEST_FOR_AMX = 768  # Queries. From here torch's kernel works in its largest blocks, which suit a matrix unit.
 
 
 def _reference(
@@ -121,7 +122,7 @@ def attention(
 
 def _is_faster(query: torch.Tensor, key: torch.Tensor) -> bool:
     """The kernel gives each thread whole heads, and does not use a CPU's matrix unit, which torch's does."""
-    if query.dtype is BF16 and _torch.cpu_has("amx_bf16"):
+    if query.dtype is BF16 and query.shape[-2] >= _FEWEST_FOR_AMX and _torch.cpu_has("amx_bf16"):
         return False
     return query.shape[-2] >= _FEWEST_QUERIES and 2 * key.shape[:-2].numel() >= torch.get_num_threads()
 

@@ -9,8 +9,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ampfx import _hardware
+from ampfx._dtypes import BF16
 from ampfx.kernels.layers._linear import Optional, are_bf16, pays, unread_factors
 from ampfx.kernels.layers._operation import Operation, wave
+
+FEWEST_WEIGHTS = 1 << 17
+"""With bf16 instructions, torch's kernel is the faster until laying out the weight takes much of its time."""
 
 
 class Axis(NamedTuple):
@@ -24,6 +29,9 @@ class Axis(NamedTuple):
 
 def convolution_pays(images: Any, pixels: Sequence[Any], weight: Sequence[Any]) -> bool:
     """For the result's sizes and the weight's."""
+    size = math.prod(weight)
+    if isinstance(size, int) and size < FEWEST_WEIGHTS and _hardware.is_native(torch.device("cpu"), BF16):
+        return False
     return pays(images * math.prod(pixels), math.prod(weight[1:]), weight[0])
 
 

@@ -21,10 +21,10 @@ SHORTEST = 16
 def fewest_products() -> int | None:
     """The multiplications from which our product is to run on this CPU, or None for never.
 
-    Without bf16 instructions torch's is two or more times slower than in fp32. With AVX-512's it is close to ours, so
-    a call must be long enough to pay for its launch from Python. AMX and other architectures are torch's.
+    Without bf16 instructions torch's is two or more times slower than in fp32. With them it is close to ours, so a
+    call must be long enough to pay for its launch from Python. Architectures other than x86 are torch's.
     """
-    if _torch.cpu_has("amx_bf16") or not _torch.cpu_has("avx2"):
+    if not _torch.cpu_has("avx2"):
         return None
     return torch.get_num_threads() << 24 if _hardware.is_native(torch.device("cpu"), BF16) else 1 << 22
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ MOST_TAPS = 256
 """Places are kept in bf16, which counts exactly this far."""
 FEWEST = 4 * SMALLEST
 """Elements. On fewer, torch's own kernels are as fast."""
-Pair = Sequence[int]
+Pair = tuple[int, ...]
 
 
 class Pool(NamedTuple):
@@ -31,7 +30,7 @@ class Pool(NamedTuple):
 
 
 def _reference(x: torch.Tensor, pool: Pool) -> torch.Tensor:
-    return F.max_pool2d(x, pool.taps, pool.stride, pool.padding, 1, pool.ceil_mode)  # type: ignore[no-any-return]
+    return F.max_pool2d(x, pool.taps, pool.stride, pool.padding, 1, pool.ceil_mode)
 
 
 def _samples(x: torch.Tensor, pool: Pool) -> tuple[Any, ...]:

@@ -259,6 +259,12 @@ def test_dropout_follows_the_seed_whatever_the_dtype_layout_and_threads():
     assert not mask(x).equal(mask(x, seed=4))
 
 
+def test_a_profile_names_the_kernel():
+    with torch.profiler.profile() as run:
+        ACTIVATION(leaf(9), None, "silu").sum().backward()
+    assert {"ampfx_activation", "ampfx_activationBackward"} <= {event.name for event in run.events()}
+
+
 def test_a_kernel_that_is_wrong_gives_way_to_the_reference(monkeypatch):
     kernels = importlib.import_module("ampfx.kernels.layers._activation_numba")
     monkeypatch.setattr(kernels, "backward", lambda grad, *others: (grad, grad))

@@ -55,10 +55,11 @@ class Operation:
         self.unread = unread
         """The arguments on whose numbers the wanted gradients do not depend. Backward gets them as meta tensors."""
         self._chosen: dict[tuple[Any, ...], Any] = {}
+        self._function: Any = type(f"ampfx_{name}", (_Fused,), {})  # Profiles and anomaly reports show this name.
 
     def __call__(self, *args: Any) -> torch.Tensor:
         kernels = self.kernels_for(args)
-        return self.reference(*args) if kernels is None else _Fused.apply(self, kernels, *args)  # type: ignore[no-any-return]
+        return self.reference(*args) if kernels is None else self._function.apply(self, kernels, *args)  # type: ignore[no-any-return]
 
     def kernels_for(self, args: tuple[Any, ...]) -> Any:
         """The kernel module for a call, or None if it must run on the reference."""
@@ -99,7 +100,7 @@ class Operation:
     def check(self, kernels: Any, args: tuple[Any, ...]) -> None:
         """Raise if the kernels' result or gradients differ from the reference's by more than a rounding."""
         inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
-        results = _Fused.apply(self, kernels, *args), self.reference(*args)
+        results = self._function.apply(self, kernels, *args), self.reference(*args)
         grad = wave(results[1].shape, results[1], 7).detach()
         got, want = ([result, *torch.autograd.grad(result, inputs, grad)] for result in results)
         for one, other in zip(got, want, strict=True):

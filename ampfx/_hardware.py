@@ -28,6 +28,11 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
+@functools.cache
+def has_amx() -> bool:
+    return _torch.cpu_has("amx_bf16")
+
+
 def expected_device(device: torch.device) -> torch.device:
     """Where a model now on `device` will most likely train: models are often moved after `transform`."""
     return torch.device("cuda") if device.type in ("cpu", "meta") and torch.cuda.is_available() else device

@@ -186,5 +186,6 @@ def _policy(options: Options) -> Policy:
     if options.level == "O0":
         return Policy(FP32, fp32_reason="O0 runs everything in fp32")
     lists = options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny
-    eager = options.capture and options.backend == "eager"
-    return Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager)
+    compiled = options.backend != "eager"
+    eager = options.capture and not compiled
+    return Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager, compiled=compiled)

@@ -10,16 +10,19 @@ import torch
 
 from ampfx import _torch
 from ampfx._dtypes import FP16, FP32
+from ampfx.kernels.layers._twice_derived import with_fp32_second_derivative
 from ampfx.ops._apply import AT_ONCE, apply, with_fp32_inside
 from ampfx.ops._by_hand import main_operands, narrows_by_hand, widens_by_hand
 from ampfx.ops._catalog import Kind, Op
 from ampfx.ops._operands import Args, Kwargs, tensors_in
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision, Origin, cast_target, decide, is_fed
-from ampfx.ops._substitutes import SUBSTITUTES, emulated_attention, is_emulated, substitute
+from ampfx.ops._substitutes import SUBSTITUTES, emulated_attention, guards_second_derivative, is_emulated, substitute
 
 
-def _faster(policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def _in_its_place(policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    if guards_second_derivative(policy, op, decision, args, kwargs):
+        return with_fp32_second_derivative(function, op.name)
     chosen = substitute(policy, function, tensors_in(args, kwargs)[0].device) if function in SUBSTITUTES else function
     if not is_emulated(policy, op, decision, args, kwargs):
         return chosen
@@ -43,7 +46,7 @@ class LocalRules:
 
     def run(self, policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if decision.dtype is not None and (op.kind is Kind.ALLOW or function in SUBSTITUTES) and not self._in_graph:
-            function = _faster(policy, decision, op, function, args, kwargs)
+            function = _in_its_place(policy, decision, op, function, args, kwargs)
         result = apply(AT_ONCE, policy, decision, op, function, args, kwargs)
         if op.kind is Kind.CAST:
             if getattr(result, "dtype", None) is FP32 and widens_by_hand(op, args, kwargs, self._source_line):

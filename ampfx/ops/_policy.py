@@ -23,6 +23,8 @@ class Policy:
     """The passes that the user turned off."""
     eager: bool = False
     """Graphs are captured and run as they are, so they may call our kernels. A compiler brings its own."""
+    compiled: bool = False
+    """Graphs go to a compiler, which chooses layouts itself and gives no second derivatives."""
 
     def allows(self, rewrite: str) -> bool:
         """Whether a pass that is there for speed may act. Code that is to run in fp32 stays exactly as it is."""

@@ -9,6 +9,7 @@ import torch
 
 from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP16, FP32, HALF, MOST_HALF_SUMS, holds, is_exact, short_name
+from ampfx.kernels._convolution_faults import fault, geometry_of
 from ampfx.ops import _lists
 from ampfx.ops._catalog import DENY_FP16_REASONS, DENY_REASONS, Kind, Op
 from ampfx.ops._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
@@ -85,8 +86,14 @@ def decide(
     if reason is not None:
         return Decision(FP32, reason)
     if op.name in policy.allow or (policy.everything_half and not op.is_extension):
-        return _half_if_possible(policy, op, function, args, kwargs, floats)
-    return _by_list(policy, op, args, tensors, floats, origin, in_graph)
+        decision = _half_if_possible(policy, op, function, args, kwargs, floats)
+    else:
+        decision = _by_list(policy, op, args, tensors, floats, origin, in_graph)
+    if decision.dtype in HALF and (geometry := geometry_of(op.name, args, kwargs)) is not None:
+        is_compiled = policy.compiled or (not in_graph and _torch.transforms_ops())
+        if risk := fault(geometry, layout_is_known=not is_compiled):
+            return Decision(decision.dtype, f"computed in fp32: torch's half CPU kernel can be wrong for {risk}", True)
+    return decision
 
 
 def fragile_constant(half: torch.dtype, op: Op, args: Args, kwargs: Kwargs) -> str | None:
@@ -113,10 +120,6 @@ def _fp32_reason(
             return f"it has a {short_name(tensor.dtype)} operand"
         if tensor.layout is not torch.strided and not tensor.is_nested:
             return "it has a sparse operand"
-    if op.name == "conv3d" and len(floats) > 1 and floats[0].is_cpu and min(floats[0].ndim, floats[1].ndim) > 3:
-        depth, kernel_depth = (_torch.size_hint(tensor.shape[-3]) for tensor in floats[:2])
-        if depth < kernel_depth:
-            return "torch's half CPU kernel gives wrong gradients for an input shallower than the filter"
     if policy.everything_half or op.name in policy.allow or any(tensor.dtype in HALF for tensor in floats):
         return fragile_constant(policy.half, op, args, kwargs)
     return None

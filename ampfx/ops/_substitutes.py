@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from ampfx import _hardware, _torch
-from ampfx._dtypes import FP16
+from ampfx._dtypes import BF16, FP16
+from ampfx.kernels._convolution_faults import geometry_of, may_fail_twice_derived
 from ampfx.kernels.layers._attention import attention, multi_head_attention
 from ampfx.kernels.layers._dropout import dropout
 from ampfx.kernels.layers._operation import has_kernels
@@ -40,6 +41,14 @@ def substitute(policy: Policy, function: Any, device: torch.device) -> Any:
         if policy.eager and all(map(policy.allows, rewrites)) and device.type == "cpu" and has_kernels("cpu")
         else function
     )
+
+
+def guards_second_derivative(policy: Policy, op: Op, decision: Decision, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this is a convolution whose second derivative is to be computed in fp32."""
+    if decision.dtype is not BF16 or decision.fp32_inside or policy.compiled:
+        return False
+    geometry = geometry_of(op.name, args, kwargs)
+    return geometry is not None and may_fail_twice_derived(geometry) and policy.allows("protect_second_derivatives")
 
 
 class _EmulatesMatmuls(TorchFunctionMode):

@@ -16,6 +16,7 @@ import math
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
+from ampfx.kernels._convolution_faults import channels_last_fault, geometry_of
 from ampfx.kernels.layers._layout import to_channels_last, to_contiguous
 from ampfx.ops._catalog import Kind
 from ampfx.passes._fast_convolution import suits_our_kernel
@@ -88,6 +89,9 @@ def _is_worthy_convolution(node: Node) -> bool:
     value = planned(node)
     if not (may_rewrite(node, _NAME) and note(node).policy.eager and value.dtype in HALF):
         return False  # Inductor chooses layouts itself.
+    geometry = geometry_of(note(node).op.name, planned(node.args), planned(node.kwargs))
+    if geometry is not None and channels_last_fault(geometry) and not suits_our_kernel(node):
+        return False
     x, weight, out = (shape_of(each) for each in (*node.args[:2], node))  # type: ignore[arg-type]
     if math.prod(weight[2:]) == 1 or value.is_cuda or suits_our_kernel(node):
         pays = value.is_cpu or value.is_cuda

@@ -33,6 +33,7 @@ from ampfx.passes._protect_phases import protect_phases
 from ampfx.passes._protect_reductions import protect_reductions
 from ampfx.passes._protect_saturation import protect_saturation
 from ampfx.passes._protect_scores import protect_scores
+from ampfx.passes._protect_second_derivatives import protect_second_derivatives
 from ampfx.passes._protect_writes import protect_writes
 from ampfx.passes._remove_casts import remove_casts
 from ampfx.passes._run_checkpoints import run_checkpoints
@@ -76,6 +77,7 @@ PASSES = (
     Pass(fast_pooling),
     Pass(widen_depthwise),
     Pass(emulate_fp16),
+    Pass(protect_second_derivatives),
     Pass(run_checkpoints, optional=False),
 )
 

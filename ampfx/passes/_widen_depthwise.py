@@ -22,6 +22,8 @@ def widen_depthwise(graph: GraphModule) -> None:
             is_dense_float(x) and planned(x).is_cpu and planned(x).requires_grad and note(node).decision.dtype in HALF
         ):
             continue
+        if note(node).decision.fp32_inside:
+            continue
         is_strided = any(step != 1 for step in (stride if isinstance(stride, (tuple, list)) else [stride]))
         if is_strided and shape_of(weight)[1] == 1 < shape_of(x)[-3] and may_be_large(*planned(x).shape):
             compute_in_fp32(node)

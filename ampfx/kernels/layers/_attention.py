@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ampfx import _torch
+from ampfx import _hardware, _torch
 from ampfx._dtypes import BF16, CASTABLE, FP32
 from ampfx.kernels.layers._dropout import draw_seed, dropout, is_hashed, survivors
 from ampfx.kernels.layers._operation import SMALLEST, Operation, gradients_by_reference, is_plain, wave
@@ -122,7 +122,7 @@ def attention(
 
 def _is_faster(query: torch.Tensor, key: torch.Tensor) -> bool:
     """The kernel gives each thread whole heads, and does not use a CPU's matrix unit, which torch's does."""
-    if query.dtype is BF16 and query.shape[-2] >= _FEWEST_FOR_AMX and _torch.cpu_has("amx_bf16"):
+    if query.dtype is BF16 and query.shape[-2] >= _FEWEST_FOR_AMX and _hardware.has_amx():
         return False
     return query.shape[-2] >= _FEWEST_QUERIES and 2 * key.shape[:-2].numel() >= torch.get_num_threads()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ampfx import _hardware
 from ampfx._dtypes import BF16
 from ampfx.kernels.layers._linear import Optional, are_bf16, pays, unread_factors
 from ampfx.kernels.layers._operation import Operation, wave
+from ampfx.kernels.layers._twice_derived import in_fp32
 
 FEWEST_WEIGHTS = 1 << 17
 """With bf16 instructions, torch's kernel is the faster until laying out the weight takes much of its time."""
@@ -38,9 +40,11 @@ def convolution_pays(images: Any, pixels: Sequence[Any], weight: Sequence[Any]) 
 def _reference(
     x: torch.Tensor, weight: torch.Tensor, bias: Optional, axes: tuple[Axis, Axis], channels_last: bool
 ) -> torch.Tensor:
+    """In fp32, because torch's half kernel is wrong for some shapes."""
     layout = torch.channels_last if channels_last else torch.contiguous_format
     stride, padding, dilation = zip(*axes, strict=True)
-    return F.conv2d(x, weight, bias, stride, padding, dilation).contiguous(memory_format=layout)
+    convolve = functools.partial(F.conv2d, stride=stride, padding=padding, dilation=dilation)
+    return in_fp32(convolve, x, weight, bias).contiguous(memory_format=layout)
 
 
 def _samples(x: torch.Tensor, *others: Any) -> tuple[Any, ...]:

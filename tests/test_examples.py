@@ -22,8 +22,10 @@ def fp32_accuracy():
     return digits_cnn.train(None).accuracy
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize(
+    ("level", "dtype"),
+    [("O1", "bf16"), pytest.param("O1", "fp16", marks=pytest.mark.slow), ("O2", "bf16"), ("O2", "fp16")],
+)
 def test_the_cnn_reaches_fp32s_accuracy(level, dtype, fp32_accuracy):
     result = digits_cnn.train(level, dtype)
     assert fp32_accuracy > 97

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BF16, F16, error, every_mode, over, weights
+from kit import BF16, F16, error, every_mode, over, two_modes_unless_slow, weights
 from torch import nn
 
 import ampfx
@@ -163,7 +163,7 @@ def hf_trainer(model, mode, folder, **settings):
     return AmpfxTrainer(model, arguments, train_dataset=data, level=mode[0], ampfx_options=options(mode[1]))
 
 
-@every_mode
+@two_modes_unless_slow
 def test_the_transformers_trainer(mode, tmp_path):
     def run(mode, folder, stop, resume):
         if stop:  # The whole run has saved its fourth step.

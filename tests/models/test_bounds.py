@@ -64,6 +64,7 @@ def test_a_capture_for_new_shapes_that_takes_too_long_is_given_up(monkeypatch):
         assert model(torch.ones(3, 4)).shape == (3, 4)
 
 
+@pytest.mark.slow
 def test_the_work_of_the_passes_is_linear_in_the_graph(monkeypatch):
     """Python calls are counted. 120 of these blocks make a graph ten times the size of the llama workload's."""
 

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+pytest.register_assert_rewrite("kit")
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

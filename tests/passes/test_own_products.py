@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BF16, F16, Net, error, grads
+from kit import BF16, F16, Net, error, grads, half_share
 from rewrites import WIDTH, needs_numba, net, rewrites_that_match_fp32, transformed, weighted
 from torch import nn
 from torch.profiler import profile
@@ -33,6 +33,13 @@ def torch_kernels(call):
     with profile() as run:
         call()
     return {event.name for event in run.events()} & {"aten::mm", "aten::addmm", "aten::convolution"}
+
+
+def test_our_kernels_get_half_operands_beside_a_layer_kept_in_fp32():
+    plain = nn.Sequential(nn.Conv2d(16, 16, 3), nn.Flatten(), nn.Linear(64, 16), nn.Linear(16, 16))
+    model, x = transformed(plain, keep_fp32=["3"])[0], torch.randn(16, 16, 4, 4)
+    assert torch_kernels(lambda: model(x)) == {"aten::addmm"}
+    assert half_share(lambda: model(x)) == pytest.approx(2 / 3)
 
 
 MATMULS = {

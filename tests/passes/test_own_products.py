@@ -117,6 +117,38 @@ def test_a_size_that_changes_is_judged_at_each_call(monkeypatch):
     assert found == [True, True, False, True, True, False]
 
 
+def convolutions_of(model, x):
+    """Whose kernel ran each convolution, and on what."""
+    model(x)
+    with profile(record_shapes=True) as run:
+        model(x)
+    names = {"aten::convolution": "torch", "ampfx_convolution": "ours"}
+    return [(names[event.name], event.input_dtypes[0]) for event in run.events() if event.name in names]
+
+
+@pytest.mark.parametrize(
+    ("layer", "has_amx", "when_small"),
+    [
+        (lambda: nn.Conv2d(16, 16, 3, padding=1), False, "torch"),
+        (lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(16, 16, 9, padding=4)), False, "torch"),
+        (lambda: nn.Conv2d(16, 16, 3, padding=2, dilation=2), False, "ours"),
+        (lambda: nn.Conv2d(16, 16, 3, padding=1), True, "ours"),
+    ],
+    ids=["plain", "one axis", "torch's gradient is wrong", "torch's second derivative is wrong"],
+)
+def test_a_convolution_that_becomes_too_small_for_our_kernel_stays_in_half(layer, has_amx, when_small, monkeypatch):
+    monkeypatch.setattr(_linear, "fewest_products", lambda: 5 * 16**4 * 9)
+    monkeypatch.setattr(_hardware, "has_amx", lambda: has_amx)
+    plain = nn.Sequential(layer())
+    model, _ = transformed(plain)
+    for images, want in ((6, "ours"), (5, "ours"), (4, when_small)):
+        x = torch.randn(images, 16, 16, 16)
+        assert convolutions_of(model, x) == [(want, "c10::BFloat16")]
+    for each in (model, plain):
+        weighted(each(x)).backward()
+    assert error(grads(model), grads(plain)) < 0.02
+
+
 def test_a_flop_counter_sees_the_matmuls():
     model, _ = transformed(nn.Sequential(nn.Linear(32, 32)))
     model(torch.ones(20, 32))

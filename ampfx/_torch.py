@@ -57,6 +57,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 no_function_modes = torch._C.DisableTorchFunction
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 

@@ -32,6 +32,6 @@ def in_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
 def converted(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`tensor.to(dtype)`."""
     is_large = tensor.is_cpu and tensor.numel() * dtype.itemsize >= LARGE and is_plain(tensor)
-    if is_large and tensor.dtype is not dtype and not _torch.transforms_ops():
+    if is_large and tensor.dtype is not dtype and not (_torch.transforms_ops() or _torch.count_dispatch_modes()):
         return in_huge_pages(torch.empty_like(tensor, dtype=dtype)).copy_(tensor)
     return tensor.to(dtype)

@@ -17,7 +17,7 @@ from rewrites import (
     weighted,
 )
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import ampfx
 from ampfx import _hardware, _torch
@@ -71,14 +71,30 @@ def test_second_and_batched_derivatives_shapes_and_evaluation(name):
             assert error(model(other.detach().clone()), plain(other)) < 0.02
 
 
+def saving_everything():
+    """Selective checkpointing hands each op's first result back to the recomputation, even a kernel's scratch space."""
+    return create_selective_checkpoint_contexts(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
+
+
 @every_rewrite
-def test_it_acts_inside_a_checkpoint(name):
+@pytest.mark.parametrize("options", [{}, {"context_fn": saving_everything}], ids=["plain", "selective"])
+def test_it_acts_inside_a_checkpoint(name, options):
     inner, x = EXAMPLES[name]()
     for module in inner.modules():
         module.momentum = 0.0  # Recomputation would count a batch twice.
         module.num_batches_tracked = None
-    plain = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=inner)
+    plain = Net(lambda m, x: checkpoint(m.inner, x, use_reentrant=False, **options), inner=inner)
     assert name in rewrites_that_match_fp32(plain, x)
+
+
+def test_a_selective_checkpoint_around_a_model_with_a_large_output():
+    plain, x = nn.Sequential(nn.Linear(16, 1024)), torch.randn(1024, 16)
+    model, _ = transformed(plain)
+    for each in (model, plain):
+        weighted(
+            checkpoint(lambda x, net=each: net(x).sin(), x, use_reentrant=False, context_fn=saving_everything)
+        ).backward()
+    assert error(grads(model), grads(plain)) < 0.02
 
 
 def test_a_compiler_gets_the_patterns_but_none_of_our_kernels():

@@ -130,10 +130,23 @@ def gradients_by_reference(
     return [next(found) if need else None for need in needs]
 
 
+def _unwatched(kernel: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any]:
+    """Run a kernel's Python where no dispatch mode sees it, and show the modes only its results.
+
+    A kernel writes through addresses, so a mode must not wrap or keep its tensors. Selective checkpointing would hand
+    the recomputation a counter, or a sum, that the forward has already filled.
+    """
+    if not _torch.count_dispatch_modes():
+        return kernel(*args)
+    with _torch.no_dispatch_modes():
+        results = kernel(*args)
+    return [None if result is None else result.detach() for result in results]
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, kernels: Any, *args: Any) -> torch.Tensor:
-        result, *kept = kernels.forward(*args)
+        result, *kept = _unwatched(kernels.forward, *args)
         saved = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
         ctx.operation, ctx.kernels = operation, kernels
         ctx.others = [None if isinstance(arg, torch.Tensor) else arg for arg in args]
@@ -154,5 +167,5 @@ class _Fused(torch.autograd.Function):
                 if (blank := args[at]) is not None:
                     args[at] = torch.zeros(blank.shape, dtype=blank.dtype, device=grad.device, requires_grad=needs[at])
             return None, None, *gradients_by_reference(ctx.operation.reference, args, needs, grad)
-        grads = ctx.kernels.backward(grad, kept, needs, *args)
+        grads = _unwatched(ctx.kernels.backward, grad, kept, needs, *args)
         return None, None, *grads, *[None] * (len(args) - len(grads))

@@ -41,7 +41,8 @@ from ampfx.passes._patterns import (
     sole_user,
 )
 
-_HIDES = -1e4  # After softmax, a score this low has no weight at all.
+_HIDES = -1e4  # After softmax, a score this low has no weight at all,
+_STILL_HIDES = -100  # unless a later factor shrinks it to more than this.
 
 
 @dataclasses.dataclass
@@ -152,6 +153,14 @@ def _weights(softmax: Node) -> tuple[float, Node, list[Node]] | None:
     return None
 
 
+def _fills_hide(scores: _Scores) -> bool:
+    return all(
+        step[3] * math.prod(later[1] for later in scores.steps[at:] if later[0] == "mul") <= _STILL_HIDES
+        for at, step in enumerate(scores.steps)
+        if step[0] == "fill"
+    )
+
+
 def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool:
     tensors, policy, device = (scores.q, scores.k, v), note(last).policy, planned(last).device
     if not all(is_dense_float(each) and shape_of(each)[:-2] == shape_of(softmax)[:-2] for each in tensors):
@@ -167,6 +176,8 @@ def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool
         return False
     if len(masks) > 1 and any(step[0] == "fill" and step[3] > -math.inf for step in masks):
         return False  # Which keys a fully masked row attends to would depend on the numbers.
+    if not _fills_hide(scores):
+        return False
     if device.type == "cpu":
         rewrites = ("fast_attention", "fast_dropout") if p else ("fast_attention",)
         return policy.eager and has_kernels("cpu") and all(map(policy.allows, rewrites))

@@ -136,11 +136,13 @@ def weights_are_read(m, q, k, v):
         "blind rows, filled": lambda m, q, k, v: (q @ k.mT / 4).masked_fill(~SOME_ROWS_BLIND, -1e9).softmax(-1) @ v,
         "blind rows, added": lambda m, q, k, v: (q @ k.mT / 4 + ~SOME_ROWS_BLIND * -1e30).softmax(-1) @ v,
         "scaled last": lambda m, q, k, v: ((q @ k.mT + m.bias).masked_fill(~CAUSAL, -math.inf) / 4).softmax(-1) @ v,
+        "filled, then scaled": lambda m, q, k, v: ((q @ k.mT).masked_fill(~CAUSAL, -1e4) / 4).softmax(-1) @ v,
         "positions": lambda m, q, k, v: (ALIBI + q @ k.mT / 4).softmax(-1) @ v,
     },
     {
         "another dimension": lambda m, q, k, v: (q @ k.mT / 4).softmax(-2) @ v,
         "a mild fill": lambda m, q, k, v: (q @ k.mT / 4).masked_fill(~CAUSAL, -2.0).softmax(-1) @ v,
+        "a fill that is scaled down": lambda m, q, k, v: ((q @ k.mT).masked_fill(~CAUSAL, -1e4) / 5e3).softmax(-1) @ v,
         "capped": lambda m, q, k, v: (q @ k.mT / 4).tanh().softmax(-1) @ v,
         "weights are read": weights_are_read,
         "transposed": lambda m, q, k, v: torch.einsum("bhji,bhjd->bhid", (q @ k.mT / 4).softmax(-1), v),

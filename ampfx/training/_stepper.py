@@ -67,7 +67,9 @@ class Stepper:
         return math.isfinite(self.total.item())
 
     def general(self, *, can_skip: bool) -> None:
-        if not self.finds_finite() and can_skip:
+        if not can_skip:
+            self._measure()
+        elif not self.finds_finite():
             _torch.count_as_stepped(self._optimizer)
             return
         self._clip()

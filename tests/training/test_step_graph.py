@@ -79,6 +79,15 @@ def test_a_fused_step_reads_nothing_from_the_device(mode, style):
             _ = result.skipped
 
 
+def test_a_disabled_scaler_reads_nothing_from_the_device():
+    with FakeTensorMode():
+        scaler, weight = ampfx.Scaler(enabled=False), nn.Parameter(torch.zeros(2))
+        optimizer = torch.optim.SGD([weight], 1.0, momentum=0.9)
+        scaler.backward(weight.sum())
+        assert not scaler.step(optimizer, max_grad_norm=1.0).skipped
+        assert len(optimizer.state) == 1
+
+
 class Count(TorchDispatchMode):
     def __init__(self):
         super().__init__()

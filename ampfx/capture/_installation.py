@@ -96,12 +96,12 @@ class Installation:
             advice = (
                 f'dtype="{short_name(other)}" is native here'
                 if _hardware.is_native(device, other)
-                else '"O0" is likely to be as fast or faster'
+                else '"O0" may be faster, which `ampfx bench` can tell'
             )
             self.notices.once(
                 "slow",
                 f"this {device.type.upper()} has no native {short_name(dtype)}, so it works but is slow: its matmuls "
-                f"are no faster than fp32's; {advice}.",
+                f"are at best about as fast as fp32's; {advice}.",
             )
 
     def note_outer_tracer(self) -> None:

@@ -110,6 +110,22 @@ def test_rotation(dtype, shape, table):
 
 
 @every_dtype
+@pytest.mark.parametrize("other", [BF16, F16, F32], ids=["bf16", "fp16", "fp32"])
+def test_a_kernel_is_used_for_any_mix_of_dtypes_and_rounds_only_to_each_results_own(dtype, other):
+    x, table = leaf(2, 2, 19, 38, dtype=dtype), torch.randn(19, 38).to(other)
+    calls = {
+        ROTATION: (x, table, table.flip(0), other),
+        NORM: (x, None, None, (38,), 1e-5, True, other),
+        ATTENTION: (x, x, x, table[:, :19].float(), 0.1, False, 0.0, 0, False),
+    }
+    for operation, args in calls.items():
+        assert operation.kernels_for(args) is not None
+        results = operation(*args), operation.reference(*args)
+        grad = torch.randn_like(results[0])
+        assert error(*(torch.autograd.grad(out, x, grad)[0] for out in results)) <= rounding(dtype), operation.name
+
+
+@every_dtype
 @pytest.mark.parametrize(("residual", "ceiling"), [(False, 0), (False, 6.0), (True, 0), (True, math.inf)])
 def test_batch_norm(dtype, residual, ceiling):
     x, skip = (leaf(5, 23, 13, 19, dtype=dtype, shift=shift).permute(0, 3, 1, 2) for shift in (2, 0))

@@ -66,5 +66,4 @@ def forward(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.
 
 
 def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, *others: Any) -> tuple[torch.Tensor]:
-    """Autograd rounds it to the dtype of `x`, if the result had another."""
-    return (_rotated(grad, others[0], others[1], grad.dtype, True),)
+    return (_rotated(grad, others[0], others[1], x.dtype, True),)

@@ -22,7 +22,13 @@ _madvise = ctypes.CDLL(None).madvise if sys.platform == "linux" and _ADVICE is n
 
 def in_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
     """For a dense tensor that has not been written to yet. It is only advice, and may be ignored."""
-    if _madvise is not None and fresh.nbytes >= LARGE and fresh.is_cpu and is_plain(fresh):
+    if (
+        _madvise is not None
+        and not torch.compiler.is_dynamo_compiling()
+        and fresh.nbytes >= LARGE
+        and fresh.is_cpu
+        and is_plain(fresh)
+    ):
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
         length = (fresh.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
         _madvise(ctypes.c_void_p(fresh.data_ptr() + skipped), ctypes.c_size_t(length), _ADVICE)

@@ -97,6 +97,22 @@ def test_a_selective_checkpoint_around_a_model_with_a_large_output():
     assert error(grads(model), grads(plain)) < 0.02
 
 
+@needs_numba
+@pytest.mark.usefixtures("own_products")
+def test_compiled_autograd_calls_our_kernels_and_does_not_trace_them():
+    plain, x = net(
+        lambda m, h: m.norm(h + m.table(torch.arange(64))), norm=nn.LayerNorm(WIDTH), table=nn.Embedding(999, WIDTH)
+    )
+    model, _ = transformed(plain)
+    weighted(plain(x)).backward()
+    for _ in range(2):
+        model.zero_grad()
+        loss = weighted(model(x))
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        assert error(grads(model), grads(plain)) < 0.02
+
+
 def test_a_compiler_gets_the_patterns_but_none_of_our_kernels():
     plain, x = net(lambda m, h: F.dropout(m.norm(h * h.sigmoid()), 1e-9), norm=nn.LayerNorm(WIDTH))
     assert set(rewrites_that_match_fp32(plain, x, backend="aot_eager")) == {"fuse_gelu", "narrow_norms"}

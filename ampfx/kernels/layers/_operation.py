@@ -158,7 +158,10 @@ class _Fused(torch.autograd.Function):
         return result  # type: ignore[no-any-return]
 
     @staticmethod
+    @_torch.never_captured
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.compiler.is_dynamo_compiling():  # Compiled autograd is tracing, and is to call this as it is.
+            _torch.graph_break(msg="a kernel of ampfx's")
         tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
         kept, saved = tensors[: -len(needs)], tensors[-len(needs) :]
         args = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=True)]

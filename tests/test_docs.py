@@ -18,7 +18,7 @@ def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES[1:]), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES[1:])), ids=lambda page: page.name)
 def test_a_pages_code_runs_after_the_readmes(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}.items():

@@ -73,7 +73,8 @@ FACTORY = """
 import torch
 def build():
     x = torch.randn(4, 256)
-    return torch.nn.Linear(256, 256), lambda model: model(x).square().mean()
+    layers = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(8))
+    return layers, lambda model: sum(layer(x).square().mean() for layer in model)
 def wrong():
     return torch.nn.Linear(2, 2)
 """
@@ -91,7 +92,8 @@ def test_the_benchmark_on_a_users_own_model(tmp_path, capsys):
     assert 0 < results["O2"]["gradient_error"] < 0.01
     assert results["autocast"]["speedup"] == {"median": 1, "q1": 1, "q3": 1}
     # For each weight: 4 + 4 + 8 bytes of weight, gradient and Adam in fp32, and at O2 two spare bytes more than at O3.
-    fp32, o2, o3 = (results[variant]["peak_bytes"] / 257 / 256 for variant in ("fp32", "O2", "O3"))
+    # On some CPUs torch's bf16 matmul also takes an fp32 copy of one layer's gradient, which is why there are eight.
+    fp32, o2, o3 = (results[variant]["peak_bytes"] / 257 / 256 / 8 for variant in ("fp32", "O2", "O3"))
     assert (round(fp32), round(o2 - o3)) == (16, 2)
     assert 14 <= o2 < fp32
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import gc
 import os
 import sys
 import traceback
@@ -223,6 +224,7 @@ def run_all(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    gc.freeze()  # Each transform looks through the heap for DDP wrappers.
     results = {}
     for number, (name, (function, setting)) in enumerate(CASES.items()):
         # A group for each case, so that one that fails on one rank does not spoil the rest.

@@ -16,11 +16,13 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
+from ampfx.kernels.layers._norm import rms_norm
 from ampfx.passes._notes import note, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
     both_ways,
+    call_instead,
     changes_dtype_only,
     is_contiguous,
     is_dense_float,
@@ -48,6 +50,8 @@ def fuse_rms_norm(graph: GraphModule) -> None:
         last = with_weight[-1]
         if is_contiguous(last) and note(last).fed and may_fuse(with_weight, last, _NAME):
             result = add_before(last, F.rms_norm, (x, (planned(x).shape[-1],), weight, eps), planned(last))
+            if note(result).policy.eager:
+                call_instead(result, rms_norm, result.args)
             mark(result, _NAME, "it was written out by hand")
             if planned(last).dtype in HALF:  # The model's own cast stays, in case the norm runs in fp32.
                 result = add_before(last, torch.Tensor.to, (result, planned(last).dtype), planned(last))

@@ -77,8 +77,11 @@ def saving_everything():
 
 
 @every_rewrite
-@pytest.mark.parametrize("options", [{}, {"context_fn": saving_everything}], ids=["plain", "selective"])
-def test_it_acts_inside_a_checkpoint(name, options):
+@pytest.mark.parametrize("kind", ["plain", "selective", "selective, on the references"])
+def test_it_acts_inside_a_checkpoint(name, kind, monkeypatch):
+    options = {} if kind == "plain" else {"context_fn": saving_everything}
+    if kind.endswith("references"):
+        monkeypatch.setattr("ampfx.kernels.layers._operation.Operation.kernels_for", lambda self, args: None)
     inner, x = EXAMPLES[name]()
     for module in inner.modules():
         module.momentum = 0.0  # Recomputation would count a batch twice.

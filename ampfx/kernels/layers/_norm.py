@@ -9,9 +9,18 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ampfx.kernels.layers._operation import SMALLEST, Operation, wave
+from ampfx import _torch
+from ampfx.kernels.layers._operation import SMALLEST, Operation, is_plain, wave
 
 Optional = torch.Tensor | None
+
+
+def rms_norm(x: torch.Tensor, shape: Sequence[int], weight: Optional, eps: float) -> torch.Tensor:
+    """`F.rms_norm`, hidden from selective checkpointing, which refuses the write that it makes to its mean on a CPU."""
+    if _torch.count_dispatch_modes() and x.is_cpu and is_plain(x) and not _torch.transforms_ops():
+        with _torch.no_dispatch_modes():
+            return F.rms_norm(x, shape, weight, eps)
+    return F.rms_norm(x, shape, weight, eps)
 
 
 def _reference(
@@ -23,7 +32,7 @@ def _reference(
     centre: bool,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    wide = F.layer_norm(x.float(), shape, weight, bias, eps) if centre else F.rms_norm(x.float(), shape, weight, eps)
+    wide = F.layer_norm(x.float(), shape, weight, bias, eps) if centre else rms_norm(x.float(), shape, weight, eps)
     return wide.to(dtype)
 
 

@@ -113,7 +113,9 @@ class Pair(nn.Module):
 
 @both_dtypes
 @pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3"])
-@pytest.mark.parametrize(("count", "split"), [(2, False), (2, True), (3, False), (3, True)])
+@pytest.mark.parametrize(
+    ("count", "split"), [(2, False), (2, True), pytest.param(3, False, marks=pytest.mark.slow), (3, True)]
+)
 def test_an_inf_in_any_step_loss_and_tensor_skips_what_it_must(dtype, level, count, split):
     """The numbers are exact in both half types, so the weights must equal those of an unscaled fp32 run."""
     x, all_models = torch.tensor([[1.0, 2.0]]), [Pair(first) for first in range(count)]

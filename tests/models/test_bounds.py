@@ -100,7 +100,7 @@ def test_the_work_of_the_passes_is_linear_in_the_graph(monkeypatch):
     assert large_work / large < 1.1 * small_work / small
 
 
-@over([("O1", F16), ("O2", F16), ("O2", BF16)])
+@over([("O2", F16), *(pytest.param(mode, marks=pytest.mark.slow) for mode in [("O1", F16), ("O2", BF16)])])
 def test_memory_is_flat_over_2000_steps(mode):
     model, scaler = mixed(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), mode, growth_interval=5)
     optimizer, sizes = torch.optim.AdamW(model.parameters()), []

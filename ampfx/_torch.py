@@ -365,12 +365,20 @@ def running_ddp() -> DistributedDataParallel | None:
     return DistributedDataParallel._active_ddp_module
 
 
-def live_ddp_wrappers() -> list[DistributedDataParallel]:
-    """Every DDP wrapper alive in this process. A wrapped module carries no sign of it."""
+def is_inside_ddp(module: torch.nn.Module) -> bool:
+    """Whether a live DDP wrapper holds one of this module's parameters. They carry no sign of it."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return []
+        return False
+    ours = set(map(id, module.parameters()))
+    # `gc.freeze()` hides objects. A wrapper is younger than its parameters, so it is hidden only if they are.
+    hidden = gc.get_freeze_count() > 0 and not ours.issubset(map(id, gc.get_objects()))
+    if hidden:
+        gc.unfreeze()
     gc.collect()
-    return [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    if hidden:
+        gc.freeze()
+    return any(id(param) in ours for wrapper in wrappers for param in wrapper.parameters())
 
 
 # Hardware

@@ -136,13 +136,11 @@ def _detach(root: torch.nn.Module) -> None:
 
 def _refuse_under_ddp(root: torch.nn.Module, weights: NewWeights, action: str, fix: str) -> None:
     """A parameter whose dtype changes under DDP silently stops being synchronised."""
-    if weights.changes_a_dtype:
-        ours = set(map(id, root.parameters()))
-        if any(id(param) in ours for wrapper in _torch.live_ddp_wrappers() for param in wrapper.parameters()):
-            raise UsageError(
-                f"Weights must not change dtype inside DistributedDataParallel, but {action} would change this "
-                f"model's. {fix}"
-            )
+    if weights.changes_a_dtype and _torch.is_inside_ddp(root):
+        raise UsageError(
+            f"Weights must not change dtype inside DistributedDataParallel, but {action} would change this "
+            f"model's. {fix}"
+        )
 
 
 def _warn(installation: Installation, root: torch.nn.Module, weights: NewWeights, device: torch.device) -> None:

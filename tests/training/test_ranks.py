@@ -220,6 +220,15 @@ def what_cannot_be_right_is_refused(rank, level):
         sharded(ampfx.transform(build(), level)[0])(batch(rank))
 
 
+@case()
+def a_wrapper_that_gc_freeze_hides_is_found(rank):
+    wrapper = DDP(build())
+    gc.freeze()
+    with pytest.raises(ampfx.AmpfxError, match="Call transform first, and then wrap"):
+        ampfx.transform(wrapper.module, "O2")
+    assert gc.get_freeze_count() > 0
+
+
 def run_all(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")

@@ -62,6 +62,7 @@ def ran(*command, **options):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun():
     torchrun = "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2
     code, output = ran(*torchrun, "-m", "ampfx", "run", SCRIPTS / "ranks.py", "--opt-level", "O2", "--dtype", "fp16")

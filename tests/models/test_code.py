@@ -656,7 +656,7 @@ def test_the_whole_loop_inside(where, mode):
     same_as_fp32(run, mode)
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("level", [pytest.param("O1", marks=pytest.mark.slow), "O2"])
 def test_transformers_generate(level):
     hf = pytest.importorskip("transformers")
     config = hf.LlamaConfig(

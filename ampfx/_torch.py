@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import gc
 import logging
 import os
 import sys
@@ -363,22 +362,6 @@ def is_fully_sharded(module: torch.nn.Module) -> bool:
 def running_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward is running."""
     return DistributedDataParallel._active_ddp_module
-
-
-def is_inside_ddp(module: torch.nn.Module) -> bool:
-    """Whether a live DDP wrapper holds one of this module's parameters. They carry no sign of it."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    ours = set(map(id, module.parameters()))
-    # `gc.freeze()` hides objects. A wrapper is younger than its parameters, so it is hidden only if they are.
-    hidden = gc.get_freeze_count() > 0 and not ours.issubset(map(id, gc.get_objects()))
-    if hidden:
-        gc.unfreeze()
-    gc.collect()
-    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
-    if hidden:
-        gc.freeze()
-    return any(id(param) in ours for wrapper in wrappers for param in wrapper.parameters())
 
 
 # Hardware

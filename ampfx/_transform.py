@@ -15,7 +15,7 @@ from ampfx._options import resolve
 from ampfx._weights import NewWeights
 from ampfx.capture._installation import FSDP_FIX, Installation
 from ampfx.capture._site import Site, site_of
-from ampfx.training._ranks import is_sharded
+from ampfx.training._ranks import is_inside_ddp, is_sharded
 from ampfx.training._scaler import Scaler
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -136,7 +136,7 @@ def _detach(root: torch.nn.Module) -> None:
 
 def _refuse_under_ddp(root: torch.nn.Module, weights: NewWeights, action: str, fix: str) -> None:
     """A parameter whose dtype changes under DDP silently stops being synchronised."""
-    if weights.changes_a_dtype and _torch.is_inside_ddp(root):
+    if weights.changes_a_dtype and is_inside_ddp(root):
         raise UsageError(
             f"Weights must not change dtype inside DistributedDataParallel, but {action} would change this "
             f"model's. {fix}"

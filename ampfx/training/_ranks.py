@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import gc
 import math
 import weakref
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from ampfx import _torch
 from ampfx._dtypes import FP32
@@ -27,6 +29,22 @@ def is_distributed() -> bool:
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
+
+
+def is_inside_ddp(module: torch.nn.Module) -> bool:
+    """Whether a live DDP wrapper holds one of this module's parameters. They carry no sign of it."""
+    if not is_distributed():
+        return False
+    ours = set(map(id, module.parameters()))
+    # `gc.freeze()` hides objects. A wrapper is younger than its parameters, so it is hidden only if they are.
+    hidden = gc.get_freeze_count() > 0 and not ours.issubset(map(id, gc.get_objects()))
+    if hidden:
+        gc.unfreeze()
+    gc.collect()
+    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    if hidden:
+        gc.freeze()
+    return any(id(param) in ours for wrapper in wrappers for param in wrapper.parameters())
 
 
 class Replicas:

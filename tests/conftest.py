@@ -5,6 +5,7 @@ import pytest
 import torch
 
 pytest.register_assert_rewrite("kit")
+pytest_plugins = ["devices"]
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

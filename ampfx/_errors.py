@@ -67,6 +67,10 @@ class Notices:
     def __init__(self) -> None:
         self.messages: dict[str, str] = {}
 
+    def note(self, topic: str, message: str) -> None:
+        """For a fallback that costs too little to warn of."""
+        self.messages.setdefault(topic, message)
+
     def once(self, topic: str, message: str) -> None:
         if topic not in self.messages:
             self.messages[topic] = message
@@ -89,3 +93,9 @@ def check_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ArgumentTypeError(f"{name} must be True or False, but got {brief(value)}. Pass a bool.")
     return value
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator and CUDA's libraries raise a plain RuntimeError for it."""
+    words = "out of memory", "can't allocate memory", "ALLOC_FAILED"
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or any(word in str(error) for word in words)

@@ -1,17 +1,34 @@
-"""Which half types a device computes natively."""
+"""Which floating types a device computes natively."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from ampfx import _torch
+from ampfx._dtypes import BF16, FP16, FP32
 
-_CPU_FEATURES = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-}
+_CPU_FEATURES = {BF16: ("avx512_bf16", "amx_bf16", "bf16"), FP16: ("avx512_fp16", "amx_fp16", "fp16_arith")}
+_FIRST_CAPABILITY = {BF16: (8, 0), FP16: (5, 3)}
+_AMD_WITHOUT_BF16 = re.compile(r"gfx(8\d\d|90[02469c]|10\d\d)\b")  # All before CDNA, and RDNA 1 and 2.
+
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+# 75 and 76 are CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
+_PRINT_CAPABILITY = f"""
+import ctypes
+driver, value = ctypes.CDLL({_DRIVER!r}), ctypes.c_int()
+for attribute in (75, 76):
+    if not (driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, 0)):
+        print(value.value)
+"""
 
 
 @functools.cache
@@ -23,9 +40,40 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device has instructions for matmuls in this half type."""
     if device.type == "cpu":
         return _cpu_has(dtype)
-    if device.type == "cuda" and torch.version.hip is None and torch.cuda.is_available():
-        return torch.cuda.get_device_capability(device) >= ((8, 0) if dtype is torch.bfloat16 else (5, 3))
+    if device.type == "cuda" and torch.version.hip is None:
+        capability = _capability(device)
+        return capability is None or capability >= _FIRST_CAPABILITY[dtype]
+    if dtype is FP16:
+        return True
+    if device.type == "cuda":
+        return not _AMD_WITHOUT_BF16.match(torch.cuda.get_device_properties(device).gcnArchName)
+    if device.type == "xpu":
+        return bool(torch.xpu.is_bf16_supported(including_emulation=False))
+    if device.type == "mps":  # An M1 emulates it.
+        return torch.backends.mps.is_macos_or_newer(14, 0) and not re.search(r"\bM1\b", torch.backends.mps.get_name())
     return True
+
+
+def _capability(device: torch.device) -> tuple[int, ...] | None:
+    return torch.cuda.get_device_capability(device) if torch.cuda.is_initialized() else _capability_from_outside()
+
+
+@functools.cache
+def _capability_from_outside() -> tuple[int, ...] | None:
+    """The compute capability of the first NVIDIA GPU, or None if there is none.
+
+    Another process asks the driver. Once this one has, even through `torch.cuda.is_available()`, no process that it
+    forks can use CUDA.
+    """
+    if torch.version.cuda is None:
+        return None
+    try:
+        ctypes.CDLL(_DRIVER)
+        command = sys.executable, "-I", "-S", "-c", _PRINT_CAPABILITY
+        printed = subprocess.run(command, capture_output=True, timeout=60, check=True).stdout
+        return tuple(map(int, printed.split())) or None
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
 
 
 @functools.cache
@@ -33,12 +81,49 @@ def has_amx() -> bool:
     return _torch.cpu_has("amx_bf16")
 
 
+@functools.cache
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """float64, where the device has it."""
+    if device.type == "xpu":
+        return torch.float64 if torch.xpu.get_device_properties(device).has_fp64 else FP32
+    return FP32 if device.type == "mps" else torch.float64
+
+
+def uses_tf32(device: torch.device, op: str) -> bool:
+    """Whether torch's settings let an fp32 "conv", "rnn" or "matmul" round its factors to 10 bits of mantissa."""
+    if device.type != "cuda" or torch.version.hip is not None or not is_native(device, BF16):  # Both came with Ampere.
+        return False
+    settings = torch.backends.cuda.matmul if op == "matmul" else getattr(torch.backends.cudnn, op)
+    return bool(settings.fp32_precision == "tf32")
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """For an fp32 run that half is measured against. TF32 has the mantissa of fp16, and would hide its error."""
+    settings: list[Any] = [torch.backends.cuda.matmul, *(getattr(torch.backends.cudnn, op) for op in ("conv", "rnn"))]
+    changed = [each for each in settings if each.fp32_precision == "tf32"]
+    try:
+        for each in changed:
+            each.fp32_precision = "ieee"
+        yield
+    finally:
+        for each in changed:
+            each.fp32_precision = "tf32"
+
+
 def expected_device(device: torch.device) -> torch.device:
     """Where a model now on `device` will most likely train: models are often moved after `transform`."""
-    return torch.device("cuda") if device.type in ("cpu", "meta") and torch.cuda.is_available() else device
+    if device.type in ("cpu", "meta") and (torch.cuda.is_initialized() or _capability_from_outside()):
+        return torch.device("cuda")
+    return device
+
+
+def may_move(device: torch.device) -> bool:
+    """Whether a model may be on its way to a GPU. Only CUDA's driver can be asked without starting it."""
+    return expected_device(device) != device or (device.type == "cpu" and torch.version.hip is not None)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:
     """bf16, but fp16 on a GPU without native bf16."""
     device = expected_device(device)
-    return torch.float16 if device.type == "cuda" and not is_native(device, torch.bfloat16) else torch.bfloat16
+    return BF16 if device.type == "cpu" or is_native(device, BF16) else FP16

@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._dynamo
@@ -22,6 +22,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 from torch._guards import TracingContext
+from torch._higher_order_ops.flex_attention import flex_attention as flex_attention_op
 from torch._higher_order_ops.wrap import tag_activation_checkpoint as checkpoint_op
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
@@ -33,7 +34,7 @@ from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ampfx._errors import is_own_file
+from ampfx._errors import is_library_file, is_own_file
 
 __all__ = [
     "BatchNorm",
@@ -42,6 +43,7 @@ __all__ = [
     "OpOverload",
     "OpOverloadPacket",
     "checkpoint_op",
+    "flex_attention_op",
     "function_modes",
     "missing_forward",
     "no_dispatch_modes",
@@ -142,6 +144,41 @@ PROJECTIONS = {name: getattr(torch.nn.functional, name) for name in ("_in_projec
 """The helpers in which `multi_head_attention_forward` calls `linear`."""
 
 
+def ordinary_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """An inference tensor as an ordinary one, whose views know their base."""
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """What tells one run of memory from another, read without touching it."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def pass_as_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, Parameter)` true of a tensor, and of the one that it is a view of."""
+    for each in (tensor, base_of(tensor)):
+        if not isinstance(each, torch.nn.Parameter):
+            each._is_param = True  # type: ignore[attr-defined]
+
+
+def is_module_state(tensor: torch.Tensor) -> bool:
+    """Whether Dynamo has met this tensor as a module's parameter, buffer or attribute."""
+    return hasattr(tensor, "_dynamo_static_input_type")
+
+
+def watch_for_writes(tensor: torch.Tensor) -> None:
+    """Make a tensor's memory copy-on-write. Nothing shares it, so its next write only ends that, and copies nothing."""
+    with contextlib.suppress(RuntimeError):  # Memory that torch did not allocate stays as it is, and counts as written.
+        torch._lazy_clone(tensor.detach())
+
+
+is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+"""Whether nothing has written to a tensor since `watch_for_writes`. Unlike its version, this sees `.data`."""
+attention_backend: Callable[..., int] = torch._fused_sdp_choice
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -156,8 +193,23 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def embedding_backward(grad: torch.Tensor, indices: torch.Tensor, rows: int) -> torch.Tensor:
+    """The sum of the gradients of each row. Unlike `index_add`, it gives the same bits each time on a GPU."""
+    return torch.ops.aten.embedding_dense_backward(grad, indices, rows, -1, False)  # type: ignore[no-any-return]
+
+
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
+
+
+add_to_all: Callable[..., None] = torch._foreach_add_
+multiply_all: Callable[..., None] = torch._foreach_mul_
+fused_adamw = functools.partial(torch._fused_adamw_, amsgrad=False, maximize=False)
+fused_sgd = functools.partial(torch._fused_sgd_, weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False)
+
+
+def norm_of_each(tensors: list[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
 def schemas(op: OpOverload | OpOverloadPacket) -> list[torch.FunctionSchema]:
@@ -187,6 +239,12 @@ def with_globals(function: _Function, **names: Any) -> _Function:
 def size_hint(size: int | torch.SymInt) -> int:
     """A size's value in the call being traced, read without adding a guard."""
     return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def value_hint(number: torch.SymInt | torch.SymFloat) -> int | float:
+    """As `size_hint`, for any number."""
+    hint: Any = number.node.hint
+    return 1 if hint is None else hint  # type: ignore[no-any-return]
 
 
 def example_value(node: torch.fx.Node) -> Any:
@@ -294,6 +352,15 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def rnn_weights(rnn: torch.nn.RNNBase) -> list[Any]:
+    return list(rnn._flat_weights)
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None
+
+
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
@@ -376,6 +443,13 @@ def may_use_amx() -> bool:
     return bool(torch.cpu._init_amx())
 
 
+def cudnn_runs_rnns(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.backends.cudnn.enabled and torch._use_cudnn_rnn_flatten_weight()
+
+
+cudnn_flatten_weights: Callable[..., torch.Tensor] = torch._cudnn_rnn_flatten_weight
+
+
 def torch_library() -> ctypes.CDLL:
     """torch's extension module, through which the symbols of its OpenMP runtime resolve."""
     return ctypes.CDLL(torch._C.__file__)
@@ -387,6 +461,7 @@ def torch_library() -> ctypes.CDLL:
 # refuse.
 undone_later: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 DynamoRestart = torch._dynamo.exc.RestartAnalysis
+mark_static: Callable[..., None] = torch._dynamo.mark_static
 graph_break: Callable[..., None] = torch._dynamo.graph_break
 lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend
 
@@ -416,6 +491,40 @@ def tracing_custom_function() -> bool:
             return True
         frame = frame.parent
     return any(tracer.source_target == "autograd.Function" for tracer in output.tracers)
+
+
+class OwnCompile(NamedTuple):
+    """Code with a `torch.compile` of its own, which Dynamo has stepped through."""
+
+    target: Any
+    """The function, or the module's class."""
+    survives_break: bool
+    """After a graph break, the root frame would call the wrapper. Of a module or a method, Dynamo forgets it."""
+
+
+def traced_through_compile() -> OwnCompile | None:
+    """The outermost such code around the op that is being traced."""
+    frames: list[Any] = [InstructionTranslator.current_tx().output.current_tx]
+    while frames[-1].parent is not None:
+        frames.append(frames[-1].parent)
+    is_called_by_root = True
+    for frame in reversed(frames[:-1]):
+        name, owner = frame.f_code.co_name, getattr(frame.funcvar, "obj", None)
+        if name.startswith("getattr_and_trace"):  # Dynamo's stand-in for the wrapper of a function.
+            if is_compiled(wrapper := frame.symbolic_locals["args"].items[0].wrapper_obj):
+                return OwnCompile(wrapper, survives_break=True)
+        elif owner is not None:
+            if frame.nn_module_stack and "._orig_mod" in getattr(owner.source, "name", ""):
+                return OwnCompile([*frame.nn_module_stack.values()][-1][1], survives_break=not is_called_by_root)
+            if is_compiled(method := getattr(type(getattr(owner, "value", None)), name, None)):
+                return OwnCompile(method, survives_break=not is_called_by_root)
+        is_called_by_root = is_called_by_root and is_library_file(frame.f_code.co_filename)
+    return None
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` made this function. TorchScript's have only the first of these marks."""
+    return hasattr(function, "_torchdynamo_inline") and hasattr(function, "get_compiler_config")
 
 
 def tracing_one_graph() -> bool:
@@ -515,7 +624,7 @@ def _quiet_dynamo() -> Iterator[None]:
         logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.filterwarnings("ignore", "(?!ampfx:)")  # Ours may come from another of DataParallel's threads.
             yield
     finally:
         logging.disable(before)

@@ -144,7 +144,7 @@ def _refuse_under_ddp(root: torch.nn.Module, weights: NewWeights, action: str, f
 
 
 def _warn(installation: Installation, root: torch.nn.Module, weights: NewWeights, device: torch.device) -> None:
-    if _hardware.expected_device(device) == device:  # Otherwise the first call will tell.
+    if not _hardware.may_move(device):  # Otherwise the first call will tell.
         installation.warn_if_slow(device)
     if installation.options.level == "O0":
         return

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from ampfx._dtypes import FP32, HALF
+from ampfx._dtypes import HALF
+from ampfx._hardware import widest_dtype
 from ampfx.kernels._batches import CLEAN_STEPS, CLIP_EPS, SCALE, Gradients, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels._master_bits import join, store
 
@@ -20,10 +21,6 @@ class Stepped(NamedTuple):
     master: torch.Tensor
     first_moment: torch.Tensor | None = None
     second_moment: torch.Tensor | None = None
-
-
-def widest_dtype(device: torch.device) -> torch.dtype:
-    return FP32 if device.type == "mps" else torch.float64
 
 
 def seed(gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

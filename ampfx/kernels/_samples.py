@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import FP32
+from ampfx._hardware import widest_dtype
 from ampfx.kernels import _reference
 from ampfx.kernels._batches import Gradients, Kernels, Mode, Rest, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels._master_bits import join, store
@@ -33,7 +34,7 @@ def _values(device: torch.device, phase: float, dtype: torch.dtype = FP32) -> li
 
 def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, poison: float) -> tuple[Any, ...]:
     scale = torch.tensor([8.0, 0.125, 1.0], dtype=FP32, device=device)
-    total = torch.tensor(9.0 + poison, dtype=torch.float64, device=device)
+    total = torch.tensor(9.0 + poison, dtype=widest_dtype(device), device=device)
     if operation == "seed":
         return _values(device, 1)[0], scale
     if operation == "update_scale":

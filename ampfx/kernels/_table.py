@@ -35,7 +35,9 @@ def upload(values: array.array[int] | array.array[float], device: torch.device) 
     """Host numbers as a tensor on the device. From pinned memory the copy does not wait for earlier work."""
     dtype = {"q": torch.int64, "i": torch.int32, "f": torch.float32, "d": torch.float64}[values.typecode]
     host = torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype, device="cpu")
-    return host if device.type == "cpu" else host.pin_memory().to(device, non_blocking=True)
+    if device.type not in ("cuda", "xpu"):  # MPS refuses to pin memory, and must not read it after it is freed.
+        return host.to(device)
+    return host.pin_memory().to(device, non_blocking=True)
 
 
 @functools.lru_cache(maxsize=64)

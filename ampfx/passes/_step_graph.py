@@ -30,7 +30,8 @@ def agree(squares: list[torch.Tensor], combine: Callable[[list[torch.Tensor]], t
 
 
 def on_device(total: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return total if total.device == device else total.to(device, non_blocking=device.type != "cpu")
+    # CUDA stages host memory before it returns. Other devices may read it later, when it has been freed.
+    return total if total.device == device else total.to(device, non_blocking=device.type == "cuda")
 
 
 def with_earlier_steps(total: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:

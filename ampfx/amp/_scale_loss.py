@@ -15,6 +15,8 @@ from ampfx import _torch
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
 from ampfx.amp._state import STATE
 from ampfx.ops._modes import outside_any_scope
+from ampfx.passes._step_graph import on_device
+from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._ledger import LEDGER, reach_of
 from ampfx.training._members import distinct
 from ampfx.training._optimizers import check_optimizer, params_of, with_wrapped
@@ -107,6 +109,7 @@ def scale_loss(
 
 @outside_any_scope
 def _begin(loss: torch.Tensor, optimizers: list[Any], loss_id: int) -> torch.Tensor:
+    refuse_capture("amp.scale_loss")
     attach(optimizers)
     # An earlier loss's overflow has done its work. Left in the gradients, it would count against this loss too.
     for optimizer in [optimizer for optimizer, pending in _PENDING.items() if pending.skips]:
@@ -122,10 +125,12 @@ def _begin(loss: torch.Tensor, optimizers: list[Any], loss_id: int) -> torch.Ten
 @outside_any_scope
 def _check(optimizers: list[Any], loss_id: int) -> None:
     """Unscale these optimizers' gradients, and act on what is found."""
-    scaler, overflowed = STATE.scaler, False
+    scaler, totals = STATE.scaler, []
     for optimizer in optimizers:
         group = scaler._members.group_with_strays(params_of(optimizer))
-        overflowed |= not Stepper(optimizer, scaler._scale, group, math.inf, ()).finds_finite()
+        totals.append(Stepper(optimizer, scaler._scale, group, math.inf, ()).check())
+    # One wait for the device, however many optimizers there are.
+    overflowed = bool(totals) and not math.isfinite(sum(on_device(each, totals[0].device) for each in totals))
     scaler._members.repair_statistics()
     for each in (each for optimizer in optimizers for each in _hookable(optimizer)):
         _PENDING[each] = _Pending(skips=_PENDING[each].skips or overflowed)

@@ -26,7 +26,7 @@ class Kernel:
     name: str
     work: str
     implementation: str
-    """"Triton", "Numba" or "reference"."""
+    """"Triton", "Numba", "foreach" or "reference"."""
     device: str
 
 
@@ -42,7 +42,7 @@ def kernels_in(graphs: list[GraphModule]) -> list[Kernel]:
         for node in graph.graph.nodes:
             if node.op == "call_method" and node.target in _WORK:
                 kernels = kernels_for(node.meta["device"])
-                implementation = "reference" if node.target in kernels.notices.messages else kernels.name
+                implementation = kernels.replaced.get(node.target, kernels.name)
                 found.append(Kernel(node.target, _WORK[node.target], implementation, str(node.meta["device"])))
     return found
 
@@ -53,7 +53,7 @@ def step_notes(scaler: Scaler, devices: tuple[torch.device, ...]) -> list[str]:
     for kernels in map(kernels_for, devices):
         notes += [message for topic, message in kernels.notices.messages.items() if topic != "missing"]
         if kernels.missing:
-            notes.append(f"the step runs on the reference kernels: {kernels.missing}")
+            notes.append(f"the step runs on the {kernels.name} kernels: {kernels.missing}")
     for optimizer, last_reason in scaler._members.optimizers.items():
         reason = last_reason or why_not_fused(optimizer)
         if reason is not None:

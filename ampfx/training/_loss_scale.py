@@ -47,6 +47,7 @@ class LossScale:
         self.dynamic = dynamic
         self.is_one = not dynamic and scale == 1
         self._current = Factors.of(scale, clean_steps, _CPU)
+        self._first_state = self._current.state
         self._pending: torch.Tensor | None = None
         self._held = False
         self.since_change: torch.Tensor | None = None
@@ -77,8 +78,9 @@ class LossScale:
             self._held = False
 
     def read(self, *, pending: bool = True) -> tuple[float, int]:
-        """The scale and the count of clean steps. This waits for the device."""
-        values = (self._pending if pending and self._pending is not None else self._current.state).tolist()
+        """The scale and the count of clean steps. If the scale is dynamic, this waits for the device."""
+        state = self._pending if pending and self._pending is not None else self._current.state
+        values = (state if self.dynamic else self._first_state).tolist()
         return values[SCALE], int(values[CLEAN_STEPS])
 
 

@@ -17,6 +17,7 @@ from ampfx.kernels._master_bits import join, split, store
 
 # An index only: modules own their records. A record holds its parameter, so an id here is never stale.
 _BY_PARAMETER: dict[int, weakref.ref[Master]] = {}
+_COPY_OF = "_ampfx_master"
 
 
 def master_of(tensor: torch.Tensor) -> Master | None:
@@ -38,8 +39,13 @@ def _forget(key: int, reference: weakref.ref[Master], index: dict[int, Any] = _B
 
 def exact_weight(weight: torch.Tensor) -> torch.Tensor:
     """A half weight's fp32 master, through which gradients reach the weight."""
-    master, wide = master_of(weight), weight.float()
-    return wide if master is None else wide + (master.value() - wide.detach())
+    master, wide = master_of(weight) or getattr(weight, _COPY_OF, None), weight.float()
+    return wide if master is None else wide + (master.value().to(wide.device) - wide.detach())
+
+
+def link_copy(copy: torch.Tensor, param: torch.Tensor) -> None:
+    """Let `exact_weight` find the master of a weight that DataParallel has copied."""
+    setattr(copy, _COPY_OF, master_of(param))
 
 
 def any_masters() -> bool:

@@ -12,11 +12,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ampfx import _torch
 from ampfx._dtypes import FP32, HALF
 from ampfx._errors import ArgumentTypeError, UsageError, brief
-from ampfx.kernels._reference import widest_dtype
+from ampfx._hardware import widest_dtype
 from ampfx.ops._modes import outside_any_scope
 from ampfx.passes._lower_step import compiled
 from ampfx.passes._step_graph import Shape, step_graph
 from ampfx.training import _fused
+from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._masters import any_masters, master_of
 from ampfx.training._stand_ins import StandIns
 
@@ -126,6 +127,7 @@ def _has_half_weights(optimizer: Any) -> bool:
 @outside_any_scope
 def _prepare_step(optimizer: Any) -> None:
     if any_masters() and any(master_of(param) is not None for param in params_of(optimizer)):
+        refuse_capture("optimizer.step on half weights")
         attach(optimizer)
         _torch.place_step_hooks(optimizer, _before_step, _after_step)
 

@@ -151,11 +151,20 @@ def total_over_ranks(
         groups = [dist.group.WORLD] if meshes else []
     ranks = math.prod(dist.get_world_size(each) for each in groups)
     if ranks > 1 and owners:
-        squares = squares * upload(array.array("d", [_shards(owner) / ranks for owner in owners]), squares.device)
+        shares = array.array("f" if squares.dtype is FP32 else "d", [_shards(owner) / ranks for owner in owners])
+        squares = squares * upload(shares, squares.device)
     total = squares.sum() if flag is None else squares.sum() + flag
     for each in groups:
-        dist.all_reduce(total, group=each)
+        total = _summed(total, each)
     return total
+
+
+def _summed(total: torch.Tensor, group: Any) -> torch.Tensor:
+    """FSDP2's CPU offload leaves gradients on the host, where NCCL cannot reduce them."""
+    served = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]  # As "cuda:nccl".
+    sent = total if total.device.type in served else total.to(served[0])
+    dist.all_reduce(sent, group=group)
+    return sent.to(total.device)
 
 
 def _shards(param: Any) -> int:

@@ -15,6 +15,7 @@ from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brie
 from ampfx.ops._modes import outside_any_scope
 from ampfx.training import _fused, _optimizers, _scaler_state
 from ampfx.training._backward import Backward
+from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._ledger import LEDGER
 from ampfx.training._loss_scale import Factors, LossScale, check_count, check_number, check_rule, check_scale
 from ampfx.training._masters import master_of
@@ -97,6 +98,8 @@ class Scaler:
 
     def _begin(self, loss: torch.Tensor) -> Factors | None:
         """The scale for a new backward; None if it is always 1."""
+        if not self._scale.is_one:
+            refuse_capture("a scaled backward")
         if self._stepped:
             self._stepped = False
             self._losses.clear()
@@ -108,6 +111,7 @@ class Scaler:
     @outside_any_scope
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
+        refuse_capture("scaler.unscale_")
         self.attach(optimizer)
         LEDGER.unscale(_optimizers.params_of(optimizer))
 
@@ -131,6 +135,7 @@ class Scaler:
                 f"closure must be a function or None, but got {brief(closure)}. To clip, name the limit: "
                 "max_grad_norm=1.0."
             )
+        refuse_capture("scaler.step")
         self.attach(optimizer)
         if closure is not None and _fused.is_fused_type(optimizer):  # These evaluate it once, first.
             with torch.enable_grad():

@@ -13,8 +13,9 @@ import torch
 
 from ampfx import _torch
 from ampfx._dtypes import FP32
+from ampfx._hardware import widest_dtype
 from ampfx.kernels._batches import Mode
-from ampfx.kernels._reference import clip_factor, widest_dtype
+from ampfx.kernels._reference import clip_factor
 from ampfx.passes._lower_step import compiled
 from ampfx.passes._step_graph import Shape, on_device, step_graph
 from ampfx.training import _fused
@@ -61,15 +62,15 @@ class Stepper:
         for hook in after:
             hook(optimizer, (optimizer,), {})
 
-    def finds_finite(self) -> bool:
-        """Unscale and check, which waits for the device."""
+    def check(self) -> torch.Tensor:
+        """Unscale, and give a number on the device that is finite if all gradients are."""
         self._measure()
-        return math.isfinite(self.total.item())
+        return self.total
 
     def general(self, *, can_skip: bool) -> None:
         if not can_skip:
             self._measure()
-        elif not self.finds_finite():
+        elif not math.isfinite(self.check().item()):
             _torch.count_as_stepped(self._optimizer)
             return
         self._clip()

@@ -10,22 +10,21 @@ import torch
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _case(name, module, device, available, why):
-    return pytest.param((module, device), id=name, marks=pytest.mark.skipif(not available, reason=why))
+def _case(name, module, device, library=None):
+    marks = [pytest.mark.skipif(bool(library) and not importlib.util.find_spec(library), reason=f"needs {library}")]
+    return pytest.param((module, device), id=name, marks=[*marks, *([pytest.mark.cuda] if device == "cuda" else [])])
 
 
 if INTERPRETING:  # Triton cannot both interpret and compile in one process; test_triton_interpreter starts this one.
-    CASES = [_case("triton-interpreter", "_triton", "cpu", True, "")]
+    CASES = [_case("triton-interpreter", "_triton", "cpu")]
 else:
-    CASES = [
-        _case("reference", "_reference", "cpu", True, ""),
-        _case("numba", "_numba", "cpu", importlib.util.find_spec("numba"), "needs Numba"),
-    ]
-    if torch.cuda.is_available():
-        CASES += [
-            _case("reference-gpu", "_reference", "cuda", True, ""),
-            _case("triton-gpu", "_triton", "cuda", importlib.util.find_spec("triton"), "needs Triton"),
-        ]
+    CASES = [_case("reference", "_reference", "cpu"), _case("numba", "_numba", "cpu", "numba")]
+    CASES += [_case("foreach", "_foreach", "cpu")]
+CASES += [
+    _case("reference-gpu", "_reference", "cuda"),
+    _case("foreach-gpu", "_foreach", "cuda"),
+    _case("triton-gpu", "_triton", "cuda", "triton"),
+]
 
 
 def load(case):

@@ -10,7 +10,7 @@ from implementations import CASES, load
 from kit import BF16, F16, error
 
 
-@pytest.fixture(params=[case for case in CASES if "reference" not in case.id])
+@pytest.fixture(params=[case for case in CASES if case.values[0][0] in ("_numba", "_triton")])
 def run(request):
     kernels = importlib.import_module(f"ampfx.kernels.layers._cross_entropy{request.param[0]}")
     device = load(request.param)[1]
@@ -24,7 +24,9 @@ def run(request):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
-@pytest.mark.parametrize(("classes", "shift", "smoothing"), [(2, 0, 0.0), (4099, -100, 0.0), (2048, 30, 0.1)])
+@pytest.mark.parametrize(
+    ("classes", "shift", "smoothing"), [(2, 0, 0.0), (11, 0, 0.1), (4099, -100, 0.0), (2048, 30, 0.1)]
+)
 def test_losses_and_gradients(run, dtype, classes, shift, smoothing):
     logits, grad = (torch.randn(classes, 5) * 3 + shift).to(dtype).t(), torch.rand(5) + 1
     target, wide = torch.tensor([0, classes - 1, -100, 1, 1]), logits.double().requires_grad_()

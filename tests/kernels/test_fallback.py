@@ -17,7 +17,7 @@ from ampfx.passes import _lower_step
 def use(monkeypatch):
     def install(**replaced):
         kernels = types.SimpleNamespace(**{**vars(_reference), **replaced})
-        return select(_select.DeviceKernels("Triton", kernels))
+        return select(_select.DeviceKernels({"Triton": kernels}))
 
     def select(chosen):
         for module in (_lower_step, _step):

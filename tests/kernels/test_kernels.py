@@ -262,7 +262,7 @@ def test_a_model_trains_through_these_kernels_as_through_the_reference(case, lev
     plain, x = mlp().to(device), torch.randn(16, 8, device=device)
 
     def train(fast):
-        chosen = _select.DeviceKernels("tested", fast)
+        chosen = _select.DeviceKernels({"tested": fast} if fast else {})
         monkeypatch.setattr(_lower_step, "kernels_for", lambda device: chosen)
         _lower_step.compiled.cache_clear()
         scaler = ampfx.Scaler(init_scale=2**22, growth_interval=3) if dtype is F16 else None

@@ -121,14 +121,22 @@ def test_scalar_kernels_compile_and_do_not_spill(compile_launches, operation, tm
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-def test_cross_entropy_compiles_and_does_not_spill(compile_launches, dtype, tmp_path):
-    args = torch.zeros(2, 32000, dtype=dtype), torch.zeros(2, dtype=torch.int64), -100, 0.0
+def test_cross_entropy_is_one_kernel_with_128_bit_accesses_for_any_vocabulary(compile_launches, dtype, tmp_path):
+    def compiled(classes, offset):
+        logits = torch.zeros(2 * classes + offset, dtype=dtype)[offset:].view(2, classes)
+        args = logits, torch.zeros(2 + offset, dtype=torch.int64)[offset:], -100, 0.0
 
-    def both_ways():
-        losses, *kept = _cross_entropy_triton.forward(*args)
-        _cross_entropy_triton.backward(losses, kept, (True,), *args)
+        def both_ways():
+            losses, *kept = _cross_entropy_triton.forward(*args)
+            _cross_entropy_triton.backward(losses, kept, (True,), *args)
 
-    assert [spilled_bytes(kernel, tmp_path) for kernel in compile_launches(both_ways, ()).values()] == [0, 0]
+        return dict(compile_launches(both_ways, ()))
+
+    kernels = compiled(50257, 0)
+    assert compiled(32000, 0) == compiled(1, 1) == kernels
+    assert [spilled_bytes(kernel, tmp_path) for kernel in kernels.values()] == [0, 0]
+    for name, kind in (("row_losses", "load"), ("row_gradients", "load"), ("row_gradients", "store")):
+        assert set(unmasked_widths(kernels[name], kind)) == {128}
 
 
 @pytest.mark.parametrize("count", [1, 500])

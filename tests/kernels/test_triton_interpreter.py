@@ -18,4 +18,4 @@ def test_the_kernel_suite_passes_in_the_interpreter():
         env={**environment, "TRITON_INTERPRET": "1"}, capture_output=True, text=True, check=False,
     )  # fmt: skip
     assert run.returncode == 0, run.stdout[-4000:]
-    assert re.search(r"\b\d{2,} passed(, \d+ warnings?)? in ", run.stdout), run.stdout[-400:]
+    assert re.search(r"\b\d{2,} passed(, \d+ (deselected|warnings?))* in ", run.stdout), run.stdout[-400:]

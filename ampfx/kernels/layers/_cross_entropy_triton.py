@@ -1,4 +1,9 @@
-"""Each row's cross-entropy on a GPU, with one program a row and one pass over the logits each way."""
+"""Each row's cross-entropy on a GPU, with one program a row and one pass over the logits each way.
+
+The number of classes is an argument like any other, so the one kernel that was checked serves every vocabulary. With
+an odd one, such as GPT-2's, a row starts anywhere. Its body is read from the next multiple of eight elements, in
+128-bit loads, and the few elements at its two ends apart.
+"""
 
 # ruff: noqa: N803
 from typing import Any
@@ -12,9 +17,32 @@ from ampfx.kernels._triton import launch
 from ampfx.kernels._triton_programs import narrow, widen
 
 _BLOCK = 2048
+_NUMBERS = ["ignored", "width"]
+_SMALL_TENSORS = ["target", "statistics", "losses", "grad"]
 
 
-@triton.jit(do_not_specialize=["ignored"])
+@triton.jit
+def _split_row(row: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The first and the last group of eight in a row's body, and the places of its ends with their mask."""
+    start, end = row * width, (row + 1) * width
+    first = (start + 7) // 8
+    last = tl.maximum(first, end // 8)
+    lane = tl.arange(0, 16)
+    ends = tl.where(lane < 8, start + lane, last * 8 + lane - 8)
+    return first, last, ends, (ends < end) & ((lane >= 8) | (ends < first * 8))
+
+
+@triton.jit
+def _add_values(
+    values: tl.tensor, mask: tl.tensor, peak: tl.tensor, exponentials: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The running maximum, and the sum of exponentials below it."""
+    values = tl.where(mask, values, float("-inf"))
+    higher = tl.maximum(peak, tl.max(values))
+    return higher, exponentials * tl.exp(peak - higher) + tl.sum(tl.exp(values - higher))
+
+
+@triton.jit(do_not_specialize=_NUMBERS, do_not_specialize_on_alignment=_SMALL_TENSORS)
 def row_losses(
     logits: tl.tensor,
     target: tl.tensor,
@@ -22,29 +50,39 @@ def row_losses(
     losses: tl.tensor,
     ignored: tl.int64,
     smoothing: tl.float32,
-    WIDTH: tl.constexpr,
+    width: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    source, label = logits + row * WIDTH, tl.load(target + row)
-    peak, exponentials = tl.full((), -3.4028234663852886e38, tl.float32), tl.zeros((), tl.float32)
+    group, last, ends, in_row = _split_row(row, width)
+    at_ends = widen(tl.load(logits + ends, mask=in_row, other=0))
+    lowest = tl.full((), -3.4028234663852886e38, tl.float32)
+    peak, exponentials = _add_values(at_ends, in_row, lowest, tl.zeros((), tl.float32))
     sums = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        values = widen(tl.load(source + at, mask=at < WIDTH, other=0))
+    while group < last:
+        at = group * 8 + tl.arange(0, BLOCK)
+        values = widen(tl.load(logits + at, mask=at < last * 8, other=0))
         sums += values
-        values = tl.where(at < WIDTH, values, float("-inf"))
-        higher = tl.maximum(peak, tl.max(values))
-        exponentials = exponentials * tl.exp(peak - higher) + tl.sum(tl.exp(values - higher))
-        peak = higher
-    gap = peak - widen(tl.load(source + label, mask=(label >= 0) & (label < WIDTH), other=0))
-    gap = tl.where(smoothing > 0, gap * (1 - smoothing) + (peak - tl.sum(sums) / WIDTH) * smoothing, gap)
+        peak, exponentials = _add_values(values, at < last * 8, peak, exponentials)
+        group += BLOCK // 8
+    label = tl.load(target + row)
+    gap = peak - widen(tl.load(logits + row * width + label, mask=(label >= 0) & (label < width), other=0))
+    mean = (tl.sum(sums) + tl.sum(at_ends)) / width.to(tl.float32)
+    gap = tl.where(smoothing > 0, gap * (1 - smoothing) + (peak - mean) * smoothing, gap)
     tl.store(statistics + 2 * row, peak)
     tl.store(statistics + 2 * row + 1, exponentials)
     tl.store(losses + row, tl.where(label == ignored, 0.0, gap + tl.log(exponentials)))
 
 
-@triton.jit(do_not_specialize=["ignored"])
+@triton.jit
+def _write_gradients(logits: tl.tensor, out: tl.tensor, at: tl.tensor, mask: tl.tensor, numbers: tl.tuple) -> None:
+    label_at, is_ignored, peak, inverse, smoothing, share, factor = numbers
+    chances = tl.exp(widen(tl.load(logits + at, mask=mask, other=0)) - peak) * inverse
+    values = (chances - tl.where(at == label_at, 1 - smoothing, 0.0) - share) * factor
+    tl.store(out + at, narrow(tl.where(is_ignored, 0.0, values), out.dtype.element_ty, False), mask=mask)
+
+
+@triton.jit(do_not_specialize=_NUMBERS, do_not_specialize_on_alignment=_SMALL_TENSORS)
 def row_gradients(
     logits: tl.tensor,
     target: tl.tensor,
@@ -53,22 +91,27 @@ def row_gradients(
     out: tl.tensor,
     ignored: tl.int64,
     smoothing: tl.float32,
-    WIDTH: tl.constexpr,
+    width: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     label, factor = tl.load(target + row), tl.load(grad + row)
     peak, inverse = tl.load(statistics + 2 * row), 1 / tl.load(statistics + 2 * row + 1)
-    for start in range(0, WIDTH, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        chances = tl.exp(widen(tl.load(logits + row * WIDTH + at, mask=at < WIDTH, other=0)) - peak) * inverse
-        values = (chances - tl.where(at == label, 1 - smoothing, 0.0) - smoothing / WIDTH) * factor
-        values = tl.where(label == ignored, 0.0, values)
-        tl.store(out + row * WIDTH + at, narrow(values, out.dtype.element_ty, False), mask=at < WIDTH)
+    share = smoothing / width.to(tl.float32)
+    numbers = row * width + label, label == ignored, peak, inverse, smoothing, share, factor
+    group, last, ends, in_row = _split_row(row, width)
+    _write_gradients(logits, out, ends, in_row, numbers)
+    while group < last:
+        at = group * 8 + tl.arange(0, BLOCK)
+        _write_gradients(logits, out, at, at < last * 8, numbers)
+        group += BLOCK // 8
 
 
 def _stored(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(torch.int16) if tensor.dtype is BF16 else tensor.contiguous()
+    """Triton would compile another kernel, which no check has seen, for an address that is not aligned."""
+    tensor = tensor.contiguous()
+    tensor = tensor.clone() if tensor.data_ptr() % 16 else tensor
+    return tensor.view(torch.int16) if tensor.dtype is BF16 else tensor
 
 
 def forward(logits: torch.Tensor, target: torch.Tensor, ignored: int, smoothing: float) -> tuple[torch.Tensor, ...]:

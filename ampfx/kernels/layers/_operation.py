@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ampfx import _torch
-from ampfx._errors import Notices, brief
+from ampfx._errors import Notices, brief, is_out_of_memory
 
 SMALLEST = 1 << 15
 """With fewer elements than this, a kernel's launch from Python costs more than it saves."""
@@ -94,6 +94,8 @@ class Operation:
             with _torch.out_of_sight():
                 self.check(kernels, self.samples(*args))
         except Exception as error:  # Compilers raise many kinds.
+            if is_out_of_memory(error):  # That is no fault of the kernel's, so the next call checks again.
+                raise
             return None, error
         return kernels, None
 

@@ -36,6 +36,7 @@ def page() -> str:
         ),
         section("## Promote", "They run in half if all their inputs are half, and else in fp32.", _lists.PROMOTE),
         section("## Batchnorm", "Input and output keep their dtype; the rest is fp32.", _lists.BATCHNORM),
+        section("## Low-level kernels", "They are tried as extension ops are, but in half first.", _lists.KERNELS),
     ]
     return "\n".join(part.lstrip("\n") for part in parts)
 

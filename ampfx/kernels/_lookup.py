@@ -1,6 +1,7 @@
 """An embedding whose gradient is summed in fp32.
 
 torch's CPU kernel adds each token's gradient to a half row in turn, which is 66% wrong after 1,000 tokens a row.
+CUDA's adds to half rows too, for up to 3,072 tokens.
 """
 
 from __future__ import annotations
@@ -28,14 +29,14 @@ class _Embedding(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor, None]:
         (ids,) = ctx.saved_tensors
-        rows, slots = ids.flatten().long().unique(return_inverse=True)
-        width = ctx.shape[1]
-        sums = grad.new_zeros((len(rows), width), dtype=torch.float32).index_add_(
-            0, slots, grad.reshape(-1, width).float()
-        )
-        result = in_huge_pages(grad.new_empty(ctx.shape)).zero_().index_copy_(0, rows, sums.to(grad.dtype))
+        rows, width = ids.flatten().long(), ctx.shape[1]
+        # Equal tokens share a slot. `unique` would need fewer slots, but waits for a GPU.
+        slots = torch.searchsorted(rows.sort().values, rows)
+        sums = _torch.embedding_backward(grad.reshape(-1, width).float(), slots, len(rows))
+        # Equal tokens write equal rows, so their order does not matter.
+        result = in_huge_pages(grad.new_empty(ctx.shape)).zero_().index_copy_(0, rows, sums.to(grad.dtype)[slots])
         if ctx.padding is not None:
-            result[ctx.padding] = 0
+            result[ctx.padding].zero_()
         return None, result, None
 
 
@@ -58,8 +59,8 @@ def embedding_with_fp32_gradient(
         return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if max_norm is not None:
         F.embedding(input, weight.detach(), None, max_norm, norm_type)  # Renormalises the rows in place.
-    # `unique` has no place in a trace, and on a small table a cast is cheaper than it.
-    plain = type(input) is torch.Tensor and not _torch.under_another_tracer()
+    # A compiler fuses the cast into the lookup, and on a small table the cast is cheaper than the slots.
+    plain = type(input) is torch.Tensor and not _torch.transforms_ops()
     if scale_grad_by_freq or not plain or weight.shape[0] <= 2 * input.numel():
         return F.embedding(input, weight.float(), padding_idx, None, norm_type, scale_grad_by_freq).to(weight.dtype)
     return _Embedding.apply(input, weight, padding_idx)  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from ampfx._dtypes import CASTABLE, FP32, HALF, fit
 from ampfx.kernels._lookup import embedding_with_fp32_gradient
 from ampfx.ops import _lists
 from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._extensions import map_castable
 from ampfx.ops._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
 from ampfx.ops._policy import Policy
 from ampfx.ops._rules import Decision, statistics_dtype
@@ -55,6 +56,8 @@ def apply(
         return _ask_for_fp32(builder, op, function, args, kwargs)
     if decision.fp32_inside:
         return with_fp32_inside(builder, decision.dtype, op, function, args, kwargs)
+    if decision.signature is not None:
+        return _with_operands_in(builder, decision.signature.operands, op, function, args, kwargs)
 
     dtype = affine = decision.dtype
     written = destination(op, args, kwargs)
@@ -86,12 +89,36 @@ def apply(
 
     new_args, new_kwargs = map_operands(op, function, args, kwargs, convert)
     result = builder.finish(function, new_args, new_kwargs)
-    for position, name in op.written:
-        original = args[position] if position < len(args) else kwargs.get(name)
-        for operand in original if isinstance(original, (list, tuple)) else [original]:
-            if id(operand) in casts_made:
-                builder.call(torch.Tensor.copy_, operand, casts_made[id(operand)])
+    _write_back(builder, op, (args, kwargs), (new_args, new_kwargs))
     return result
+
+
+def _with_operands_in(
+    builder: Builder, dtypes: tuple[torch.dtype, ...], op: Op, function: Any, args: Args, kwargs: Kwargs
+) -> Any:
+    casts: dict[tuple[int, torch.dtype], Any] = {}
+
+    def cast(operand: Any, dtype: torch.dtype) -> Any:
+        if builder.value(operand).dtype is not dtype and (id(operand), dtype) not in casts:
+            casts[id(operand), dtype] = builder.cast(operand, dtype)
+        return casts.get((id(operand), dtype), operand)
+
+    converted = map_castable(op, args, kwargs, dtypes, cast, builder.value)
+    result = builder.finish(function, *converted)
+    _write_back(builder, op, (args, kwargs), converted)
+    return result
+
+
+def _write_back(builder: Builder, op: Op, given: tuple[Args, Kwargs], converted: tuple[Args, Kwargs]) -> None:
+    """Copy what an extension op wrote to casts into the tensors that its caller gave it."""
+    for position, name in op.written:
+        originals, casts = (
+            _torch.tree_leaves(args[position] if position < len(args) else kwargs.get(name))
+            for args, kwargs in (given, converted)
+        )
+        for original, cast in zip(originals, casts, strict=True):
+            if cast is not original:
+                builder.call(torch.Tensor.copy_, original, cast)
 
 
 def _saturated(builder: Builder, mask: Any, dtype: torch.dtype) -> Any:

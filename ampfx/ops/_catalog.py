@@ -44,6 +44,8 @@ class Op:
 
     inplace_at: int | None = None
     """The position of its `inplace` argument, if it has one."""
+    arguments: tuple[str, ...] = ()
+    """The names in its schema, for an op whose dtypes are found by trying it. Empty for any other."""
 
     def writes_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call writes to its first argument."""
@@ -107,9 +109,15 @@ def _returns_view(op: Any) -> bool:
     return any(alias is not None and not alias.is_write for alias in aliases)
 
 
+def _argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in _torch.schemas(op)[0].arguments)
+
+
 def _named(raw_name: str, computes: bool) -> Op:
     name, in_place = _plain_name(raw_name)
     kind = KINDS.get(name)
+    if name in _lists.KERNELS and (aten := _aten(name)) is not None:
+        return Op(name, Kind.UNLISTED, arguments=_argument_names(aten))
     if kind is None:
         aten = _aten(name) or _aten(raw_name)
         # A complex view has no half form, and a broadcast of half to sparse has few kernels.
@@ -123,7 +131,9 @@ def _extension(op: Any, name: str) -> Op:
         return Op(name, Kind.INERT)
     arguments = [pair for schema in _torch.schemas(op) for pair in enumerate(schema.arguments)]
     written = {(at, arg.name) for at, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write}
-    return Op(name, Kind.UNLISTED, written=tuple(sorted(written)))
+    # An op that gives and writes nothing is there for its side effect, which a trial would repeat.
+    computes = written or any(schema.returns for schema in _torch.schemas(op))
+    return Op(name, Kind.UNLISTED, written=tuple(sorted(written)), arguments=_argument_names(op) if computes else ())
 
 
 @functools.lru_cache(maxsize=8192)

@@ -26,6 +26,18 @@ ALLOW = (
 """)
 )
 
+# torch's own low-level products and attention kernels. Each takes only certain dtypes, and some mix them with FP8 or
+# with fp32 statistics, so they are tried as extension ops are, but in half first.
+KERNELS = _names("""
+    _scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2 _weight_int4pack_mm _weight_int8pack_mm
+    _cslt_sparse_mm _sparse_semi_structured_mm _sparse_semi_structured_addmm _sparse_semi_structured_linear
+    _flash_attention_forward _flash_attention_backward _cudnn_attention_forward _cudnn_attention_backward
+    _efficient_attention_forward _efficient_attention_backward
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward
+""")
+
 REDUCTIONS = _names("""
     sum nansum mean nanmean prod cumsum cumprod logsumexp logcumsumexp var std var_mean std_mean trace dot vdot
     norm frobenius_norm nuclear_norm linalg_norm linalg_vector_norm linalg_matrix_norm normalize renorm

@@ -12,9 +12,10 @@ from ampfx._dtypes import CASTABLE, FP16, FP32, HALF, MOST_HALF_SUMS, holds, is_
 from ampfx.kernels._convolution_faults import fault, geometry_of
 from ampfx.ops import _lists
 from ampfx.ops._catalog import DENY_FP16_REASONS, DENY_REASONS, Kind, Op
+from ampfx.ops._extensions import Signature, signature_for
 from ampfx.ops._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
 from ampfx.ops._policy import Policy
-from ampfx.ops._probe import has_kernel
+from ampfx.ops._probe import NoMemoryToTryError, has_kernel
 
 
 class Origin(enum.Enum):
@@ -31,12 +32,15 @@ class Decision(NamedTuple):
     reason: str
     fp32_inside: bool = False
     """Compute in fp32 and round the result to `dtype`, because the device's half kernel loses digits."""
+    signature: Signature | None = None
+    """For an extension op, whose operands and results each have a dtype of their own."""
 
 
 UNTOUCHED = Decision(None, "")
 NO_PARAMETER = "no parameter feeds it: positions and data keep their bits"
 SATURATES = "it saturates in half, and a loss or an output may read it"
 
+_NO_MEMORY = "there was no memory to try it in half"
 _SUMMED_IN_FP32 = "follows its table; its gradient is summed in fp32"
 _SCALAR_OPTIONS = ("other", "value", "min", "max", "alpha", "weight", "fill_value", "nan", "posinf", "neginf")
 _PROVEN = (Kind.ALLOW, Kind.FOLLOW, Kind.PROMOTE)
@@ -74,12 +78,14 @@ def decide(
         return _lookup(op, tensors, floats[0])
     if op.kind is Kind.BATCHNORM:
         return _batchnorm(policy, op, function, args, kwargs, floats[0], pinned)
+    if op.arguments and op.name not in policy.deny:
+        return _extension(policy, op, function, args, kwargs, pinned)
     written = destination(op, args, kwargs)
     if written is not None:
         dtype = tensors_in((written,), {})[0].dtype
         if dtype in CASTABLE and all(tensor.dtype is not torch.float64 for tensor in tensors):
             proven = dtype is FP32 or op.kind in _PROVEN or kwargs.get("out") is not None
-            inside = not proven and not has_kernel(function, dtype, floats, args, kwargs)
+            inside = not proven and _why_not_half(function, dtype, floats, args, kwargs) is not None
             return Decision(dtype, "in-place write: the destination's dtype wins", inside)
         return Decision(FP32, "its destination is not an fp32 or half tensor")
     reason = policy.fp32_reason or pinned or _fp32_reason(policy, op, args, kwargs, tensors, floats)
@@ -125,14 +131,47 @@ def _fp32_reason(
     return None
 
 
+def _no_kernel(device: str, dtype: torch.dtype) -> str:
+    return f"{device} has no {short_name(dtype)} kernel for it"
+
+
+def _why_not_half(
+    function: Any, half: torch.dtype, floats: list[torch.Tensor], args: Args, kwargs: Kwargs
+) -> str | None:
+    try:
+        return None if has_kernel(function, half, floats, args, kwargs) else _no_kernel(floats[0].device.type, half)
+    except NoMemoryToTryError:
+        return _NO_MEMORY
+
+
+def _extension(policy: Policy, op: Op, function: Any, args: Args, kwargs: Kwargs, pinned: str | None) -> Decision:
+    """fp32 if the op takes it and nothing asks for half. A kernel that needs half gets it even in an fp32 region."""
+    for_fp32 = policy.fp32_reason or pinned
+    for_half = "allow= names it" if op.name in policy.allow else None if op.is_extension else "a low-level kernel"
+    prefers_half = for_half is not None and for_fp32 is None
+    try:
+        signature = signature_for(op, function, policy.half, args, kwargs, prefers_half=prefers_half)
+    except NoMemoryToTryError:
+        return Decision(FP32, _NO_MEMORY)
+    half = next((dtype for dtype in signature.operands if dtype in HALF), None)
+    floats = [tensor for tensor in tensors_in(args, kwargs) if tensor.dtype in CASTABLE]
+    if op.is_extension and signature.operands.count(FP32) == len(floats):  # Only an `out_dtype` can be half.
+        half = None
+    if half is not None:
+        reason = for_half if prefers_half and for_half else "its kernel needs half"
+        return Decision(half, reason, signature=signature)
+    refused = _no_kernel(floats[0].device.type, policy.half) if op.is_extension else for_half
+    return Decision(FP32, for_fp32 or (for_half and refused) or "in no list", signature=signature)
+
+
 def _half_if_possible(
     policy: Policy, op: Op, function: Any, args: Args, kwargs: Kwargs, floats: list[torch.Tensor]
 ) -> Decision:
     device = floats[0].device.type
-    if op.name in ("numpy", "__array__", "view_as_complex") or not (
-        op.kind in _PROVEN or has_kernel(function, policy.half, floats, args, kwargs)
-    ):
-        return Decision(FP32, f"{device} has no {short_name(policy.half)} kernel for it")
+    if op.name in ("numpy", "__array__", "view_as_complex"):
+        return Decision(FP32, _no_kernel(device, policy.half))
+    if op.kind not in _PROVEN and (why := _why_not_half(function, policy.half, floats, args, kwargs)):
+        return Decision(FP32, why)
     reason = "allow= names it" if op.name in policy.allow else "O3: half wherever a kernel exists"
     # These CPU kernels add up weight gradients in half: 55% wrong over 16,384 rows.
     return Decision(policy.half, reason, device == "cpu" and op.name in ("layer_norm", "embedding_bag"))
@@ -177,15 +216,12 @@ def _by_list(
 
 
 def _lookup(op: Op, tensors: list[torch.Tensor], table: torch.Tensor) -> Decision:
-    """The gradient of a row that is read many times would be summed in half, except by CUDA's embedding."""
+    """The gradient of a row that is read many times would be summed in half."""
     reads = max((_torch.size_hint(t.numel()) for t in tensors if t.dtype in (torch.int64, torch.int32)), default=0)
     if reads > MOST_HALF_SUMS and table.dtype in HALF and table.requires_grad:
-        if op.name == "embedding":
-            repeats = table.is_cpu
-        else:  # Picking a few rows out of a large activation, such as logits, is not worth a copy of it.
-            is_weight = isinstance(_torch.base_of(table), torch.nn.Parameter)
-            repeats = is_weight or reads > min(map(_torch.size_hint, table.shape), default=0)
-        if repeats:
+        # Picking a few rows out of a large activation, such as logits, is not worth a copy of it.
+        is_weight = op.name == "embedding" or isinstance(_torch.base_of(table), torch.nn.Parameter)
+        if is_weight or reads > min(map(_torch.size_hint, table.shape), default=0):
             return Decision(table.dtype, _SUMMED_IN_FP32, True)
     return Decision(None, "follows its table") if op.name == "embedding" else UNTOUCHED
 

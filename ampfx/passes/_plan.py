@@ -91,6 +91,8 @@ def _result(node: Node, args: Any, kwargs: Any) -> Any:
     floats = [leaf for leaf in _torch.tree_leaves(before) if is_float(leaf)]
     if not floats:
         return before
+    if own.decision.signature is not None:
+        return _with_dtypes(before, own.decision.signature.results)
     target = written_by(node)
     named = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)), None)
     sources = [n for n in node.all_input_nodes if is_float(note(n).value)]
@@ -116,3 +118,16 @@ def _result(node: Node, args: Any, kwargs: Any) -> Any:
     if dtype is floats[0].dtype or dtype not in CASTABLE:
         return before
     return _torch.tree_map(lambda leaf: retyped(leaf, dtype) if is_float(leaf) else leaf, before)
+
+
+def _with_dtypes(result: Any, dtypes: tuple[torch.dtype, ...]) -> Any:
+    """An extension op's result, with the dtypes that its trial gave. Without one, those that were traced."""
+    if len(dtypes) != sum(isinstance(leaf, torch.Tensor) for leaf in _torch.tree_leaves(result)):
+        return result
+    left = iter(dtypes)
+
+    def convert(leaf: Any) -> Any:
+        dtype = next(left) if isinstance(leaf, torch.Tensor) else None
+        return retyped(leaf, dtype) if is_float(leaf) and dtype in CASTABLE else leaf
+
+    return _torch.tree_map(convert, result)

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ampfx import _torch
 from ampfx.capture._call import RECORDING, LooseOp
-from ampfx.inspection._rows import Row, graph_rows, loose_row, result_of
+from ampfx.inspection._rows import Row, graph_rows, loose_attention_row, loose_row, result_of, with_attention_kernel
 from ampfx.ops._catalog import Kind, Op
 from ampfx.ops._operands import Args, Kwargs, destination, tensors_in
 from ampfx.passes._notes import checkpointed, note, subgraphs_of
@@ -83,10 +83,10 @@ class Recorder:
             written = destination(op, args, kwargs)
             results = floats_in(result if written is None else written)
             row = None if ran is None else loose_row(ran, self._names.get(id(ran.module), ""), args, results)
-            if row is None:
+            if ran is None or row is None:
                 self.pass_on(op, args, result)
             else:
-                self.add(row, op, self.operands(op, args, kwargs), results)
+                self.add(loose_attention_row(row, ran, args, kwargs), op, self.operands(op, args, kwargs), results)
 
     def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any:
         self.graphs[graph] = None
@@ -108,7 +108,8 @@ class _Run(Interpreter):
         if checkpointed(node) is not None:
             return _Run(recorder, args[0], self._base).run(*args[1:])
         if node in self._rows:
-            self._waiting[result_of(node)] = self._rows[node], op, recorder.operands(op, args, kwargs)
+            row = with_attention_kernel(self._rows[node], op, args, kwargs)
+            self._waiting[result_of(node)] = row, op, recorder.operands(op, args, kwargs)
         result = getattr(self, node.op)(node.target, args, kwargs)
         for subgraph in subgraphs_of(node):  # Such as the branches of a `torch.cond`, which cannot be followed.
             for inner, row in graph_rows(subgraph, self._base).items():

@@ -13,8 +13,10 @@ from torch.fx import GraphModule, Node
 from ampfx import _torch
 from ampfx._dtypes import FP32, HALF, short_name
 from ampfx.capture._call import LooseOp
-from ampfx.ops._catalog import Kind
-from ampfx.ops._operands import Args
+from ampfx.kernels.layers._gpu_attention import kernel_for, scope_arguments
+from ampfx.kernels.layers._operation import is_plain
+from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._operands import Args, Kwargs, tensors_in
 from ampfx.ops._rules import UNTOUCHED
 from ampfx.passes._notes import is_added_cast, is_float, is_opaque, note, planned, subgraphs_of
 from ampfx.passes._sources import Source, source_of
@@ -54,6 +56,14 @@ def loose_row(ran: LooseOp, module: str, args: Args, results: list[torch.Tensor]
     return _row(module, ran.op.name + "_" * ran.op.in_place, short_name(dtype), reason, ran.source, ran.casts, ran.why)
 
 
+def loose_attention_row(row: Row, ran: LooseOp, args: Args, kwargs: Kwargs) -> Row:
+    """As `with_attention_kernel`, for the arguments that the model gave an op outside a graph."""
+    if not _is_gpu_attention(ran.op, args, kwargs):
+        return row
+    args, kwargs = _torch.tree_map(lambda each: each.to(ran.decision.dtype) if is_float(each) else each, (args, kwargs))
+    return with_attention_kernel(row, ran.op, (), scope_arguments(*args, **kwargs))
+
+
 def _row(module: str, op: str, dtype: str, reason: str, source: Source, casts: int, outside: str | None) -> Row:
     return Row(module, "setitem" if op == "setitem_" else op, dtype, reason, str(source), source.text, casts, outside)
 
@@ -64,7 +74,8 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
     counted: set[Node] = set()
     for node in graph.graph.nodes:
         own = note(node)
-        described = _describe(node) if node.op.startswith("call") and not subgraphs_of(node) else None
+        is_one_op = not subgraphs_of(node) or own.function is _torch.flex_attention_op
+        described = _describe(node) if node.op.startswith("call") and is_one_op else None
         if described is not None:
             around = [*node.all_input_nodes, *(node.users if own.decision.fp32_inside else ())]
             casts = {n for n in around if is_added_cast(n) and note(n).remark is None} - counted
@@ -75,6 +86,18 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
             row = _row(module, op, dtype, reason, source_of(node), len(casts) + is_added_cast(node), None)
             rows[node] = dataclasses.replace(row, rewrites=tuple(name for name, _ in own.rewrites))
     return rows
+
+
+def _is_gpu_attention(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    is_attention = op.name == "scaled_dot_product_attention"
+    return is_attention and all(each.is_cuda and is_plain(each) for each in tensors_in(args, kwargs))
+
+
+def with_attention_kernel(row: Row, op: Op, args: Args, kwargs: Kwargs) -> Row:
+    """On a GPU, the kernel depends on the mask that this call was given."""
+    if not _is_gpu_attention(op, args, kwargs):
+        return row
+    return dataclasses.replace(row, reason=f"{row.reason}; it ran on {kernel_for(*args, **kwargs)}")
 
 
 def result_of(node: Node) -> Node:

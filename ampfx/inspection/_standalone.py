@@ -17,11 +17,15 @@ from ampfx import _torch
 from ampfx._dtypes import CASTABLE
 from ampfx._errors import UsageError
 from ampfx.kernels._lookup import embedding_in_torch_ops, embedding_with_fp32_gradient
-from ampfx.kernels.layers._attention import half_bias
+from ampfx.kernels.layers._gpu_attention import half_bias, queries_for_bias
 from ampfx.ops._operands import Args, Kwargs
 from ampfx.passes._notes import checkpointed, note, traced
 
-_INLINED = {embedding_with_fp32_gradient: embedding_in_torch_ops, half_bias: half_bias}
+_INLINED = {
+    embedding_with_fp32_gradient: embedding_in_torch_ops,
+    half_bias: half_bias,
+    queries_for_bias: queries_for_bias,
+}
 
 
 class Captured(NamedTuple):

@@ -14,6 +14,7 @@ from ampfx._dtypes import BF16, FP16
 from ampfx.kernels._convolution_faults import geometry_of, may_fail_twice_derived
 from ampfx.kernels.layers._attention import attention, multi_head_attention
 from ampfx.kernels.layers._dropout import dropout
+from ampfx.kernels.layers._gpu_attention import attention_in_scope
 from ampfx.kernels.layers._operation import has_kernels
 from ampfx.ops._apply import AT_ONCE, with_fp32_inside
 from ampfx.ops._catalog import Kind, Op, op_of
@@ -35,6 +36,8 @@ def substitute(policy: Policy, function: Any, device: torch.device) -> Any:
 
     A checkpoint may run the same code once in the scope and once in a graph. Both ask here, so both draw one mask.
     """
+    if device.type == "cuda" and function is F.scaled_dot_product_attention:
+        return attention_in_scope if policy.eager and policy.allows("simplify_attention") else function
     ours, rewrites = SUBSTITUTES[function]
     return (
         ours

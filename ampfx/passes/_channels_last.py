@@ -23,7 +23,9 @@ from ampfx.passes._fast_convolution import suits_our_kernel
 from ampfx.passes._notes import add_call, note, planned, written_by
 from ampfx.passes._patterns import (
     add_before,
+    arguments,
     changes_dtype_only,
+    for_each_axis,
     is_contiguous,
     is_dense_float,
     mark,
@@ -105,6 +107,12 @@ def _is_blind(node: Node) -> bool:
     name = note(node).op.name
     if name in _CONVOLUTIONS:
         return _is_worthy_convolution(node)
+    if name == "avg_pool2d" and is_dense_float(node) and not planned(node).is_cpu:
+        # In torch 2.11, CUDA's channels-last backward ignores the padding:
+        # https://github.com/pytorch/pytorch/issues/188344
+        padding = arguments(node, input=None, kernel_size=None, stride=None, padding=0)[-1]
+        if for_each_axis(padding, 2) != (0, 0):
+            return False
     if name == "mean":
         return is_dense_float(node) and shape_of(node) in (
             shape_of(node.all_input_nodes[0])[:2] + ones for ones in ((), (1, 1))

@@ -10,6 +10,7 @@ reentrant checkpoint, and must draw the same mask. So dropout is fused only on a
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -17,8 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
+from ampfx import _torch
 from ampfx._dtypes import FP32, HALF
-from ampfx.kernels.layers._attention import attention, differentiable_attention, half_bias
+from ampfx.kernels._masks import HIDES
+from ampfx.kernels.layers._attention import attention, differentiable_attention
+from ampfx.kernels.layers._gpu_attention import half_bias, has_fused_kernel, queries_for_bias
 from ampfx.kernels.layers._operation import has_kernels
 from ampfx.ops._catalog import op_of
 from ampfx.passes._notes import is_written, note, planned
@@ -33,7 +37,6 @@ from ampfx.passes._patterns import (
     is_number,
     mark,
     may_fuse,
-    memory_order,
     name_of,
     operands,
     replace,
@@ -41,8 +44,7 @@ from ampfx.passes._patterns import (
     sole_user,
 )
 
-_HIDES = -1e4  # After softmax, a score this low has no weight at all,
-_STILL_HIDES = -100  # unless a later factor shrinks it to more than this.
+_STILL_HIDES = -100  # A fill no longer hides a key if a later factor shrinks it to more than this.
 
 
 @dataclasses.dataclass
@@ -112,7 +114,7 @@ def _ways_back(node: Node) -> list[tuple[Any, tuple[Any, ...] | None]]:
         is_function = note(node).function is torch.where
         scores, mask, value = (node.args[1], node.args[0], node.args[2]) if is_function else node.args
         fill, hides = _constant(value), name_of(node) == "masked_fill"
-        return [(scores, ("fill", mask, hides, fill))] if fill is not None and fill <= _HIDES else []
+        return [(scores, ("fill", mask, hides, fill))] if fill is not None and fill <= HIDES else []
     ways: list[tuple[Any, tuple[Any, ...] | None]] = []
     ways += [(a, ("mul", b)) for a, b in both_ways(node, "mul") if is_number(b) and b > 0]
     ways += [(a, ("mul", 1 / b)) for a, b in filter(None, [operands(node, "div")]) if is_number(b) and b > 0]
@@ -181,17 +183,39 @@ def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool
     if device.type == "cpu":
         rewrites = ("fast_attention", "fast_dropout") if p else ("fast_attention",)
         return policy.eager and has_kernels("cpu") and all(map(policy.allows, rewrites))
-    widths = [(shape_of(each)[-1], memory_order(each)[-1:] == [planned(each).ndim - 1]) for each in (scores.q, v)]
-    return device.type == "cuda" and not p and all(width % 8 == 0 and innermost for width, innermost in widths)
+    if device.type != "cuda" or p:
+        return False
+    if masks and all(shape_of(step[1])[-1:] != shape_of(softmax)[-1:] for step in masks):
+        return False  # The kernels take no mask that is one number for all keys.
+    # On its math path torch would hold the scores in fp32, which is twice what the model did.
+    q, k, values = planned(tensors)
+    operands = q, k.mT if scores.k_is_transposed else k, values
+    return has_fused_kernel(*(each.new_empty(each.shape if each.ndim == 4 else (1, *each.shape)) for each in operands))
+
+
+def _call(last: Node, function: Any, *args: Any) -> Node:
+    """A new node with its fake value, from which its shape and strides can be read."""
+    with torch.enable_grad(), planned(last).fake_mode:
+        return add_before(last, function, args, function(*planned(args)))
+
+
+def _with_dense_rows(last: Node, tensor: Node) -> Node:
+    """A GPU's fused kernels take only tensors whose last dimension is innermost, the mask included."""
+    if planned(tensor).is_cpu or _torch.size_hint(planned(tensor).stride(-1)) == 1:
+        return tensor
+    return _call(last, torch.Tensor.contiguous, tensor)
+
+
+def _call_sees_to_blind_rows(scores: _Scores, last: Node) -> bool:
+    """Whether that is left until the graph runs, when there is nothing to do if the mask has turned out causal."""
+    is_finite = any(step[0] == "add" or (step[0] == "fill" and step[3] > -math.inf) for step in scores.steps)
+    return is_finite and note(last).policy.eager and planned(last).is_cuda
 
 
 def _mask(scores: _Scores, last: Node) -> tuple[Node, Node | None, float]:
     """The queries, the mask and the scale that give the same weights."""
     q, mask, scale, is_bias = scores.q, None, 1.0, False
-
-    def call(function: Any, *args: Any) -> Node:
-        return add_before(last, function, args)
-
+    call = functools.partial(_call, last)
     for kind, operand, *fill in scores.steps:
         if kind == "mul":
             scale, mask = scale * operand, call(torch.mul, mask, operand) if is_bias else mask
@@ -202,26 +226,29 @@ def _mask(scores: _Scores, last: Node) -> tuple[Node, Node | None, float]:
             mask, is_bias = bias, True
         else:
             seen = call(torch.logical_not, operand) if fill[0] else operand
-            if fill[1] > -math.inf:  # A row that is all filled gives each key the same weight, and no score a gradient.
+            # A row that is all filled gives each key the same weight, and no score a gradient.
+            if fill[1] > -math.inf and not _call_sees_to_blind_rows(scores, last):
                 blind = call(torch.logical_not, call(torch.any, seen, -1, True))
                 q, seen = call(torch.Tensor.masked_fill, q, blind, 0), call(torch.logical_or, seen, blind)
             if mask is not None:
                 seen = call(torch.where, seen, mask, -math.inf) if is_bias else call(torch.logical_and, mask, seen)
             mask = seen
-    if is_bias and not planned(last).is_cpu:
-        mask = call(half_bias, mask, planned(last).dtype)
+    if is_bias and not planned(last).is_cpu and not _call_sees_to_blind_rows(scores, last):
+        q, mask = call(queries_for_bias, q, mask), call(half_bias, mask, planned(last).dtype)
     return q, None if mask is None else call(torch.atleast_2d, mask), scale
 
 
 def _fused(scores: _Scores, v: Node, last: Node, p: float) -> Node:
     q, mask, scale = _mask(scores, last)
-    k = add_before(last, torch.Tensor.transpose, (scores.k, -1, -2)) if scores.k_is_transposed else scores.k
+    k = _call(last, torch.Tensor.transpose, scores.k, -1, -2) if scores.k_is_transposed else scores.k
     value, lacks_heads = planned(last), planned(last).ndim == 3
-    tensors = [add_before(last, torch.Tensor.unsqueeze, (each, 0)) if lacks_heads else each for each in (q, k, v)]
+    tensors = [_call(last, torch.Tensor.unsqueeze, each, 0) if lacks_heads else each for each in (q, k, v)]
+    tensors, mask = [_with_dense_rows(last, each) for each in tensors], mask and _with_dense_rows(last, mask)
     function = (
         attention if p else differentiable_attention if note(last).policy.eager else F.scaled_dot_product_attention
     )
-    result = add_before(last, function, (*tensors, mask, *([p] if p else [])), value, scale=scale)
+    options = {"is_by_hand": True} if _call_sees_to_blind_rows(scores, last) else {}
+    result = add_before(last, function, (*tensors, mask, *([p] if p else [])), value, scale=scale, **options)
     note(result).op, note(result).decision = op_of(F.scaled_dot_product_attention), note(last).decision
     mark(result, "fuse_attention", "it was written out by hand")
     result = add_before(last, torch.Tensor.squeeze, (result, 0), value) if lacks_heads else result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from ampfx.ops._policy import Policy
 from ampfx.ops._rules import UNTOUCHED, Decision
 
 _NO_OP = Op("", Kind.INERT)
+_RANDOM = re.compile("dropout|attention|rand|bernoulli|normal$|uniform|multinomial|gumbel|rrelu|exponential|poisson$")
 _CAST = op_of(torch.Tensor.to)
 
 
@@ -97,15 +99,28 @@ def is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in CASTABLE
 
 
+def read_inputs(node: Node) -> list[Node]:
+    """The nodes whose values, not only whose shape or dtype, this node reads."""
+    op, inputs = note(node).op, node.all_input_nodes
+    takes_shape = op.name.startswith("new_") or op.name.endswith("_like")
+    if takes_shape or op.kind is Kind.CAST or op.name.endswith("_as"):
+        others = [n for n in inputs[1:] if takes_shape or not isinstance(note(n).value, torch.Tensor)]
+        return others if takes_shape else [*inputs[:1], *others]
+    return inputs
+
+
 def tensor_inputs(node: Node) -> list[Node]:
-    """The nodes whose numbers, not only whose shape or dtype, this node reads."""
+    """The tensors whose numbers this node computes on."""
     op = note(node).op
     if op.kind is Kind.FACTORY or op.name.startswith("new_") or op.name.endswith("_like"):
         return []
-    inputs = node.all_input_nodes
-    if op.kind is Kind.CAST or op.name.endswith("_as"):
-        inputs = inputs[:1]
+    inputs = read_inputs(node)
     return [n for n in inputs if any(isinstance(leaf, torch.Tensor) for leaf in _torch.tree_leaves(note(n).value))]
+
+
+def draws_numbers(node: Node) -> bool:
+    """Whether this op may use a random generator."""
+    return _RANDOM.search(note(node).op.name) is not None
 
 
 def written_by(node: Node) -> Node | None:

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from ampfx import _torch
 from ampfx.passes._channels_last import channels_last
+from ampfx.passes._compile_flex_attention import compile_flex_attention
 from ampfx.passes._emulate_fp16 import emulate_fp16
 from ampfx.passes._fast_activations import fast_activations
 from ampfx.passes._fast_attention import fast_attention
@@ -37,6 +38,7 @@ from ampfx.passes._protect_second_derivatives import protect_second_derivatives
 from ampfx.passes._protect_writes import protect_writes
 from ampfx.passes._remove_casts import remove_casts
 from ampfx.passes._run_checkpoints import run_checkpoints
+from ampfx.passes._simplify_attention import simplify_attention
 from ampfx.passes._widen_depthwise import widen_depthwise
 
 
@@ -63,6 +65,7 @@ PASSES = (
     Pass(plan, optional=False, enters_subgraphs=True),
     Pass(insert_casts, optional=False),
     Pass(fuse_attention),
+    Pass(simplify_attention),
     Pass(remove_casts),
     Pass(fuse_cross_entropy),
     Pass(fuse_rotary),
@@ -78,6 +81,7 @@ PASSES = (
     Pass(widen_depthwise),
     Pass(emulate_fp16),
     Pass(protect_second_derivatives),
+    Pass(compile_flex_attention),
     Pass(run_checkpoints, optional=False),
 )
 

@@ -28,7 +28,7 @@ def protect_gradient_sums(graph: GraphModule) -> None:
         value = note(node).value
         if not is_float(value) or not value.requires_grad or value.layout is not torch.strided:
             continue
-        if isinstance(value, torch.nn.Parameter):
+        if isinstance(value, torch.nn.Parameter) and value.is_leaf:  # DataParallel's copies are not.
             readers = _readers(node)
             if len(node.users) > MOST_HALF_SUMS:
                 _tell(readers, f"its weight is used {len(readers)} times, so its gradient is summed in fp32")

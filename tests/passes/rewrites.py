@@ -12,7 +12,8 @@ from torch import nn
 
 import ampfx
 
-needs_numba = pytest.mark.skipif(not importlib.util.find_spec("numba"), reason="needs Numba")
+HAS_KERNELS = importlib.util.find_spec("triton" if torch.empty(0).is_cuda else "numba")
+needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="needs Numba, or on a GPU Triton")
 WIDTH, LENGTH, HEADS = 64, 64, 4
 CAUSAL = torch.ones(LENGTH, LENGTH).tril().bool()
 
@@ -56,7 +57,7 @@ def causal_attention(m, q, k, v):
 
 
 def rotary(m, x):
-    angles = torch.arange(x.shape[1])[:, None] * torch.linspace(0.01, 1, WIDTH)
+    angles = torch.arange(x.shape[1], device=x.device)[:, None] * torch.linspace(0.01, 1, WIDTH, device=x.device)
     return x * angles.cos() + torch.cat((-x[..., WIDTH // 2 :], x[..., : WIDTH // 2]), -1) * angles.sin()
 
 

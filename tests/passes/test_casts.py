@@ -8,6 +8,8 @@ from torch import nn
 
 import ampfx
 
+pytestmark = pytest.mark.each_device
+
 NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kit import BF16, F16, Net, error, grads, half_share
-from rewrites import WIDTH, needs_numba, net, rewrites_that_match_fp32, transformed, weighted
+from rewrites import WIDTH, needs_kernels, net, rewrites_that_match_fp32, transformed, weighted
 from torch import nn
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
@@ -13,7 +13,7 @@ import ampfx
 from ampfx import _hardware, _torch
 from ampfx.kernels.layers import _linear
 
-pytestmark = needs_numba
+pytestmark = needs_kernels
 RULE = _linear.fewest_products
 
 

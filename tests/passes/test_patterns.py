@@ -16,7 +16,7 @@ from rewrites import (
     classifier,
     flat_loss,
     image_net,
-    needs_numba,
+    needs_kernels,
     net,
     pooling_net,
     rewrites_that_match_fp32,
@@ -28,11 +28,13 @@ from rewrites import (
 from torch import nn
 
 import ampfx
-from ampfx.kernels.layers._attention import half_bias
+from ampfx.kernels.layers._gpu_attention import half_bias
 
 
 def cases(fused, left):
-    pairs = [pytest.param(each, name in fused, id=name) for name, each in (fused | left).items()]
+    # On a GPU, no gradient flows through scores that a bias has rounded away. cuda/test_attention.py has that case.
+    marks = {"blind rows, added": [pytest.mark.cpu]}
+    pairs = [pytest.param(f, name in fused, id=name, marks=marks.get(name, [])) for name, f in (fused | left).items()]
     return pytest.mark.parametrize(("forward", "is_fused"), pairs)
 
 
@@ -61,10 +63,12 @@ def written_between(x):
         "a write between": written_between,
     },
 )
+@pytest.mark.each_device
 def test_gelu(forward, is_fused):
     assert ("fuse_gelu" in rewrites_that_match_fp32(*net(lambda m, h: forward(h)))) is is_fused
 
 
+@pytest.mark.each_device
 def test_a_pattern_with_an_op_that_the_user_denied_stays():
     assert "fuse_gelu" not in rewrites_that_match_fp32(*net(lambda m, h: tanh_gelu(h)), deny=["tanh"])
 
@@ -87,6 +91,7 @@ def mean_square(x, dim=-1):
         "upside down": lambda m, x: (mean_square(x) + 1e-6).sqrt() / (x.abs() + 1),
     },
 )
+@pytest.mark.each_device
 def test_rms_norm(forward, is_fused):
     assert ("fuse_rms_norm" in rewrites_that_match_fp32(*net(forward))) is is_fused
 
@@ -95,11 +100,13 @@ def test_rms_norm(forward, is_fused):
     "forward", [rms_norm, lambda m, x: F.rms_norm(x, (WIDTH,))], ids=["by hand", "default epsilon"]
 )
 @pytest.mark.parametrize("size", [1e-3, 3e3])
+@pytest.mark.each_device
 def test_an_fp16_norm_keeps_its_epsilon_and_its_squares(forward, size):
     plain, x = net(lambda m, h: forward(m, h * size))
     assert error(transformed(plain, ("O2", F16))[0](x), plain(x)) < 0.005
 
 
+@pytest.mark.each_device
 def test_a_norms_result_stays_fp32_for_those_that_want_it():
     def dtype(after, level="O2", before=lambda m, x: m.a(x)):
         model = Net(lambda m, x: after(m, m.norm(before(m, x))), a=nn.Linear(4, 4), norm=nn.LayerNorm(4))
@@ -121,7 +128,7 @@ def weights_are_read(m, q, k, v):
     return weights @ v + weights[..., :1]
 
 
-@needs_numba
+@needs_kernels
 @cases(
     {
         "scaled query": lambda m, q, k, v: torch.matmul(F.softmax((q / 4) @ k.transpose(-2, -1), dim=3), v),
@@ -149,12 +156,14 @@ def weights_are_read(m, q, k, v):
         "widened": lambda m, q, k, v: (q.float() @ k.float().mT / 4).softmax(-1) @ v,
     },
 )
+@pytest.mark.each_device
 def test_attention(forward, is_fused):
     plain, x = attention_net(forward, bias=nn.Parameter(torch.randn(HEADS, LENGTH, LENGTH)))
     assert ("fuse_attention" in rewrites_that_match_fp32(plain, x)) is is_fused
 
 
-@needs_numba
+@needs_kernels
+@pytest.mark.each_device
 def test_fused_attention_on_torchs_kernel_has_a_second_derivative():
     plain, x = attention_net(causal_attention)
     model, _ = transformed(plain)
@@ -173,7 +182,7 @@ def test_a_bias_for_a_gpu_keeps_the_differences_that_matter():
         assert rounded[2].isneginf().all()
 
 
-@needs_numba
+@needs_kernels
 @cases(
     {
         "options": lambda y, t: flat_loss(y, t, reduction="none", label_smoothing=0.1),
@@ -190,12 +199,14 @@ def test_a_bias_for_a_gpu_keeps_the_differences_that_matter():
         "fp32 is read": lambda y, t: flat_loss(y := y.float(), t) + y.square().mean(),
     },
 )
+@pytest.mark.each_device
 def test_cross_entropy(forward, is_fused):
     assert ("fuse_cross_entropy" in rewrites_that_match_fp32(*classifier(forward))) is is_fused
 
 
-@needs_numba
-def test_cross_entropy_keeps_no_fp32_logits_and_refuses_a_bad_label():
+@needs_kernels
+@pytest.mark.each_device
+def test_cross_entropy_keeps_no_fp32_logits():
     plain, x = classifier(flat_loss)
     saved = []
     model, _ = transformed(plain)
@@ -203,8 +214,13 @@ def test_cross_entropy_keeps_no_fp32_logits_and_refuses_a_bad_label():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         model(x)
     assert {t.dtype for t in saved if t.numel() >= 512 * 101} == {BF16}
+
+
+@needs_kernels
+def test_cross_entropy_refuses_a_bad_label():
+    plain, x = classifier(lambda y, t: flat_loss(y, t.clamp(min=101)))
     with pytest.raises(IndexError, match="Target 101 is out of bounds"):
-        transformed(classifier(lambda y, t: flat_loss(y, t.clamp(min=101)))[0])[0](x)
+        transformed(plain)[0](x)
 
 
 TABLE = torch.randn(LENGTH, WIDTH)
@@ -215,7 +231,7 @@ def chunked(m, x):
     return TABLE.cos() * x + TABLE.sin() * torch.cat([-second, first], dim=-1)
 
 
-@needs_numba
+@needs_kernels
 @cases(
     {"chunk": chunked},
     {
@@ -268,10 +284,12 @@ IMAGE_STEPS = {
 
 
 @pytest.mark.parametrize("name", IMAGE_STEPS)
+@pytest.mark.each_device
 def test_channels_last_changes_nothing_that_a_model_can_see(name):
     assert "channels_last" in rewrites_that_match_fp32(*image_net(IMAGE_STEPS[name]), tolerance=0.03)
 
 
+@pytest.mark.each_device
 def test_channels_last_keeps_hooked_activations_dropouts_masks_and_the_gradients_layout():
     plain, x = image_net(lambda m, h: torch.dropout(m.middle(h), 0.5, True))
     model, _ = transformed(plain, output_dtype=None)
@@ -296,7 +314,7 @@ POOLS = {
 }
 
 
-@needs_numba
+@needs_kernels
 @pytest.mark.parametrize("name", POOLS)
 def test_max_pools(name):
     pool, is_ours = POOLS[name]

@@ -16,6 +16,7 @@ import ampfx
 hypothesis = pytest.importorskip("hypothesis")
 from hypothesis import strategies as st  # noqa: E402
 
+pytestmark = pytest.mark.each_device
 LARGEST = 128
 
 # Each makes or changes 4 x 4 tensors. `a` and `b` are earlier values, and `n` is the new one.
@@ -51,7 +52,7 @@ def build(program):
     names = {"torch": torch}
     exec(source := "\n    ".join(lines), names)
     hypothesis.note(source)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.empty(0).device).manual_seed(0)
     model = Net(names["forward"], a=nn.Linear(4, 4), w=nn.Parameter(torch.empty(4, 4)))
     for param in model.parameters():
         param.data = torch.randint(-1, 2, param.shape, generator=generator).float()

@@ -10,7 +10,7 @@ from rewrites import (
     EXAMPLES,
     WIDTH,
     attention_net,
-    needs_numba,
+    needs_kernels,
     net,
     rewrites_that_match_fp32,
     transformed,
@@ -20,13 +20,19 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import ampfx
-from ampfx import _hardware, _torch
+from ampfx import _hardware
 
 WITHOUT_KERNELS = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "widen_depthwise")
 BF16_ONLY = ("fast_linear", "fast_convolution")
-every_rewrite = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in WITHOUT_KERNELS else needs_numba) for name in EXAMPLES]
-)
+ON_A_GPU = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "fuse_attention", "fuse_cross_entropy")
+
+
+def for_its_devices(name):
+    marks = [pytest.mark.each_device] if name in ON_A_GPU else []
+    return pytest.param(name, marks=marks if name in WITHOUT_KERNELS else [*marks, needs_kernels])
+
+
+every_rewrite = pytest.mark.parametrize("name", list(map(for_its_devices, EXAMPLES)))
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +106,7 @@ def test_a_selective_checkpoint_around_a_model_with_a_large_output():
     assert error(grads(model), grads(plain)) < 0.02
 
 
-@needs_numba
+@needs_kernels
 @pytest.mark.usefixtures("own_products")
 def test_compiled_autograd_calls_our_kernels_and_does_not_trace_them():
     plain, x = net(
@@ -131,7 +137,7 @@ DROPOUTS = {
 }
 
 
-@needs_numba
+@needs_kernels
 @falls_back
 @pytest.mark.parametrize("disabled", [None, "fast_dropout", "fast_attention"])
 @pytest.mark.parametrize("name", DROPOUTS)
@@ -213,36 +219,15 @@ class TestEmulatedFp16:
         assert found[0] == found[1] == [[64000, float("inf"), 0, 64]] * 2
 
 
-@pytest.fixture
-def planned_for_a_gpu(monkeypatch):
-    """The passes see CUDA tensors, and the graph that they make runs on the CPU."""
-
-    def on_gpu(value):
-        if not isinstance(value, _torch.FakeTensor):
-            return value
-        with value.fake_mode:
-            moved = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="cuda")
-        return moved.requires_grad_(value.requires_grad)
-
-    traced = _torch.example_value
-    monkeypatch.setattr(_torch, "example_value", lambda node: _torch.tree_map(on_gpu, traced(node)))
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in ON_A_GPU])
+def test_a_gpu_gets_none_of_the_cpus_kernels(name):
+    with torch.device("cuda"):
+        plain, x = EXAMPLES[name]()
+    assert set(ampfx.explain(transformed(plain)[0], x).rewrites) <= set(ON_A_GPU)
 
 
-@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="fake CUDA tensors need a CUDA build")
-@pytest.mark.usefixtures("planned_for_a_gpu")
-@pytest.mark.parametrize("name", [*EXAMPLES, "a bias", "dropout"])
-def test_a_gpu_gets_the_rewrites_that_need_no_cpu_kernel(name):
-    bias = torch.arange(64.0) / 2 + 3000
-    others = {
-        "a bias": lambda: attention_net(lambda m, q, k, v: (q @ k.mT / 4 + bias).softmax(-1) @ v),
-        "dropout": DROPOUTS["by hand"],
-    }
-    plain, x = (EXAMPLES | others)[name]()
-    found = set(
-        ampfx.explain(transformed(plain)[0], x).rewrites if name == "dropout" else rewrites_that_match_fp32(plain, x)
-    )
-    on_a_gpu = {*WITHOUT_KERNELS, "fuse_attention", "fuse_cross_entropy"} - {"widen_depthwise"}
-    assert found <= on_a_gpu
-    assert ({"a bias": "fuse_attention", "dropout": "fuse_attention"}.get(name, name) in found) == (
-        name in {*on_a_gpu, "a bias"}
-    )
+@pytest.mark.cuda
+def test_a_gpu_does_not_fuse_attention_with_dropout():
+    plain, x = DROPOUTS["by hand"]()
+    assert not ampfx.explain(transformed(plain.cuda())[0], x.cuda()).rewrites

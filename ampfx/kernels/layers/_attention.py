@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from ampfx import _hardware, _torch
 from ampfx._dtypes import BF16, CASTABLE, FP32
 from ampfx.kernels.layers._dropout import draw_seed, dropout, is_hashed, survivors
+from ampfx.kernels.layers._gpu_attention import sdpa_arguments
 from ampfx.kernels.layers._operation import SMALLEST, Operation, gradients_by_reference, is_plain, wave
 
 Optional = torch.Tensor | None
@@ -134,39 +135,35 @@ multi_head_attention = _torch.with_globals(
 )
 
 
-def half_bias(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An fp32 bias as a GPU's kernel wants it. Each row is shifted to a peak of 0, where half is finest."""
-    peaks = bias.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
-    return (bias - peaks).to(dtype)
-
-
 class _SecondDerivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, out: torch.Tensor, *args: Any) -> torch.Tensor:
-        ctx.scale = args[-1]
-        ctx.save_for_backward(*args[:-1])
+        ctx.options = args[4:]
+        ctx.save_for_backward(*args[:4])
         return out.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
+        needs = ctx.needs_input_grad[1:]
         if not torch.is_grad_enabled():
-            return grad, None, None, None, None, None
-        return None, *gradients_by_reference(
-            _reference, (*ctx.saved_tensors, ctx.scale), ctx.needs_input_grad[1:], grad
-        )
+            return grad, *[None] * len(needs)
+        return None, *gradients_by_reference(_reference, (*ctx.saved_tensors, *ctx.options), needs, grad)
 
 
-def differentiable_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: Optional, *, scale: float
-) -> torch.Tensor:
-    """Attention on any device, with the second and the forward-mode derivative that torch's fused kernels lack."""
+def differentiable_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Attention on any device, with the second and the forward-mode derivative that torch's fused kernels lack.
+
+    It takes the arguments of `sdpa_arguments`, with a scale and without dropout.
+    """
+    call = sdpa_arguments(*args, **kwargs)
+    query, mask = call["query"], call["attn_mask"]
+    tensors, options = (query, call["key"], call["value"], mask), (call["scale"], call["is_causal"])
     if _torch.transforms_ops():
-        return _reference(query, key, value, attn_mask, scale)
-    has_bias = attn_mask is not None and attn_mask.is_floating_point()
-    if has_bias and query.is_cpu:  # torch's backward is wrong for a row whose whole bias is hugely negative.
-        ordinary = _is_ordinary(query, key, value, attn_mask, False, False)
-        return (ATTENTION if ordinary else _reference)(query, key, value, attn_mask, scale, False, 0.0, 0, False)
-    out = attention(query, key, value, attn_mask, scale=scale, heads_inside=False)
+        return _reference(*tensors, *options)
+    # torch's backward is wrong for a row whose whole bias is hugely negative.
+    if mask is not None and mask.is_floating_point() and query.is_cpu:
+        return (ATTENTION if _is_ordinary(*tensors, False, False) else _reference)(*tensors, *options, 0.0, 0, False)
+    out = attention(**call, heads_inside=False)
     if not out.requires_grad or isinstance(out.grad_fn, torch.autograd.function.BackwardCFunction):
         return out
-    return _SecondDerivative.apply(out, query, key, value, attn_mask, scale)  # type: ignore[no-any-return]
+    return _SecondDerivative.apply(out, *tensors, *options)  # type: ignore[no-any-return]

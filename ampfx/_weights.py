@@ -11,6 +11,7 @@ from ampfx._dtypes import CASTABLE, FP32, HALF, short_name
 from ampfx._errors import ArgumentError
 from ampfx._keep import keeps_fp32_weights
 from ampfx._options import Options
+from ampfx.kernels._rnn_weights import flatten_parameters
 from ampfx.training._masters import Master, halve, record_of, set_grad
 
 
@@ -89,5 +90,5 @@ class NewWeights:
                 masters[id(tensor)] = Master(tensor, self._exact, rest)
         for module in self._model.modules() if self.changes else ():
             if isinstance(module, torch.nn.RNNBase):
-                module.flatten_parameters()
+                flatten_parameters(module)
         return masters

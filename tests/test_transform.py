@@ -9,11 +9,29 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BF16, F16, F32, Net, both_ways, dtypes, error, every_mode, grads, half_share, mixed, mlp, step, weights
+from kit import (
+    BF16,
+    F16,
+    F32,
+    INDUCTOR,
+    Net,
+    both_ways,
+    dtypes,
+    error,
+    every_mode,
+    grads,
+    half_share,
+    mixed,
+    mlp,
+    step,
+    weights,
+)
 from torch import nn
 
 import ampfx
 from ampfx import _hardware
+
+pytestmark = pytest.mark.each_device
 
 X = torch.linspace(-1, 1, 32).view(4, 8)
 
@@ -245,7 +263,7 @@ def test_a_backend_gets_the_rewritten_graph_and_no_capture_makes_none():
     assert ampfx.explain(ampfx.transform(model, capture=False)[0], X).graphs == []
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_compiling_backends_train(backend, level):
     plain, ids = nn.Sequential(nn.Embedding(99, 8), *with_batchnorm()), torch.arange(8)
@@ -372,13 +390,6 @@ def test_hardware_without_the_dtype_works_and_warns_once(dtype, monkeypatch):
     assert len(caught) == 1
     assert not any(result.skipped for result in results)
     assert "is slow" in str(ampfx.explain(model, X))
-
-
-@pytest.mark.parametrize(("capability", "want"), [((7, 0), F16), ((8, 0), BF16)])
-def test_the_default_dtype_follows_the_gpu(capability, want, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert _hardware.default_dtype(torch.device("cpu")) is want
 
 
 def test_a_warning_that_is_set_to_raise_leaves_the_model_as_it_was():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,11 +18,9 @@ from ampfx.capture._scope import builds_gradients
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.ops._catalog import Kind
 from ampfx.ops._modes import current_scope, only_scope
-from ampfx.passes._notes import all_graphs, checkpointed, note
+from ampfx.passes._notes import all_graphs, checkpointed, draws_numbers, note
 from ampfx.passes._pipeline import run_passes
 from ampfx.training._masters import exact_weight, master_of
-
-_RANDOM = re.compile("dropout|attention|rand|bernoulli|normal$|uniform|multinomial|gumbel|rrelu|exponential|poisson$")
 
 
 class NotPlannableError(Exception):
@@ -39,7 +36,7 @@ class PlannedGraph:
         self.is_compiled = False
         self.backend_failure: str | None = None
         notes = [note(node) for part in all_graphs(graph) for node in part.graph.nodes]
-        self._draws = any(_RANDOM.search(own.op.name) for own in notes)
+        self._draws = any(draws_numbers(node) for part in all_graphs(graph) for node in part.graph.nodes)
         matmuls = [own for own in notes if own.op.kind is Kind.ALLOW]
         self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
         self.unasked_fp32 = next(

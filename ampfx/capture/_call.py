@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch.fx import GraphModule
 
+from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx.ops import _lists
 from ampfx.ops._apply import promotes_itself
 from ampfx.ops._catalog import Kind, Op
+from ampfx.ops._extensions import is_castable
 from ampfx.ops._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.ops._operands import Args, Kwargs, destination, tensors_in
 from ampfx.ops._policy import Policy
@@ -61,7 +63,11 @@ def loose_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scop
     promotes = (decision.dtype is FP32 and promotes_itself(op, tensors)) or (
         destination(op, args, kwargs) is not None and op.name in _lists.PROMOTES_ITSELF
     )
-    if decision.dtype is not None and op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not promotes:
+    if decision.signature is not None:
+        given = filter(is_castable, _torch.tree_leaves((args, kwargs)))
+        pairs = zip(given, decision.signature.operands, strict=False)
+        casts = sum(isinstance(value, torch.Tensor) and value.dtype is not dtype for value, dtype in pairs)
+    elif decision.dtype is not None and op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not promotes:
         operands = tensors[:1] if op.kind is Kind.BATCHNORM else tensors
         casts = sum(tensor.dtype in CASTABLE and tensor.dtype is not decision.dtype for tensor in operands)
     why = "it is outside the model" if scope.call is None else scope.call.why_outside(scope)
@@ -104,6 +110,8 @@ class Call:
                 f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but "
                 "not the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
             )
+        for compiled in list(self.model.tracer.own_compiles):
+            self.model.note_own_compile(compiled)
         if is_whole_model and self.unasked_fp32 is not None and not self.matmuls_in_half:
             self.model.notices.once(
                 "fp32", f"no matmul or convolution of this model runs in half: {self.unasked_fp32}. See ampfx.explain."

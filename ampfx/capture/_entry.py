@@ -20,7 +20,10 @@ from ampfx._errors import warn
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._outputs import convert_outputs, reachable_tensors
 from ampfx.capture._region import REGION
+from ampfx.capture._replica import mark_weights
 from ampfx.capture._scope import Scope
+from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
+from ampfx.kernels._masks import start_call
 from ampfx.ops._catalog import op_of
 from ampfx.ops._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.ops._operands import Args, Kwargs
@@ -36,7 +39,9 @@ def entry_names(kind: type) -> tuple[str, ...]:
     names = [] if inspect.getattr_static(kind, "forward", None) in (None, _torch.missing_forward) else ["forward"]
     for name in dir(kind):
         found = inspect.getattr_static(kind, name, None)
-        if name.startswith("_") or hasattr(torch.nn.Module, name) or not inspect.isfunction(found):
+        # Through an entry, a graph can end at a method that has its own torch.compile, and leave that intact.
+        is_private = name.startswith("_") and not _torch.is_compiled(found)
+        if is_private or hasattr(torch.nn.Module, name) or not inspect.isfunction(found):
             continue
         runs_later = inspect.isgeneratorfunction(found) or inspect.iscoroutinefunction(found)
         if not runs_later and not _is_torchs(found):
@@ -95,63 +100,70 @@ class Entry:
             self.__signature__ = inspect.signature(inner) if inner else _signature(getattr(type(site.module), name))
 
     @_torch.captured_below
-    def invoke(self, args: Args, kwargs: Kwargs) -> Any:
+    def invoke(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if self.inner is not None:
             return self.inner(*args, **kwargs)
-        module = self.site.module
-        return getattr(type(module), self.name)(module, *args, **kwargs)
+        return getattr(type(self.site.module), self.name)(module, *args, **kwargs)
 
     @_torch.captured_below
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(self.site.module, args, kwargs)
+
+    @_torch.captured_below
+    def run(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Call the method of this entry's own module, or of one of DataParallel's replicas of it."""
         if not self.site.attached:
-            return self.invoke(args, kwargs)
+            return self.invoke(module, args, kwargs)
         scope = current_scope()
         if torch.compiler.is_dynamo_compiling():
             if scope is None or not scope.in_model:
-                return self._traced_outermost(args, kwargs)
+                return self._traced_outermost(module, args, kwargs)
+            if _torch.is_compiled_in_place(module) and leaves_to_its_compiler(type(module)):
+                _torch.graph_break(msg=OWN_COMPILE)
             outer = scope.key
             key = outer if outer == self.site.key else _nested_key(outer, self.site.key)
             if key == outer:
-                return self.invoke(args, kwargs)
+                return self.invoke(module, args, kwargs)
             set_key(scope, key)
             try:
-                return self.invoke(args, kwargs)
+                return self.invoke(module, args, kwargs)
             finally:
                 set_key(scope, outer)
         if scope is not None and scope.in_model:
-            return self._nested(scope, args, kwargs)
+            return self._nested(module, scope, args, kwargs)
 
-        scope, autocast = self._begin(scope)
+        scope, autocast = self._begin(module, scope)
         try:
             with only_scope(scope):
-                result = self._nested(scope, args, kwargs)
+                result = self._nested(module, scope, args, kwargs)
         except BaseException:
             self._fail(scope)
             raise
         finally:
             if autocast:
                 set_autocast(autocast, enabled=True)
-        return self._end(scope, result)
+        return self._end(module, scope, result)
 
-    def _traced_outermost(self, args: Args, kwargs: Kwargs) -> Any:
+    def _traced_outermost(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Another compiler is tracing the caller."""
         if not torch.compiler.is_exporting() and not _must_be_one_graph():
             # The call is then made outside that graph, with all its duties, and the compiler starts again inside it.
             _torch.graph_break(msg="a model that ampfx has transformed")
         _warn_of_outer_compiler(self.site.model.options.level)
         with Scope(self.site.key, in_model=True, depth=_autocast_depth()):
-            result = self.invoke(args, kwargs)
+            result = self.invoke(module, args, kwargs)
         dtype = self.site.model.options.output_dtype
         return result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
 
     @_torch.never_captured
-    def _begin(self, region: Scope | None) -> tuple[Scope, list[str]]:
+    def _begin(self, module: torch.nn.Module, region: Scope | None) -> tuple[Scope, list[str]]:
         model, key = self.site.model, self.site.key
         model.before_call(self.site)
+        start_call()
         scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=_torch.autocast_depth())
         scope.call = Call(model, failures_before=model.tracer.mark())
         scope.recorder = RECORDING.get()
-        scope.call.statistics = model.statistics_below(self.site)
+        scope.call.statistics = model.statistics_below(self.site, module)
         hooks = _torch.top_saved_tensor_hooks(False)
         scope.outer_hooks = hooks and hooks[1]  # A checkpoint around the model recomputes by calling it again.
         autocast = _torch.autocast_devices() if _torch.any_autocast_enabled() else []
@@ -166,11 +178,11 @@ class Entry:
             scope.call.statistics.repair()
 
     @_torch.never_captured
-    def _end(self, scope: Scope, result: Any) -> Any:
+    def _end(self, module: torch.nn.Module, scope: Scope, result: Any) -> Any:
         call, model = scope.call, self.site.model
         assert call is not None
         if call.statistics is not None:
-            model.keep_finite(self.site, call.statistics)
+            model.keep_finite(self.site, module, call.statistics)
         if scope.saw_functions:
             scope.hook_functions(reachable_tensors(result))
         call.warn(self.site.is_root and self.name == "forward")
@@ -182,18 +194,22 @@ class Entry:
         return converted
 
     @_torch.captured_below
-    def _nested(self, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
-        before, start, args, kwargs = self._enter(scope, _torch.under_another_tracer(), args, kwargs)
+    def _nested(self, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
+        before, start, args, kwargs = self._enter(module, scope, _torch.under_another_tracer(), args, kwargs)
         try:
-            return self.invoke(args, kwargs) if start is None else start(self, args, kwargs)
+            return self.invoke(module, args, kwargs) if start is None else start(self, module, args, kwargs)
         finally:
             scope.key, scope.module, scope.capturing, scope.tracer, scope.not_captured, scope.single_op = before
 
     @_torch.never_captured
-    def _enter(self, scope: Scope, has_tracer: bool, args: Args, kwargs: Kwargs) -> tuple[Any, Any, Args, Kwargs]:
+    def _enter(
+        self, module: torch.nn.Module, scope: Scope, has_tracer: bool, args: Args, kwargs: Kwargs
+    ) -> tuple[Any, Any, Args, Kwargs]:
         site, start = self.site, None
         before = scope.key, scope.module, scope.capturing, scope.tracer, scope.not_captured, scope.single_op
-        scope.key, scope.module = _nested_key(scope.look(), site.key), site.module
+        scope.key, scope.module = _nested_key(scope.look(), site.key), module
+        if module is not site.module:
+            mark_weights(module)
         if site.is_script:
             args, kwargs = convert_outputs((args, kwargs), torch.float32)
         if not scope.capturing:

@@ -21,7 +21,7 @@ from ampfx.training._backward import scaled_backward_is_running
 from ampfx.training._optimizers import watch_all_optimizers
 from ampfx.training._ranks import Replicas, is_distributed, is_sharded
 from ampfx.training._scaler import Scaler
-from ampfx.training._statistics import Statistics
+from ampfx.training._statistics import Statistics, has_statistics
 
 FSDP_FIX = 'Use "O1", whose fp32 shards are masters already; a MixedPrecisionPolicy makes the gathered weights half.'
 _MANY_EDITS = 5  # Fewer are an initialisation or a clamp.
@@ -37,6 +37,7 @@ class Installation:
         self.statistics: dict[Any, Statistics] = {}
         self._sites: weakref.WeakKeyDictionary[Site, None] = weakref.WeakKeyDictionary()
         self._checked = False
+        self._warned_of_compile = False
         self._backward_hooks: list[Any] | None = None
         scaler._members.models[self] = None
         if options.half_weights:
@@ -108,6 +109,23 @@ class Installation:
         if self.options.level in ("O1", "O2") and RECORDING.get() is None:
             self.notices.once("outer", OUTER_TRACER_WARNING)
 
+    def note_own_compile(self, compiled: Any) -> None:
+        name = getattr(compiled, "__name__", "a function")
+        topic = f"compiled {name}"
+        if topic in self.notices.messages:
+            return
+        message = (
+            f"{name} keeps its own torch.compile, so it gets the op lists but not the passes that protect fragile "
+            'maths, and explain does not list its ops. For both, pass backend="inductor" to transform.'
+        )
+        # Such as flex_attention, in which the passes have nothing to protect.
+        is_torchs = getattr(compiled, "__module__", "").startswith("torch.nn.attention")
+        if is_torchs or self._warned_of_compile or self.options.level not in ("O1", "O2"):
+            self.notices.note(topic, message)
+        else:
+            self._warned_of_compile = True
+            self.notices.once(topic, message)
+
     def before_call(self, site: Site) -> None:
         """Checks that can only be made when the model runs: it may have been moved or wrapped since the transform."""
         if not self._checked:
@@ -164,22 +182,30 @@ class Installation:
 
         self._backward_hooks = [param.register_post_accumulate_grad_hook(check) for param in watched.values()]
 
-    def statistics_below(self, site: Site) -> Statistics | None:
+    def statistics_below(self, site: Site, module: torch.nn.Module) -> Statistics | None:
         """The statistics before a forward. A recomputation may have spoilt them since the last one."""
-        if site in self.statistics:
+        if not site.norms_below:
+            return None
+        if _owns_statistics(site, module) and site in self.statistics:
             self.statistics.pop(site).repair()
-        return Statistics(site.norms_below) if site.norms_below else None
+        return Statistics(site.norms_below if module is site.module else filter(has_statistics, module.modules()))
 
-    def keep_finite(self, site: Site, statistics: Statistics) -> None:
+    def keep_finite(self, site: Site, module: torch.nn.Module, statistics: Statistics) -> None:
         """Repair after this forward, and again at the next forward or step."""
         if statistics:
             statistics.repair()
-            self.statistics[site] = statistics
+            if _owns_statistics(site, module):
+                self.statistics[site] = statistics
 
     def __reduce__(self) -> tuple[Any, ...]:
         from ampfx._saved import load_model, options_to_dict
 
         return load_model, (1, options_to_dict(self.options), self.scaler)
+
+
+def _owns_statistics(site: Site, module: torch.nn.Module) -> bool:
+    """Of DataParallel's replicas, only the one on the model's own device shares its buffers."""
+    return module is site.module or next(module.buffers()).device == next(site.module.buffers()).device
 
 
 def _policy(options: Options) -> Policy:

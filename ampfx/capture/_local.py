@@ -10,7 +10,9 @@ import torch
 
 from ampfx import _torch
 from ampfx._dtypes import FP16, FP32
+from ampfx.kernels._rnn_weights import with_flat_weights
 from ampfx.kernels.layers._twice_derived import with_fp32_second_derivative
+from ampfx.ops import _lists
 from ampfx.ops._apply import AT_ONCE, apply, with_fp32_inside
 from ampfx.ops._by_hand import main_operands, narrows_by_hand, widens_by_hand
 from ampfx.ops._catalog import Kind, Op
@@ -47,6 +49,8 @@ class LocalRules:
     def run(self, policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
         if decision.dtype is not None and (op.kind is Kind.ALLOW or function in SUBSTITUTES) and not self._in_graph:
             function = _in_its_place(policy, decision, op, function, args, kwargs)
+        if op.name in _lists.RECURRENT and decision.dtype is not None and not self._in_graph:
+            args = with_flat_weights(op.name, decision.dtype, args)
         result = apply(AT_ONCE, policy, decision, op, function, args, kwargs)
         if op.kind is Kind.CAST:
             if getattr(result, "dtype", None) is FP32 and widens_by_hand(op, args, kwargs, self._source_line):

@@ -11,7 +11,9 @@ import torch
 from ampfx import _torch
 from ampfx._dtypes import FP32, HALF
 from ampfx.capture._entry import Entry, entry_names
+from ampfx.capture._replica import borrow_entries
 from ampfx.kernels._master_bits import join
+from ampfx.kernels._rnn_weights import flatten_parameters
 from ampfx.ops._policy import fp32_key
 from ampfx.training._masters import Master, halve, record_of, set_grad
 from ampfx.training._statistics import has_statistics
@@ -158,6 +160,8 @@ def _apply(site: Site, original: Callable[..., Any], fn: Callable[..., torch.Ten
         for name, (_, weight, rest, grad) in before.items():
             site.adopt(name)
             _torch.plainly(_carry_over)(_torch.own_parameters(site.module)[name], weight, rest, grad, fn)
+    if before and isinstance(site.module, torch.nn.RNNBase):
+        flatten_parameters(site.module)
     return result
 
 
@@ -209,8 +213,14 @@ def _load(
 def _replicate(site: Site, original: Callable[..., Any]) -> torch.nn.Module:
     """DataParallel's shallow copy must run its own weights, not the original's."""
     replica: torch.nn.Module = original()
-    _remove_attributes(vars(replica))
-    Site(replica, site.model, site.fp32_reason, is_root=False, masters={}).attach()
+    attributes, own = vars(replica), vars(site.module)
+    entries = {name: value for name, value in own.items() if isinstance(value, Entry) and value.name == name}
+    checks = {name: attributes[name] for name in ("check_input",) if name in attributes}  # It reads no weight.
+    _remove_attributes(attributes)
+    for name in entries:
+        attributes.pop(name, None)  # What an entry wrapped would hide the class's method.
+    attributes |= checks
+    borrow_entries(replica, site.module, entries)
     return replica
 
 

@@ -18,7 +18,7 @@ import torch
 from torch.fx import GraphModule
 
 from ampfx import _torch
-from ampfx._dtypes import CASTABLE, HALF, fit
+from ampfx._dtypes import CASTABLE, FP32, HALF, fit
 from ampfx.capture._local import LocalRules
 from ampfx.ops import _lists
 from ampfx.ops._catalog import Kind, op_of
@@ -28,7 +28,8 @@ from ampfx.ops._policy import Policy, policy_of
 from ampfx.passes._notes import add_note, all_graphs, call_target
 from ampfx.passes._sources import Source, users_line
 
-_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _BREAK, _HIGHER_ORDER, _TYPE = range(8)
+_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _IN_FUNCTION, _IN_COMPILED, _HIGHER_ORDER, _FLEX, _TYPE = range(10)
+OWN_COMPILE = "it is left to the model's own torch.compile"
 
 _TOKENS: dict[tuple[Any, int], int] = {}
 _CALLS: list[tuple[Any, int]] = []
@@ -36,7 +37,7 @@ _THREAD = threading.local()
 
 
 class CaptureLimitError(Exception):
-    """Stops a capture that has grown too large or too slow."""
+    """Stops a capture that has grown too large or too slow, or that cannot end at a graph break."""
 
 
 @dataclasses.dataclass
@@ -49,6 +50,8 @@ class Capture:
     most_ops: int
     deadline: float
     """In the thread's own processor time, which a busy machine or a suspended job does not use up."""
+    own_compiles: dict[Any, None] | None
+    """Collects what is left to the model's own `torch.compile`. None if Inductor is to compile it all anyway."""
     ops: int = 0
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
@@ -82,15 +85,39 @@ def _traced_line() -> str:
 
 
 @_torch.folded
+def leaves_to_its_compiler(compiled: Any) -> bool:
+    """Whether to end the graph at code that has its own `torch.compile`, which Dynamo would trace through and undo."""
+    capture = running_capture()
+    if capture is None or capture.own_compiles is None:
+        return False
+    capture.own_compiles[compiled] = None
+    return True
+
+
+@_torch.folded
+def _flex_dtype(key: int) -> torch.dtype:
+    """FlexAttention is attention like any other, and its kernel wants one dtype."""
+    policy = policy_of(key)
+    return FP32 if policy.fp32_reason or "scaled_dot_product_attention" in policy.deny else policy.half
+
+
+@_torch.folded
 def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, types: tuple[type, ...]) -> tuple[int, int]:
     """How to trace a call, and its token. `true_at` is the position of its last argument if that is True, else -1."""
     capture, op = running_capture(), op_of(function)
     if capture is not None:
         # Dynamo would freeze the Function's backward, and lose its second derivative.
         if _torch.tracing_custom_function():
-            return _BREAK, 0
+            return _IN_FUNCTION, 0
+        if (compiled := _torch.traced_through_compile()) is not None and leaves_to_its_compiler(compiled.target):
+            if not compiled.survives_break:
+                capture.exceeded = "it calls code that has its own torch.compile"
+                raise CaptureLimitError(capture.exceeded)
+            return _IN_COMPILED, 0
         if op.kind is not Kind.INERT:
             capture.count_op()
+    if function is _torch.flex_attention_op:
+        return _FLEX, author_key(key, depth)
     if isinstance(function, _torch.HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
         return _HIGHER_ORDER, 0
     subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
@@ -140,8 +167,12 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
         return scoped_call(token, *args, **kwargs) if isinstance(args[-1], torch.dtype) else function(*args, **kwargs)
     if route == _HIGHER_ORDER:
         args = tuple([_in_scope(scope, value) if callable(value) else value for value in args])
-    elif route == _BREAK:
+    elif route == _FLEX:  # Its mods stay out of the scope: the kernel computes them in fp32.
+        args = (*[each.to(_flex_dtype(token)) if each.dtype in CASTABLE else each for each in args[:3]], *args[3:])
+    elif route == _IN_FUNCTION:
         _torch.graph_break(msg="it is a custom autograd Function")
+    elif route == _IN_COMPILED:
+        _torch.graph_break(msg=OWN_COMPILE)
     elif route != _FACTORY:
         out = kwargs.get("out")
         target = args[0] if out is None else out

@@ -5,32 +5,39 @@ from __future__ import annotations
 import collections
 import itertools
 import linecache
+import logging
 import math
+import os
 import time
 import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from ampfx import _torch
 from ampfx._errors import is_library_file, is_own_file
 from ampfx.capture._backend import NotPlannableError, backend_for
+from ampfx.capture._replica import original_of
 from ampfx.capture._traced import Capture
 from ampfx.ops._modes import current_scope
 from ampfx.ops._policy import policy_of
+from ampfx.ops._probe import trials_without_memory
 from ampfx.passes._sources import Source, python_stack, users_line
 from ampfx.training._masters import wide_grads_hidden
 
 MOST_CAPTURES = 12
-"""Of one function, for one model. Training and evaluation at changing shapes take up to 8."""
+"""Of one function, for one model and device. Training and evaluation at changing shapes take up to 8."""
 BASE_OPS, OPS_PER_WEIGHT = 1000, 40
 """A graph may hold BASE_OPS ops, and OPS_PER_WEIGHT more for each parameter tensor. More means an unrolled loop."""
 _RECAPTURE_SECONDS, _RECAPTURE_FACTOR = 20.0, 5.0
 
+_LOGGING_FOLDER = os.path.dirname(logging.__file__) + os.sep
 _NUMBERS = itertools.count()
 
 
-def _start(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return entry.invoke(args, kwargs)
+def _start(entry: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return entry.invoke(module, args, kwargs)
 
 
 def _new_start(name: str) -> Callable[..., Any]:
@@ -48,12 +55,15 @@ class Tracer:
         self._backend = backend_for(lower, disabled)
         self._starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
         self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
-        self._captures: collections.Counter[types.CodeType] = collections.Counter()
+        self._captures: collections.Counter[tuple[types.CodeType, int]] = collections.Counter()
         self._first_seconds: dict[types.CodeType, float] = {}
         self.failures: dict[tuple[str, str, int], str] = {}
         """Why a function gets no new graphs, by file, name and first line."""
         self.first_stop: tuple[Source, str] | None = None
         """Where, and why, a graph first ended before its function did."""
+        self.own_compiles: dict[Any, None] = {}
+        """The functions and module classes that were left to the model's own `torch.compile`."""
+        self._is_inductor = lower == "inductor"
         self._unrolled: dict[tuple[str, str], str] = {}
 
     def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
@@ -72,7 +82,9 @@ class Tracer:
     def convert(self, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
         place = code.co_filename, code.co_name, code.co_firstlineno
-        if self._captures[code] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
+        # DataParallel runs each replica with its own device current, and each needs graphs of its own.
+        counted_as = code, torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        if self._captures[counted_as] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
             self.failures[place] = f"it was captured {MOST_CAPTURES} times and keeps changing"
             return _torch.leave_frame(and_below=True)
         if place[:2] in self._unrolled:
@@ -82,12 +94,16 @@ class Tracer:
 
         started, breaks = time.thread_time(), _torch.count_graph_breaks()
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
-        most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.module.parameters())
-        capture = Capture(policy_of(scope.key), scope.module, most_ops, started + allowed)
+        most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in original_of(scope.module).parameters())
+        own_compiles = None if self._is_inductor else self.own_compiles
+        capture = Capture(policy_of(scope.key), scope.module, most_ops, started + allowed, own_compiles)
+        lacked_memory = trials_without_memory()
         try:
             with capture.running(), wide_grads_hidden():
                 result = convert()
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
+            if trials_without_memory() > lacked_memory:
+                return _torch.leave_frame(and_below=True)
             self.failures[place] = capture.exceeded or _describe(error)
             self._note_stop(capture.stack or _torch.failure_stack(error), self.failures[place])
             if capture.exceeded:  # The functions around the loop would each unroll it again.
@@ -97,8 +113,10 @@ class Tracer:
             for why, frames in _torch.graph_breaks(breaks):
                 self._backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
                 self._note_stop(frames, _first_line(why))
+        if trials_without_memory() > lacked_memory:  # The graph would keep that op in fp32 for good.
+            return _torch.leave_frame(and_below=True)
         if result.guarded_code is not None:
-            self._captures[code] += 1
+            self._captures[counted_as] += 1
             self._first_seconds.setdefault(code, time.thread_time() - started)
         return result
 
@@ -128,6 +146,9 @@ class Tracer:
 
 def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
     scope = current_scope()
+    # Below, one of DataParallel's threads would wait for Dynamo's lock while it holds logging's, which a capture needs.
+    if code.co_filename.startswith(_LOGGING_FOLDER):
+        return _torch.leave_frame(and_below=True)
     if is_own_file(code.co_filename) or scope is None or scope.tracer is None:
         return _torch.leave_frame()
     if _torch.in_function_forward():

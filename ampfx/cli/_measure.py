@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
+from ampfx._hardware import without_tf32
 from ampfx.cli import _variants as variants
 
 WARM_UP_STEPS = 3  # Some models change their own configuration in the first call, and so are captured twice.
@@ -101,7 +102,8 @@ def measure(
     """For each variant its figures, or {"error": ...} if it cannot run."""
     results: dict[str, dict[str, Any]] = {name: {} for name in names}
     running: dict[str, variants.Variant] = {}
-    want = gradient(variants.make("fp32", model, loss, device, dtype), model.state_dict())  # While there is room.
+    with without_tf32():  # First, while there is room.
+        want = gradient(variants.make("fp32", model, loss, device, dtype), model.state_dict())
     warm_up = {}
     for name in names:
         tick(f"starting {name}")

@@ -11,6 +11,7 @@ import torch
 from ampfx import _torch
 from ampfx._dtypes import FP16, short_name
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
+from ampfx._hardware import without_tf32
 from ampfx._options import parse_dtype, parse_level
 from ampfx._transform import root_of
 from ampfx.capture._outputs import reachable_tensors
@@ -93,7 +94,8 @@ def diagnose_call(
         repair = Repair(bench.twin, options.pop("keep_fp32", []), half)
         tell("running in fp32")
         bench.prepare("O0", [], capture=False)
-        plain = bench.run(1.0)
+        with without_tf32():
+            plain = bench.run(1.0)
         tell(f"capturing and running in {short_name(half)}")
         bench.prepare(level, repair.kept, **options)
         first = bench.run(scale)

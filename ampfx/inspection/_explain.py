@@ -9,14 +9,19 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import short_name
+from ampfx._hardware import uses_tf32
 from ampfx._transform import root_of
 from ampfx.capture._site import site_of
 from ampfx.inspection._plan import Plan
 from ampfx.inspection._recorder import Recorder
+from ampfx.inspection._rows import Row
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection._step import kernels_in, step_graphs, step_notes
 from ampfx.inspection._twin import installations_of
 from ampfx.kernels.layers._operation import NOTICES
+from ampfx.ops import _lists
+
+_TF32 = {"conv": ("convolutions", "cudnn"), "rnn": ("RNNs", "cudnn"), "matmul": ("matmuls", "cuda.matmul")}
 
 
 def explain(
@@ -50,6 +55,7 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
     if site_of(root) is None:
         notes.append("only part of this model has been transformed. The rest runs as it is, and is not listed.")
     notes += NOTICES.messages.values()
+    notes += _tf32_notes(recorder.rows, devices)
     if options.disable_passes:
         notes.append(f"these passes are turned off: {', '.join(sorted(options.disable_passes))}.")
     return Plan(
@@ -62,3 +68,18 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
         weights=dict(weights),
         notes=notes + step_notes(scaler, devices),
     )
+
+
+def _tf32_notes(rows: list[Row], devices: tuple[torch.device, ...]) -> list[str]:
+    """What torch's settings make of the products that the plan calls fp32."""
+    products = {row.op for row in rows if row.dtype == "fp32" and row.op in _lists.ALLOW}
+    kinds = {
+        "conv" if "conv" in op else "rnn" if op in _lists.RECURRENT and "cell" not in op else "matmul"
+        for op in products
+    }
+    return [
+        f"{_TF32[kind][0]} in fp32 round their factors to TF32, which has fp16's precision. For true fp32, set "
+        f"torch.backends.{_TF32[kind][1]}.allow_tf32 = False."
+        for kind in sorted(kinds)
+        if any(uses_tf32(device, kind) for device in devices)
+    ]

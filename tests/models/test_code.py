@@ -393,6 +393,7 @@ def test_a_checkpoint_around_the_model(reentrant, capture):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.each_device
 def test_a_captured_checkpoint_recomputes_with_the_same_dropout_mask(backend):
     def forward(m, x):
         return checkpoint(lambda h: F.dropout(m.a(h), 0.5).square(), x, use_reentrant=False)

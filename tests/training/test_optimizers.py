@@ -6,11 +6,13 @@ import itertools
 
 import pytest
 import torch
-from kit import BF16, F16, F32, MODES, every_mode, mixed, mlp, over, step, weights
+from kit import BF16, F16, F32, MODES, every_mode, mixed, mlp, needs_sparse_ops, over, step, weights
 from torch import nn, optim
 
 import ampfx
 from ampfx.training._fused import why_not_fused
+
+pytestmark = pytest.mark.each_device
 
 STORAGES = over([("O1", BF16), ("O2", BF16), ("O2", F16)])
 
@@ -75,12 +77,12 @@ def train(model, make, take_step):
     """Feeds gradients that both half types hold exactly; one weight sometimes has none."""
     first, *others = model.parameters()
     optimizer = make([{"params": [first]}, {"params": others, "lr": 0.003}], lr=0.01)
-    scheduler, generator = optim.lr_scheduler.StepLR(optimizer, 2, 0.5), torch.Generator().manual_seed(1)
+    scheduler, generator = optim.lr_scheduler.StepLR(optimizer, 2, 0.5), torch.Generator("cpu").manual_seed(1)
     for number in range(5):
         optimizer.zero_grad()
         for param in model.parameters():
-            values = torch.randint(-64, 64, param.shape, generator=generator) / 64
-            param.grad = None if param is others[0] and number % 2 == 0 else values.to(param.dtype)
+            values = torch.randint(-64, 64, param.shape, generator=generator, device="cpu") / 64
+            param.grad = None if param is others[0] and number % 2 == 0 else values.to(param)
         take_step(optimizer)
         scheduler.step()
     return optimizer
@@ -100,7 +102,8 @@ def check_against_torch(make, mode, plain_step=False):
     want = train(plain, make, in_torch)
     got = train(model, make, (lambda o: o.step()) if plain_step else lambda o: scaler.step(o, max_grad_norm=2.0))
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-5, atol=2e-7)
-    torch.testing.assert_close(got.state_dict()["state"], want.state_dict()["state"], rtol=1e-5, atol=2e-7)
+    states = (each.state_dict()["state"] for each in (got, want))
+    torch.testing.assert_close(*states, rtol=1e-5, atol=2e-7, check_device=False)  # A fused step counts on the device.
     assert got.state_dict()["param_groups"] == want.state_dict()["param_groups"]
     assert all(
         a is b for a, b in zip(model.parameters(), (p for g in got.param_groups for p in g["params"]), strict=True)
@@ -135,6 +138,7 @@ def test_muon_steps_on_fp32_masters():
 
 
 @every_mode
+@needs_sparse_ops
 @pytest.mark.parametrize("make", [optim.SparseAdam, optim.SGD, optim.Adagrad], ids=label)
 def test_sparse_gradients(make, mode):
     plain, ids = nn.Embedding(6, 4, sparse=True), torch.tensor([1, 1, 1, 4])
@@ -179,7 +183,7 @@ def test_a_step_counts_for_schedulers_even_if_skipped(make, factor):
 
 @every_mode
 @pytest.mark.parametrize("make", [optim.AdamW, functools.partial(optim.SGD, momentum=0.9), optim.RMSprop], ids=label)
-def test_a_skipped_step_changes_no_weight_and_no_state(make, mode):
+def test_a_skipped_step_changes_no_weight_and_no_state(make, mode, device):
     model, scaler = mixed(mlp(), mode)
     optimizer, x = make(model.parameters(), lr=0.01), torch.randn(4, 8)
     for _ in range(2):
@@ -187,7 +191,10 @@ def test_a_skipped_step_changes_no_weight_and_no_state(make, mode):
         result = step(model, scaler, optimizer, x * float("inf"), max_grad_norm=1.0)
         assert result.skipped
         assert not result.grad_norm < float("inf")
-        torch.testing.assert_close((weights(model), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+        state = optimizer.state_dict()["state"]
+        if device == "cuda" and not before[1]:  # A fused first step cannot wait to learn that it needs no state.
+            state = {key: entry for key, entry in state.items() if any(map(torch.any, entry.values()))}
+        torch.testing.assert_close((weights(model), state), before, rtol=0, atol=0)
         assert not step(model, scaler, optimizer, x).skipped
 
 

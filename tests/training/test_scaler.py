@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ampfx
 
+pytestmark = pytest.mark.each_device
+
 INF, NAN = math.inf, math.nan
 
 
@@ -226,13 +228,15 @@ def test_the_norm_is_reported_before_clipping(mode, make):
 
 
 @every_mode
-def test_a_non_finite_loss_is_named_as_the_cause(mode):
+def test_a_non_finite_loss_is_named_as_the_cause(mode, device):
     model, scaler = ampfx.transform(mlp(), mode[0], dtype=mode[1], scaler=ampfx.Scaler(max_skipped=3))
     optimizer, x = torch.optim.Adam(model.parameters()), torch.full((2, 8), NAN)
     assert [step(model, scaler, optimizer, x).skipped for _ in range(2)] == [True, True]
     with pytest.raises(ampfx.NonFiniteError, match=r"3 steps in a row.*The loss itself is not finite"):
         step(model, scaler, optimizer, x)
-    assert not optimizer.state
+    # A GPU's step does not wait to learn that it was skipped, and so leaves a state of zeros.
+    assert len(optimizer.state) == (0 if device == "cpu" else 4)
+    assert not any(value.any() for state in optimizer.state.values() for value in state.values())
 
 
 def test_a_non_finite_gradient_is_named_as_the_cause_even_if_another_optimizer_does_well():

@@ -16,6 +16,8 @@ from torch.nn.utils import prune
 
 import ampfx
 
+pytestmark = pytest.mark.each_device
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 o2 = over(MODES[2:])
 X = torch.linspace(-1, 1, 32).view(4, 8)
@@ -115,17 +117,17 @@ def test_partial_failed_and_assigning_loads(mode):
 
 
 @o2
-def test_a_model_built_on_the_meta_device_loads_exactly(mode):
+def test_a_model_built_on_the_meta_device_loads_exactly(mode, device):
     with torch.device("meta"):
         model = mlp()
     plain = mlp()
-    mixed(model, mode)[0].to_empty(device="cpu").load_state_dict(plain.state_dict())
+    mixed(model, mode)[0].to_empty(device=device).load_state_dict(plain.state_dict())
     assert torch.equal(weights(model), weights(plain))
 
 
 @o2
 @pytest.mark.filterwarnings("ignore:ampfx. no matmul")
-@pytest.mark.parametrize("change", ["float", "half", "bfloat16", "double", "cpu"])
+@pytest.mark.parametrize("change", ["float", "half", "bfloat16", "double", pytest.param("cpu", marks=pytest.mark.cpu)])
 def test_changing_the_dtype_starts_from_the_masters(mode, change):
     model, scaler = mixed(mlp(), mode)
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)
@@ -142,7 +144,7 @@ def test_changing_the_dtype_starts_from_the_masters(mode, change):
 
 @o2
 @pytest.mark.parametrize("change", ["prune", "parametrize", "tie"])
-def test_weights_that_are_moved_after_the_transform_keep_their_masters(mode, change):
+def test_weights_that_are_moved_after_the_transform_keep_their_masters(mode, change, device):
     def run(prepare):
         model, scaler = prepare(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)))
         model(X)
@@ -154,7 +156,7 @@ def test_weights_that_are_moved_after_the_transform_keep_their_masters(mode, cha
             model[2].weight = model[0].weight
         optimizer = torch.optim.SGD(model.parameters(), 1e-3)
         step(model, scaler, optimizer, X)
-        before = weights(model.cpu())
+        before = weights(model.to(device))
         step(model, scaler, optimizer, X)
         model.load_state_dict(model.state_dict())
         return [weights(model) - before]
@@ -170,16 +172,14 @@ def test_half_at_o1_gets_masters_from_the_scaler():
 
 
 @o2
-@pytest.mark.parametrize(
-    "device",
-    ["meta", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
-)
-def test_the_masters_move_with_the_model(mode, device):
-    model = trained(mode)[0]
+@pytest.mark.parametrize("target", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_masters_move_with_the_model(mode, target):
+    model, scaler = mixed(tied(), mode)
+    step(model, scaler, torch.optim.AdamW(model.parameters()), X.to(model[0].weight.device))
     before = model.state_dict()
-    state = model.to(device).state_dict()
-    assert {(value.device.type, value.dtype) for value in state.values()} == {(device, F32), (device, torch.int64)}
-    if device != "meta":
+    state = model.to(target).state_dict()
+    assert {(value.device.type, value.dtype) for value in state.values()} == {(target, F32), (target, torch.int64)}
+    if target != "meta":
         torch.testing.assert_close(model.cpu().state_dict(), before, rtol=0, atol=0)
 
 
@@ -195,7 +195,7 @@ def test_safetensors(mode, tmp_path):
 
 @o2
 @pytest.mark.parametrize("how", ["restore a copy", "load as float32"])
-def test_save_pretrained_and_back(mode, how, tmp_path):
+def test_save_pretrained_and_back(mode, how, tmp_path, device):
     hf = pytest.importorskip("transformers")
     config = hf.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     model, _ = mixed(hf.GPT2LMHeadModel(config), mode)
@@ -205,7 +205,7 @@ def test_save_pretrained_and_back(mode, how, tmp_path):
     else:
         model.save_pretrained(tmp_path)
         loaded = hf.GPT2LMHeadModel.from_pretrained(tmp_path, dtype=F32)
-    assert torch.equal(weights(loaded), weights(model))
+    assert torch.equal(weights(loaded).to(device), weights(model))
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
 
 
@@ -241,13 +241,14 @@ def test_the_scaler_state_of_format_1_loads():
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_the_pickled_model_of_format_1_loads_whole(dtype):
+def test_the_pickled_model_of_format_1_loads_whole(dtype, device):
     saved = torch.load(FIXTURES / f"model_v1_{dtype}.pt", weights_only=False)
     model, scaler, optimizer = saved["run"]
     for part, state in zip((model, optimizer), saved["states"], strict=True):
         torch.testing.assert_close(
             part.state_dict().get("state", part.state_dict()), state.get("state", state), rtol=0, atol=0
         )
+    model.to(device)
     assert dtypes(model, X) == [("linear", dtype), ("batch_norm", dtype), ("tanh", "fp32"), ("linear", "fp32")]
     assert (model(X).dtype, scaler.get_scale()) == (F32, 12)
     assert not step(model, scaler, optimizer, X).skipped

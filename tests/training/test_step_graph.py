@@ -135,7 +135,7 @@ def test_outcomes_that_arrive_late_are_counted_in_order():
     assert (watch.taken, watch.skipped, watch.in_a_row) == (1, 2, 2)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @every_mode
 def test_a_fused_step_does_not_synchronise_a_gpu(mode):
     model, scaler = mixed(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).cuda(), mode)

@@ -1,172 +1,185 @@
-"""Count what mixed precision adds to a training step on a GPU: launches, bytes moved and host reads. It needs no GPU.
+"""Count what a whole training step asks of a GPU. It runs on the null GPU, so it needs none, and times no kernel.
 
-    python benchmarks/counts.py
+    python benchmarks/counts.py                       # GPT-2 124M, BERT-base and a 1B Llama
+    python benchmarks/counts.py gpt2 --variants autocast O2
 
-Counted is all between one backward and the next forward: the casts of weights and gradients, unscale, check, clip,
-AdamW and the scale's update. The real code runs on small CPU tensors, as many as the model has, and ampfx's Triton
-launches are recorded and not made. A torch op counts as one launch; a foreach or fused op takes several on a GPU, so
-torch's figure is a lower bound. Each op is taken to read or write each of its tensors once.
+A step is forward, backward, clipping and AdamW, through torch's real CUDA host code and Triton's real launcher.
+
+  launches     kernels, copies and fills
+  GB moved     the sizes of each kernel's operands and results: what it would move if no cache held anything
+  host waits   the times that the host would stop until the device is idle
+  host time    processor time, with launches that return at once; the median of interleaved steps
+  peak         what the variant keeps between steps, and the most that one step adds, by torch's CUDA allocator
 """
 
 from __future__ import annotations
 
-import collections
-import warnings
-from collections.abc import Callable
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import more_workloads
 import torch
 from rich import box
 from rich.console import Console
-from rich.table import Table
-from run import SUITES
-from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from rich.table import Column, Table
+from rich.text import Text
+from run import BUILT_IN, find_factory
 from torch.utils._pytree import tree_leaves
 
-import ampfx
-from ampfx.kernels import _table, _triton
-from ampfx.kernels._batches import Mode
-from ampfx.passes import _lower_step
+from ampfx.cli import _factory, _measure, _variants
+from ampfx.kernels._batches import Gradients, Mode, Weights
 
-SIZE = 4096  # Elements in each tensor that stands for a parameter.
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+from null_gpu import launch
+
+WORKLOADS = ("gpt2_124m", "bert_base", "llama_1b")
+VARIANTS = ("autocast", "autocast-compiled", "O1", "O2", "O2-inductor")
+_ONLY_WRITE = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 _TARGET_PASSES = {Mode.READ: 0, Mode.WRITE: 1, Mode.ADD: 2}
-_NO_WORK = ("empty", "empty_like", "empty_strided", "detach", "lift_fresh")
 
 
-def _bytes(*tensors: Any) -> int:
-    return sum(each.nbytes for each in tree_leaves(tensors) if torch.is_tensor(each) and each.numel() == SIZE)
+def size_of(*values: Any) -> int:
+    """The bytes of all the tensors among some values. A broadcast dimension counts once."""
+    return sum(
+        torch.Size(size for size, stride in zip(each.shape, each.stride(), strict=True) if stride).numel()
+        * each.itemsize
+        for each in tree_leaves(values)
+        if isinstance(each, torch.Tensor)
+    )
 
 
-class Counter(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.counts: collections.Counter[str] = collections.Counter()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = op(*args, **kwargs or {}), op.__name__.partition(".")[0]
-        if name == "_local_scalar_dense":
-            self.counts["host reads"] += 1
-        elif op.namespace == "aten" and not op.is_view and name not in _NO_WORK:
-            pairs = zip(args, op._schema.arguments, strict=False)
-            written = [value for value, spec in pairs if spec.alias_info and spec.alias_info.is_write]
-            if name == "_fused_adamw_":  # It writes the gradients only if it has to unscale them.
-                del written[1]
-            self.counts.update(launches=1, bytes=_bytes(args, written or result))
-        return result
+def op_bytes(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    name, schema = op.overloadpacket.__name__, op._schema
+    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
+    total = 0 if schema.is_mutable else size_of(result)
+    for argument in schema.arguments:
+        is_written = argument.alias_info is not None and argument.alias_info.is_write
+        if argument.name == "grads" and given.get("grad_scale") is None:
+            is_written = False  # A fused optimizer writes them only if it has to unscale them.
+        is_read = not (is_written and (argument.is_out or name in _ONLY_WRITE))
+        total += (is_read + is_written) * size_of(given.get(argument.name))
+    return total
 
 
-class RecordedTriton:
-    """Runs the real launch code."""
-
-    name, missing = "Triton", ""
-
-    def __init__(self, counts: collections.Counter[str]) -> None:
-        self._counts = counts
-
-    def seed(self, gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        _triton.seed(gradient, scale)
-        return gradient
-
-    def unscale(self, batch: Any, factor: torch.Tensor) -> torch.Tensor:
-        self._counts["bytes"] += _bytes(batch.sources) + _TARGET_PASSES[batch.mode] * _bytes(batch.targets)
-        squares = _triton.unscale(batch, factor)
-        squares.numpy().fill(0)
-        return squares
-
-    def update(self, batch: Any, settings: Any, total: torch.Tensor) -> None:
-        state = batch.weights, batch.rests, batch.first_moments, batch.second_moments
-        self._counts["bytes"] += _bytes(batch.grads) + 2 * _bytes(state)
-        _triton.update(batch, settings, total)
-
-    def update_scale(self, scale: torch.Tensor, total: torch.Tensor, rule: Any) -> torch.Tensor:
-        _triton.update_scale(scale, total, rule)
-        return scale
+def batch_bytes(batch: Gradients | Weights) -> int:
+    """For ampfx's kernels that reach their tensors through a table."""
+    if isinstance(batch, Gradients):
+        return size_of(batch.sources) + _TARGET_PASSES[batch.mode] * size_of(batch.targets)
+    return size_of(batch.grads) + 2 * size_of(batch.weights, batch.rests, batch.first_moments, batch.second_moments)
 
 
-class _GivesGradients(torch.autograd.Function):
-    """Stands for the model: it reads half weights and gives them half gradients, at no counted cost."""
+@contextlib.contextmanager
+def bytes_counted() -> Iterator[list[float]]:
+    """Gives a list that gets the bytes of each of torch's ops, ampfx's kernels and Inductor's."""
+    from null_gpu import ops
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    @staticmethod
-    def forward(ctx: Any, *weights: torch.Tensor) -> torch.Tensor:
-        ctx.dtype, ctx.count = weights[0].dtype, len(weights)
-        return torch.empty(())
+    from ampfx.kernels import _triton
+    from ampfx.kernels.layers import _cross_entropy_triton
 
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.frombuffer(bytearray(2 * SIZE), dtype=ctx.dtype) for _ in range(ctx.count))
+    moved: list[float] = []
 
+    def counting(owner: Any, name: str, measure: Callable[..., float]) -> Any:
+        original = getattr(owner, name)
+        return mock.patch.object(
+            owner, name, lambda *args, **kwargs: (moved.append(measure(*args)), original(*args, **kwargs))[1]
+        )
 
-def _step(variant: str, tensors: int, dtype: torch.dtype) -> Callable[[], None]:
-    model = nn.ParameterList(torch.rand(SIZE) for _ in range(tensors))
-    params = list(model.parameters())
-    optimizer = torch.optim.AdamW(params, fused=variant == "torch.amp")
-    if variant == "torch.amp":
-        scaler: Any = torch.amp.GradScaler("cpu", enabled=dtype is torch.float16)
-    else:
-        scaler = ampfx.transform(model, variant, dtype=dtype)[1]
-
-    def step(model: nn.Module = model) -> None:
-        loss = _GivesGradients.apply(*[param.to(dtype) for param in params])
-        if variant == "torch.amp":
-            scaler.scale(loss).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
-            scaler.step(optimizer)
-            scaler.update()
-        else:
-            scaler.backward(loss)
-            scaler.step(optimizer, max_grad_norm=1.0)
-        optimizer.zero_grad()
-
-    return step
-
-
-def count(variant: str, tensors: int, dtype: torch.dtype) -> dict[str, int]:
-    """For one step after the first. Bytes are for each parameter; a table's upload counts as a launch."""
-    counter = Counter()
-    counts, upload = counter.counts, _table.upload
-
-    def counted_upload(*args: Any) -> torch.Tensor:
-        counts["launches"] += 1
-        return upload(*args)
+    def observe(op: Any, args: Any, kwargs: Any, result: Any, launches: int) -> None:
+        moved.append(op_bytes(op, args, kwargs, result) if launches else 0)
 
     with (
-        mock.patch.object(_lower_step, "kernels_for", return_value=RecordedTriton(counts)),
-        mock.patch.object(_triton, "launch", side_effect=lambda *args, **options: counts.update(launches=1)),
-        mock.patch.object(_table, "upload", counted_upload),
+        mock.patch.object(ops, "observers", [observe]),
+        counting(_triton, "unscale", lambda batch, *others: batch_bytes(batch)),
+        counting(_triton, "update", lambda batch, *others: batch_bytes(batch)),
+        counting(_cross_entropy_triton, "launch", size_of),
+        counting(CachingAutotuner, "run", lambda kernel, *args: 1e9 * kernel.inductor_meta["kernel_num_gb"]),
     ):
-        _lower_step.compiled.cache_clear()
-        try:
-            step = _step(variant, tensors, dtype)
+        yield moved
+
+
+def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds: int) -> dict[str, dict[str, float]]:
+    """Each variant's counts for one step after the first few."""
+    from null_gpu import counters, ops
+
+    counts, steps = {}, {}
+    for name in names:
+        print(f"  {name}", file=sys.stderr)
+        before = _measure.live_bytes("cuda")
+        # Nothing is computed here, so `transform`'s checks of the weights' range must read "no".
+        with counters.flags_read_as(False):
+            steps[name] = _variants.make(name, sample.model.train(), sample.training_loss, "cuda", dtype).step
+        ops.install(floats=False)
+        for _ in range(_measure.WARM_UP_STEPS):
+            steps[name]()
+        held = _measure.live_bytes("cuda") - before
+        with bytes_counted() as moved, counters.counted() as counted:
+            peak = held + _measure.transient_bytes(steps[name], "cuda")
+        ops.uninstall()
+        counts[name] = {"launches": len(counted.launches), "bytes": sum(moved), "waits": counted.waits, "peak": peak}
+
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            started = time.process_time()
             step()
-            counts.clear()
-            with counter:
-                step()
-        finally:
-            _lower_step.compiled.cache_clear()
-    return {
-        "launches": counts["launches"],
-        "bytes": counts["bytes"] // (tensors * SIZE),
-        "host reads": counts["host reads"],
-    }
+            seconds[name].append(time.process_time() - started)
+    return {name: {**counts[name], "host_seconds": statistics.median(seconds[name])} for name in names}
 
 
-def main() -> None:
-    warnings.filterwarnings("ignore", "ampfx: this CPU has no native")
-    with torch.device("meta"):
-        tensors = {name: len(list(getattr(more_workloads, name)()[0].parameters())) for name in SUITES["full"]}
-    headings = (f"launches\n{name}\n({number} tensors)" for name, number in tensors.items())
-    table = Table("", *headings, "bytes a\nparameter", "host\nreads", box=box.SIMPLE_HEAD)
-    for name, dtype in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
-        for variant in ("torch.amp", "O1", "O2"):
-            found = [count(variant, number, dtype) for number in tensors.values()]
-            cells = *(each["launches"] for each in found), found[0]["bytes"], found[0]["host reads"]
-            table.add_row(f"{variant} {name}", *map(str, cells))
-    Console(width=120).print(table)
+def table(workload: str, counts: dict[str, dict[str, float]]) -> Table:
+    headings = "launches", "GB moved", "host waits", "host time, ms", "peak, GiB"
+    result = Table(Column(no_wrap=True), *headings, title=Text(workload), box=box.SIMPLE_HEAD)
+    for name, each in counts.items():
+        sizes = f"{each['launches']:,}", f"{each['bytes'] / 1e9:.1f}", str(each["waits"])
+        result.add_row(name, *sizes, f"{1000 * each['host_seconds']:.1f}", f"{each['peak'] / 2**30:.1f}")
+    return result
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"{', '.join(BUILT_IN)}, or your own factory")
+    parser.add_argument("--variants", nargs="+", choices=_variants.ALL, default=list(VARIANTS), metavar="NAME")
+    parser.add_argument("--dtype", choices=["bf16", "fp16"], default="bf16")
+    parser.add_argument("--rounds", type=int, default=21, help="steps for the host time (default: 21)")
+    parser.add_argument("--json", type=Path, help="a file for the counts")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds must be at least 1, but got {options.rounds}")
+    if not launch.is_loaded():
+        os.environ["USE_HUB_KERNELS"] = "NO"  # Where it finds a GPU, transformers would download kernels for it.
+        try:
+            return launch.run(sys.argv, interpret=False)
+        except launch.UnavailableError as error:
+            raise SystemExit(str(error)) from None
+
+    from null_gpu import ops
+
+    torch.set_num_threads(1)  # Idle threads spin, which would count as host time.
+    torch._inductor.config.benchmark_kernel = True  # It then records each kernel's bytes.
+    dtype, results = {"bf16": torch.bfloat16, "fp16": torch.float16}[options.dtype], {}
+    # The kernels compute nothing here, and would fail their first-use checks.
+    with mock.patch("ampfx.kernels._samples.check"), mock.patch("ampfx.kernels.layers._operation.Operation.check"):
+        for workload in options.workloads:
+            print(workload, file=sys.stderr)
+            torch.compiler.reset()
+            ops.install(floats=False)
+            sample = _factory.build(workload, find_factory(workload), "cuda")
+            ops.uninstall()
+            results[workload] = count(sample, options.variants, dtype, options.rounds)
+            Console(width=100).print(table(workload, results[workload]))
+            if options.json is not None:
+                options.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

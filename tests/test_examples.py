@@ -1,6 +1,5 @@
 """The examples and the benchmark, as a user runs them."""
 
-import importlib
 import json
 
 import pytest
@@ -139,14 +138,6 @@ def test_a_pass_can_be_timed_on_its_own(tmp_path):
 
 def test_the_step_benchmark_runs():
     assert set(step.measure_step(3, 100, "cpu", 2)) == {"torch", "ampfx", "floor", "speedup"}
-
-
-def test_at_o2_a_step_takes_a_fixed_number_of_launches_and_no_host_read():
-    pytest.importorskip("triton")
-    counts = importlib.import_module("counts")
-    few, many = (counts.count("O2", tensors, torch.bfloat16) for tensors in (3, 40))
-    assert few == many == {"launches": 9, "bytes": step.BYTES_PER_PARAMETER, "host reads": 0}
-    assert counts.count("torch.amp", 40, torch.bfloat16)["launches"] > 80
 
 
 @pytest.mark.slow

@@ -19,9 +19,10 @@ parser.add_argument("--keep-batchnorm-fp32")
 parser.add_argument("--epochs", type=int, default=3)
 parser.add_argument("--checkpoint", help="resumed from, if it exists")
 parser.add_argument("--dtype", help="ampfx's one addition: bf16 or fp16")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
 args = parser.parse_args()
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+device = args.device
 digits = load_digits()
 images, labels = torch.tensor(digits.images[:, None] / 16).float().to(device), torch.tensor(digits.target).to(device)
 torch.manual_seed(0)

@@ -13,9 +13,10 @@ from torch import nn
 parser = argparse.ArgumentParser()
 parser.add_argument("--opt-level", default="O1")
 parser.add_argument("--dtype", help="ampfx's one addition: bf16 or fp16")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
 args = parser.parse_args()
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
+device = args.device
 torch.manual_seed(0)
 generator, critic = (
     nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, outputs)).to(device) for outputs in (2, 1)

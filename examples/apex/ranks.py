@@ -15,9 +15,11 @@ from torch import nn
 parser = argparse.ArgumentParser()
 parser.add_argument("--opt-level", default="O1")
 parser.add_argument("--dtype", help="ampfx's one addition: bf16 or fp16")
+has_gpus = torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"])
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if has_gpus else "cpu")
 args = parser.parse_args()
 
-device = f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.device_count() >= int(os.environ["WORLD_SIZE"]) else "cpu"
+device = f"cuda:{os.environ['LOCAL_RANK']}" if args.device == "cuda" else "cpu"
 dist.init_process_group("gloo" if device == "cpu" else "nccl")
 torch.manual_seed(dist.get_rank())  # Each rank has its own first weights, which DDP replaces, and its own data.
 model = convert_syncbn_model(nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 1))).to(

@@ -348,7 +348,9 @@ def model_with_its_own_autocast():
         hooks_and_stop_gradients_inside_forward,
         numpy_scalars_and_random_numbers,
         selective_checkpoint,
-        compiled_submodule,
+        pytest.param(
+            compiled_submodule, marks=pytest.mark.filterwarnings("ignore:ampfx. .* keeps its own torch.compile")
+        ),
         traced_and_exported_submodules,
     ],
 )

@@ -12,7 +12,7 @@ from ampfx import _hardware
 from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, check_flag, nearest
 from ampfx.ops._catalog import op_name
-from ampfx.passes._pipeline import OPTIONAL
+from ampfx.passes._pipeline import OPTIONAL, RETIRED
 
 LEVELS = ("O0", "O1", "O2", "O3")
 _DTYPES = {
@@ -98,7 +98,7 @@ def as_list(name: str, value: Any) -> list[Any]:
 def _passes(value: object) -> frozenset[str]:
     names = as_list("disable_passes", value)
     for name in names:
-        if name not in OPTIONAL:
+        if name not in (*OPTIONAL, *RETIRED):
             raise ArgumentError(
                 f"disable_passes takes the names of optional passes ({', '.join(OPTIONAL)}), but got {brief(name)}. "
                 + nearest(str(name), OPTIONAL)

@@ -140,10 +140,6 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
     return strided and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
-PROJECTIONS = {name: getattr(torch.nn.functional, name) for name in ("_in_projection", "_in_projection_packed")}
-"""The helpers in which `multi_head_attention_forward` calls `linear`."""
-
-
 def ordinary_alias(tensor: torch.Tensor) -> torch.Tensor:
     """An inference tensor as an ordinary one, whose views know their base."""
     with torch.inference_mode(False):
@@ -303,6 +299,7 @@ def is_grad_mode_switch(target: object) -> bool:
 # Autograd
 
 forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+profiled_as = torch._C._profiler._RecordFunctionFast  # A tenth of the cost of `record_function`.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
 push_saved_tensor_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
@@ -436,11 +433,6 @@ def running_ddp() -> DistributedDataParallel | None:
 
 def cpu_has(feature: str) -> bool:
     return bool(torch.cpu.get_capabilities().get(feature, False))
-
-
-def may_use_amx() -> bool:
-    """Ask the operating system for the use of AMX's registers."""
-    return bool(torch.cpu._init_amx())
 
 
 def cudnn_runs_rnns(device: torch.device) -> bool:

@@ -34,10 +34,3 @@ def seeded():
     torch.manual_seed(0)
     yield
     assert not torch.overrides._get_current_function_mode_stack(), "a scope was left entered"
-
-
-@pytest.fixture
-def own_products(monkeypatch):
-    """ampfx's matmul and convolution take products of any size, on any CPU."""
-    monkeypatch.setattr("ampfx.kernels.layers._linear.fewest_products", lambda: 1)
-    monkeypatch.setattr("ampfx.kernels.layers._convolution.FEWEST_WEIGHTS", 1)

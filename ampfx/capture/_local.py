@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ampfx import _torch
-from ampfx._dtypes import FP16, FP32
+from ampfx._dtypes import FP32
 from ampfx.kernels._rnn_weights import with_flat_weights
 from ampfx.kernels.layers._twice_derived import with_fp32_second_derivative
 from ampfx.ops import _lists
@@ -30,7 +30,7 @@ def _in_its_place(policy: Policy, decision: Decision, op: Op, function: Any, arg
         return chosen
     if op.name == "multi_head_attention_forward":
         return emulated_attention(chosen)
-    return lambda *args, **kwargs: with_fp32_inside(AT_ONCE, FP16, op, chosen, args, kwargs)
+    return lambda *args, **kwargs: with_fp32_inside(AT_ONCE, decision.dtype, op, chosen, args, kwargs)
 
 
 class LocalRules:

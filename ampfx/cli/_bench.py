@@ -24,7 +24,7 @@ from ampfx._options import parse_dtype
 from ampfx.cli import _results, _variants
 from ampfx.cli._factory import build
 from ampfx.cli._measure import measure
-from ampfx.passes._pipeline import OPTIONAL
+from ampfx.passes._pipeline import OPTIONAL, RETIRED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--without",
         nargs="+",
         default=[],
-        choices=OPTIONAL,
+        choices=(*OPTIONAL, *RETIRED),
         metavar="PASS",
         help="also time O2 without each of these passes",
     )

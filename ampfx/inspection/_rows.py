@@ -77,8 +77,8 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
         is_one_op = not subgraphs_of(node) or own.function is _torch.flex_attention_op
         described = _describe(node) if node.op.startswith("call") and is_one_op else None
         if described is not None:
-            around = [*node.all_input_nodes, *(node.users if own.decision.fp32_inside else ())]
-            casts = {n for n in around if is_added_cast(n) and note(n).remark is None} - counted
+            around = [*node.all_input_nodes, result_of(node)]
+            casts = {n for n in around if n is not node and is_added_cast(n) and note(n).remark is None} - counted
             counted |= casts
             module = ".".join(filter(None, (base, own.module)))
             op, dtype, reason = described
@@ -104,7 +104,8 @@ def result_of(node: Node) -> Node:
     """The node that holds an op's result: its own, or the one that rounds what it computed in fp32."""
     users = list(node.users) if note(node).decision.fp32_inside else []
     rounds = len(users) == 1 and note(users[0]).added and note(users[0]).op.name in ("to", "rounded", "copy")
-    return users[0] if rounds and note(users[0]).remark is None else node
+    is_half = rounds and getattr(planned(users[0]), "dtype", None) is not FP32  # Not the next op's widening.
+    return users[0] if is_half and note(users[0]).remark is None else node
 
 
 def _describe(node: Node) -> tuple[str, str, str] | None:

@@ -33,7 +33,7 @@ from ampfx.kernels._table import Table
 SINGLE, HALF, BRAIN = range(3)
 NEXT_BLOCK, BLOCKS, ROWS, CELLS, OWNERS, SERIAL, FIRST_EXTRA = range(7)
 
-_TRIPLE, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 CONVERTS_FP16 = "+f16c" in FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
 _KINDS = {FP32: SINGLE, FP16: HALF, BF16: BRAIN}
 _BLOCKS_PER_THREAD = 4  # With fewer, waking a thread costs more than it saves.
@@ -60,11 +60,6 @@ def _pointer_to(element: Any) -> Any:
 
 
 f32s, f64s, i16s, i32s, i64s = map(_pointer_to, (types.float32, types.float64, types.int16, types.int32, types.int64))
-
-
-@intrinsic
-def address_of(typing: Any, pointer: Any) -> Any:
-    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], ir.IntType(64))
 
 
 @intrinsic

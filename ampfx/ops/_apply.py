@@ -9,6 +9,7 @@ import torch
 
 from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP32, HALF, fit
+from ampfx.kernels._emulation import computed_in_fp32, rounded
 from ampfx.kernels._lookup import embedding_with_fp32_gradient
 from ampfx.ops import _lists
 from ampfx.ops._catalog import Kind, Op
@@ -20,6 +21,9 @@ from ampfx.ops._rules import Decision, statistics_dtype
 
 class Builder(abc.ABC):
     """How operands are read and calls are made: on tensors at once, or as nodes of a graph."""
+
+    runs_eagerly = True
+    """Its calls may be of ampfx's own functions. A compiler's graph is to hold torch ops."""
 
     @abc.abstractmethod
     def value(self, operand: Any) -> Any:
@@ -157,16 +161,22 @@ def with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any
             widened[id(operand)] = builder.cast(operand, FP32)
         return widened.get(id(operand), operand)
 
+    if op.kind is Kind.ALLOW and builder.runs_eagerly:
+        result = builder.finish(on_fp32_kernel(op, function), args, kwargs)
+        return builder.call(torch.Tensor.copy_, args[0], result) if op.in_place else result
     result = builder.finish(function, *map_operands(op, function, args, kwargs, widen))
-    if op.writes_first(args, kwargs):
-        return builder.call(torch.Tensor.copy_, args[0], result)
-    if op.name in _lists.RECURRENT:
+    written = destination(op, args, kwargs)
+    if written is not None:
+        return builder.call(torch.Tensor.copy_, written, result)
+    if op.name in _lists.RECURRENT or op.name == "multi_head_attention_forward":
         return builder.call(rounded, result, dtype)
     return builder.cast(result, dtype)
 
 
-def rounded(results: Any, dtype: torch.dtype) -> Any:
-    return _torch.tree_map(lambda value: value.to(dtype) if isinstance(value, torch.Tensor) else value, results)
+def on_fp32_kernel(op: Op, function: Any) -> Any:
+    """An op of the allow list, computed in fp32 under the name by which a profile is to show it."""
+    name = "convolution" if "conv" in op.name else "attention" if op.name in _lists.ATTENTION else op.name
+    return computed_in_fp32(function, name)
 
 
 class _AtOnce(Builder):

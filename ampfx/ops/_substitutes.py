@@ -16,7 +16,7 @@ from ampfx.kernels.layers._attention import attention, multi_head_attention
 from ampfx.kernels.layers._dropout import dropout
 from ampfx.kernels.layers._gpu_attention import attention_in_scope
 from ampfx.kernels.layers._operation import has_kernels
-from ampfx.ops._apply import AT_ONCE, with_fp32_inside
+from ampfx.ops._apply import on_fp32_kernel
 from ampfx.ops._catalog import Kind, Op, op_of
 from ampfx.ops._operands import Args, Kwargs, tensors_in
 from ampfx.ops._policy import Policy
@@ -28,6 +28,8 @@ SUBSTITUTES: dict[Any, tuple[Any, tuple[str, ...]]] = {
     F.scaled_dot_product_attention: (attention, ("fast_dropout", "fast_attention")),
     F.multi_head_attention_forward: (multi_head_attention, ("fast_dropout", "fast_attention")),
 }
+_CPU = torch.device("cpu")
+EMULATIONS = {FP16: "emulate_fp16", BF16: "emulate_bf16"}
 _FEWEST_EMULATED = 2048  # Elements in all operands. Below that, the casts take longer than the slow kernel.
 
 
@@ -58,7 +60,7 @@ class _EmulatesMatmuls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = op_of(func)
         if op.kind is Kind.ALLOW:
-            return with_fp32_inside(AT_ONCE, FP16, op, func, args, kwargs or {})
+            return on_fp32_kernel(op, func)(*args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 
@@ -67,21 +69,20 @@ def emulated_attention(function: Any) -> Any:
     """`nn.MultiheadAttention`'s one op, with each product inside it emulated, so that scores are rounded too."""
     opened = _torch.with_globals(function, has_torch_function=lambda tensors: False)
 
-    def multi_head_attention_in_fp16(*args: Any, **kwargs: Any) -> Any:
+    def multi_head_attention_in_fp32(*args: Any, **kwargs: Any) -> Any:
         with _EmulatesMatmuls():
             return opened(*args, **kwargs)
 
-    return multi_head_attention_in_fp16
+    return multi_head_attention_in_fp32
 
 
 def is_emulated(policy: Policy, op: Op, decision: Decision, args: Args, kwargs: Kwargs) -> bool:
-    """Whether an fp16 matmul is to be computed in fp32, and rounded."""
-    if decision.dtype is not FP16 or op.kind is not Kind.ALLOW or not policy.allows("emulate_fp16"):
+    """Whether a half matmul is to be computed in fp32 and rounded, because the CPU lacks its dtype."""
+    dtype = decision.dtype
+    if op.kind is not Kind.ALLOW or dtype not in EMULATIONS or decision.fp32_inside or _hardware.is_native(_CPU, dtype):
         return False
     tensors = tensors_in(args, kwargs)
-    if not tensors or kwargs.get("out") is not None:
-        return False
-    if not tensors[0].is_cpu or _hardware.is_native(tensors[0].device, FP16) or any(t.is_nested for t in tensors):
+    if not (policy.allows(EMULATIONS[dtype]) and tensors and tensors[0].is_cpu) or any(t.is_nested for t in tensors):
         return False
     sizes = [tensor.numel() for tensor in tensors]
     return not all(isinstance(size, int) for size in sizes) or sum(sizes) >= _FEWEST_EMULATED

@@ -19,7 +19,6 @@ from ampfx._dtypes import HALF
 from ampfx.kernels._convolution_faults import channels_last_fault, geometry_of
 from ampfx.kernels.layers._layout import to_channels_last, to_contiguous
 from ampfx.ops._catalog import Kind
-from ampfx.passes._fast_convolution import suits_our_kernel
 from ampfx.passes._notes import add_call, note, planned, written_by
 from ampfx.passes._patterns import (
     add_before,
@@ -66,7 +65,7 @@ def channels_last(graph: GraphModule) -> None:
             continue
         note(node).channels_last = node in kept
         if note(node).op.name in _CONVOLUTIONS:
-            for at, operand in enumerate(node.args[: 1 if suits_our_kernel(node) else 2]):
+            for at, operand in enumerate(node.args[:2]):
                 if operand not in kept:
                     node.update_arg(at, add_before(node, to_channels_last, (operand,), planned(operand)))
             mark(node, _NAME, "in channels-last layout")
@@ -92,10 +91,10 @@ def _is_worthy_convolution(node: Node) -> bool:
     if not (may_rewrite(node, _NAME) and note(node).policy.eager and value.dtype in HALF):
         return False  # Inductor chooses layouts itself.
     geometry = geometry_of(note(node).op.name, planned(node.args), planned(node.kwargs))
-    if geometry is not None and channels_last_fault(geometry) and not suits_our_kernel(node):
+    if geometry is not None and channels_last_fault(geometry):
         return False
     x, weight, out = (shape_of(each) for each in (*node.args[:2], node))  # type: ignore[arg-type]
-    if math.prod(weight[2:]) == 1 or value.is_cuda or suits_our_kernel(node):
+    if math.prod(weight[2:]) == 1 or value.is_cuda:
         pays = value.is_cpu or value.is_cuda
     else:  # A CPU pays for transposing the weights, and their gradient, by transposing fewer activations.
         pays = value.is_cpu and math.prod(x) + math.prod(out) >= 2 * math.prod(weight)

@@ -23,6 +23,7 @@ class _InGraph(Builder):
     def __init__(self, node: Node) -> None:
         self._node = node
         self._next = node
+        self.runs_eagerly = note(node).policy.eager
 
     def value(self, operand: Any) -> Any:
         return planned(operand)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from ampfx import _torch
-from ampfx._dtypes import BF16, FP32, HALF
+from ampfx._dtypes import FP32, HALF
 from ampfx.kernels.layers._operation import SMALLEST, has_kernels
 from ampfx.ops._catalog import Kind
 from ampfx.ops._operands import Args, Kwargs
@@ -130,14 +130,6 @@ def may_use_cpu_kernel(node: Node, rewrite: str, *, least: int = SMALLEST) -> bo
     if not (is_dense_float(node) and may_rewrite(node, rewrite) and note(node).policy.eager):
         return False
     return planned(node).is_cpu and has_kernels("cpu") and may_be_large(*planned(node).shape, least=least)
-
-
-def may_use_our_product(node: Node, rewrite: str) -> bool:
-    """Whether this is a bf16 op on a CPU, which our own matrix product may compute if it is large enough."""
-    own, first = note(node), next(iter(node.all_input_nodes), None)
-    if own.decision.dtype is not BF16 or own.decision.fp32_inside or not is_dense_float(first):
-        return False
-    return may_rewrite(node, rewrite) and own.policy.eager and planned(first).is_cpu and has_kernels("cpu")
 
 
 def may_fuse(parts: Collection[Node], last: Node, rewrite: str) -> bool:

@@ -10,14 +10,11 @@ from torch.fx import GraphModule
 from ampfx import _torch
 from ampfx.passes._channels_last import channels_last
 from ampfx.passes._compile_flex_attention import compile_flex_attention
-from ampfx.passes._emulate_fp16 import emulate_fp16
+from ampfx.passes._emulate_half import emulate_bf16, emulate_fp16
 from ampfx.passes._fast_activations import fast_activations
 from ampfx.passes._fast_attention import fast_attention
-from ampfx.passes._fast_convolution import fast_convolution
 from ampfx.passes._fast_dropout import fast_dropout
-from ampfx.passes._fast_linear import fast_linear
 from ampfx.passes._fast_norms import fast_norms
-from ampfx.passes._fast_pooling import fast_pooling
 from ampfx.passes._fuse_attention import fuse_attention
 from ampfx.passes._fuse_batch_norm import fuse_batch_norm
 from ampfx.passes._fuse_cross_entropy import fuse_cross_entropy
@@ -73,19 +70,19 @@ PASSES = (
     Pass(fast_activations),
     Pass(fast_dropout),
     Pass(fast_attention),
-    Pass(fast_linear),
     Pass(channels_last),
-    Pass(fast_convolution),
     Pass(fuse_batch_norm),
-    Pass(fast_pooling),
     Pass(widen_depthwise),
     Pass(emulate_fp16),
+    Pass(emulate_bf16),
     Pass(protect_second_derivatives),
     Pass(compile_flex_attention),
     Pass(run_checkpoints, optional=False),
 )
 
 OPTIONAL = tuple(step.run.__name__ for step in PASSES if step.optional)
+RETIRED = ("fast_linear", "fast_convolution", "fast_pooling")
+"""Pass names are public and pickled, so `disable_passes` still takes these."""
 
 
 def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collection[str] = ()) -> None:

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import random
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from ampfx.kernels.layers._activation import ACTIVATION
 from ampfx.kernels.layers._attention import ATTENTION, attention
 from ampfx.kernels.layers._batch_norm import BATCH_NORM, Running
 from ampfx.kernels.layers._dropout import DROPOUT, dropout, survivors
-from ampfx.kernels.layers._max_pool import MAX_POOL, Pool
 from ampfx.kernels.layers._norm import NORM
 from ampfx.kernels.layers._rotation import ROTATION
 
@@ -147,26 +145,6 @@ def test_batch_norm(dtype, residual, ceiling):
     )
     matches(BATCH_NORM, args, definition, rounding(dtype))
     torch.testing.assert_close(running, [each.float() for each in want])
-
-
-@pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
-def test_max_pool_picks_the_winners_that_torch_does(dtype):
-    """Of few values, so that there are ties. The gradients are whole numbers, whose sums are exact."""
-    pick, values = random.Random(0).choice, torch.tensor([-math.inf] * 9 + [-1, 0, 1, 2] * 9 + [math.inf, math.nan])
-    for _ in range(80):
-        taps, stride = ([pick([1, 2, 3, 5, 16]) for _ in range(2)] for _ in range(2))
-        pool = Pool(taps, stride, [pick([0, size // 2]) for size in taps], pick([False, True]))
-        shape = pick([1, 3]), *(size + pick([0, 1, 6]) for size in taps), pick([2, 16, 37])
-        x = values[torch.randint(pick([9, 45, 47]), shape)].to(dtype).permute(0, 3, 1, 2).requires_grad_()
-        wide = x.detach().double().contiguous().requires_grad_()
-        assert MAX_POOL.kernels_for((x, pool)) is not None
-        got, want = MAX_POOL(x, pool), F.max_pool2d(wide, *pool[:3], ceil_mode=pool.ceil_mode)
-        grad = torch.randint(-2, 3, want.shape)
-        got.backward(grad.to(dtype))
-        want.backward(grad.double())
-        torch.testing.assert_close(
-            (got, x.grad), (want.to(dtype), wide.grad.to(dtype)), rtol=0, atol=0, equal_nan=True, msg=f"{shape} {pool}"
-        )
 
 
 def masks(queries, keys, dtype):

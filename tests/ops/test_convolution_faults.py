@@ -75,7 +75,7 @@ def test_the_general_op_keywords_and_o3_are_covered(amx):
 def test_channels_last_is_not_given_to_a_layer_that_fails_in_it(name):
     around = [nn.Conv2d(16, 16, 3, padding=1) for _ in range(4)]
     plain, x = nn.Sequential(*around[:2], FAULTY_IN_CHANNELS_LAST[name](), *around[2:]), torch.randn(2, 16, 40, 32)
-    plan = plan_if_right(plain, x, disable_passes="fast_convolution")
+    plan = plan_if_right(plain, x)
     assert "(channels_last)" in plan
     assert "can be wrong" not in plan
 

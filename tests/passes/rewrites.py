@@ -61,12 +61,6 @@ def rotary(m, x):
     return x * angles.cos() + torch.cat((-x[..., WIDTH // 2 :], x[..., : WIDTH // 2]), -1) * angles.sin()
 
 
-def pooling_net(pool):
-    """`pool(h)` on pixels with levels that stand apart in any small window, so that rounding makes no ties."""
-    levels = torch.arange(60)[:, None] % 3 + torch.arange(72) % 3 / 3 - 1
-    return image_net(lambda m, h: pool(h / 32 + m.levels.to(h.dtype)), levels=nn.Parameter(levels))
-
-
 def classifier(loss):
     """`loss(logits, labels)` on 512 rows of 101 classes."""
     torch.manual_seed(0)
@@ -92,12 +86,9 @@ EXAMPLES = {
     "fast_norms": lambda: net(lambda m, h: m.norm(h), norm=nn.LayerNorm(WIDTH)),
     "fast_activations": lambda: net(lambda m, h: (F.silu(h[..., :256]) * h[..., 256:])[..., :WIDTH], 512),
     "fast_attention": lambda: attention_net(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)),
-    "fast_linear": lambda: net(lambda m, h: m.mix(h), mix=nn.Linear(WIDTH, WIDTH)),
-    "fast_convolution": lambda: image_net(lambda m, h: m.middle(h)),
     "channels_last": lambda: image_net(lambda m, h: F.silu(h)),
     "widen_depthwise": lambda: image_net(lambda m, h: m.dw(h), dw=nn.Conv2d(16, 16, 3, 2, groups=16)),
     "fuse_batch_norm": lambda: image_net(lambda m, h: m.norm(m.middle(h)) + h),
-    "fast_pooling": lambda: pooling_net(lambda h: F.max_pool2d(h, 3, 2, 1)),
 }
 
 

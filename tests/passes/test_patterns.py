@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BF16, F16, Net, error, falls_back, grads
+from kit import BF16, F16, Net, error, grads
 from rewrites import (
     CAUSAL,
     HEADS,
@@ -18,7 +18,6 @@ from rewrites import (
     image_net,
     needs_kernels,
     net,
-    pooling_net,
     rewrites_that_match_fp32,
     rms_norm,
     tanh_gelu,
@@ -305,34 +304,10 @@ def test_channels_last_keeps_hooked_activations_dropouts_masks_and_the_gradients
     assert max(map(error, *found)) < 0.02
 
 
-POOLS = {
-    "a module": (nn.MaxPool2d((2, 3), ceil_mode=True), True),
-    "torch's own name": (lambda h: torch.max_pool2d(h, [2], [], [1]), True),
-    "by keyword": (lambda h: F.max_pool2d(h, padding=(1, 0), stride=3, kernel_size=2).mul_(2), True),
-    "dilated": (nn.MaxPool2d(2, dilation=2), False),
-    "with indices": (lambda h: F.max_pool2d(h, 2, return_indices=True)[0], False),
-}
-
-
-@needs_kernels
-@pytest.mark.parametrize("name", POOLS)
-def test_max_pools(name):
-    pool, is_ours = POOLS[name]
-    assert ("fast_pooling" in rewrites_that_match_fp32(*pooling_net(pool))) == is_ours
-
-
-@falls_back
-@pytest.mark.parametrize("options", [{"padding": 2}, {"padding": -1}, {"stride": 0}], ids=str)
-def test_a_bad_pool_is_refused_as_torch_refuses_it(options):
-    plain, x = pooling_net(lambda h: F.max_pool2d(h, 2, **options))
-    with pytest.raises(RuntimeError, match=r"pad|stride"):
-        transformed(plain)[0](x)
-
-
 def test_one_convolution_or_a_heavy_one_keeps_its_layout():
     single, heavy = (
         nn.Sequential(nn.Conv2d(3, 16, 3)),
         nn.Sequential(nn.Conv2d(256, 256, 3, padding=1), nn.Conv2d(256, 256, 3)),
     )
     for plain, x in ((single, torch.randn(8, 3, 32, 32)), (heavy, torch.randn(8, 256, 4, 4))):
-        assert not ampfx.explain(transformed(plain, disable_passes="fast_convolution")[0], x).rewrites
+        assert not ampfx.explain(transformed(plain, disable_passes="emulate_bf16")[0], x).rewrites

@@ -1,11 +1,9 @@
 """What must hold of every pass that is there for speed."""
 
-import copy
-
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BF16, F16, Net, error, falls_back, grads, half_share
+from kit import BF16, F16, Net, error, falls_back, grads
 from rewrites import (
     EXAMPLES,
     WIDTH,
@@ -20,10 +18,8 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import ampfx
-from ampfx import _hardware
 
 WITHOUT_KERNELS = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "widen_depthwise")
-BF16_ONLY = ("fast_linear", "fast_convolution")
 ON_A_GPU = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "fuse_attention", "fuse_cross_entropy")
 
 
@@ -35,16 +31,10 @@ def for_its_devices(name):
 every_rewrite = pytest.mark.parametrize("name", list(map(for_its_devices, EXAMPLES)))
 
 
-@pytest.fixture(autouse=True)
-def _products_on_any_cpu(request):
-    if "name" in request.fixturenames and request.getfixturevalue("name") in BF16_ONLY:
-        request.getfixturevalue("own_products")
-
-
 @every_rewrite
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_it_acts_and_matches_fp32(name, level):
-    mode = level, BF16 if level == "O2" or name in BF16_ONLY else F16
+    mode = level, BF16 if level == "O2" else F16
     assert name in rewrites_that_match_fp32(*EXAMPLES[name](), mode)
 
 
@@ -107,7 +97,6 @@ def test_a_selective_checkpoint_around_a_model_with_a_large_output():
 
 
 @needs_kernels
-@pytest.mark.usefixtures("own_products")
 def test_compiled_autograd_calls_our_kernels_and_does_not_trace_them():
     plain, x = net(
         lambda m, h: m.norm(h + m.table(torch.arange(64))), norm=nn.LayerNorm(WIDTH), table=nn.Embedding(999, WIDTH)
@@ -124,7 +113,8 @@ def test_compiled_autograd_calls_our_kernels_and_does_not_trace_them():
 
 def test_a_compiler_gets_the_patterns_but_none_of_our_kernels():
     plain, x = net(lambda m, h: F.dropout(m.norm(h * h.sigmoid()), 1e-9), norm=nn.LayerNorm(WIDTH))
-    assert set(rewrites_that_match_fp32(plain, x, backend="aot_eager")) == {"fuse_gelu", "narrow_norms"}
+    rewrites = rewrites_that_match_fp32(plain, x, backend="aot_eager", disable_passes="emulate_bf16")
+    assert set(rewrites) == {"fuse_gelu", "narrow_norms"}
 
 
 DROPOUTS = {
@@ -168,55 +158,6 @@ def test_a_compilers_own_random_numbers_do_not_spoil_a_reentrant_checkpoint():
         torch.manual_seed(1)
         weighted(checkpoint(each, x.requires_grad_(), use_reentrant=True)).backward()
     assert error(grads(model), grads(plain)) < 0.02
-
-
-@pytest.fixture
-def without_fp16(monkeypatch):
-    monkeypatch.setattr(_hardware, "_cpu_has", lambda dtype: dtype is not F16)
-
-
-@pytest.mark.usefixtures("without_fp16")
-@falls_back
-@pytest.mark.parametrize("capture", [True, False], ids=["graph", "scope"])
-class TestEmulatedFp16:
-    @pytest.mark.parametrize("layer", ["linear", "conv", "lstm", "attention", "masked"])
-    def test_it_computes_in_fp32_and_matches(self, layer, capture):
-        part, forward = {
-            "linear": (nn.Linear(WIDTH, WIDTH), lambda m, h: m.part(h)),
-            "conv": (nn.Conv1d(WIDTH, WIDTH, 1), lambda m, h: m.part(h)),
-            "lstm": (nn.LSTM(WIDTH, WIDTH), lambda m, h: m.part(h)[0]),
-            "attention": (nn.MultiheadAttention(WIDTH, 2), lambda m, h: m.part(h, h, h)[0]),
-            "masked": (
-                None,
-                lambda m, h: F.scaled_dot_product_attention(*[h[:2, None, :16]] * 3, torch.eye(16) * -1e9),
-            ),
-        }[layer]
-        plain, x = net(forward, part=part)
-        rewrites_that_match_fp32(plain, x, ("O2", F16), capture=capture)
-        model, _ = transformed(plain, ("O2", F16), capture=capture)
-        assert half_share(lambda: model(x)) == 0
-
-    def test_the_scores_inside_multihead_attention_overflow_too(self, capture):
-        plain, x = net(lambda m, h: m.part(*[h * 2000] * 3)[0], part=nn.MultiheadAttention(WIDTH, 2))
-        for disabled in ([], ["emulate_fp16"]):
-            assert transformed(plain, ("O1", F16), capture=capture, disable_passes=disabled)[0](x).isnan().any()
-
-    def test_it_overflows_and_underflows_where_torchs_fp16_does(self, capture):
-        plain, found = nn.Sequential(nn.Linear(64, 64, bias=False)), []
-        nn.init.ones_(plain[0].weight)
-        x = torch.tensor([1000.0, 1100.0, 1e-8, 1 + 2**-12])[:, None].repeat(1, 64).requires_grad_()
-        for disabled in ([], ["emulate_fp16"]):
-            model, _ = ampfx.transform(
-                copy.deepcopy(plain),
-                dtype=F16,
-                capture=capture,
-                disable_passes=disabled,
-                scaler=ampfx.Scaler(enabled=False),
-            )
-            out = model(x)
-            found.append([out[:, 0].tolist(), torch.autograd.grad(out, x, x.detach())[0][:, 0].tolist()])
-            assert half_share(lambda model=model: model(x)) == len(disabled)
-        assert found[0] == found[1] == [[64000, float("inf"), 0, 64]] * 2
 
 
 @pytest.mark.cuda

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from ampfx import _hardware, _torch
-from ampfx._dtypes import BF16, CASTABLE, FP32
+from ampfx._dtypes import BF16, CASTABLE, FP32, HALF
+from ampfx.kernels._emulation import computed_in_fp32
 from ampfx.kernels.layers._dropout import draw_seed, dropout, is_hashed, survivors
 from ampfx.kernels.layers._gpu_attention import sdpa_arguments
 from ampfx.kernels.layers._operation import SMALLEST, Operation, gradients_by_reference, is_plain, wave
@@ -116,9 +117,10 @@ def attention(
                 None if each is None else each.reshape(1, -1, *each.shape[-2:]) for each in (query, key, value, mask)
             ]
             return ATTENTION(*tensors, *options).view(*query.shape[:-1], -1)
-    return F.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    function: Any = F.scaled_dot_product_attention
+    if query.is_cpu and query.dtype in HALF and not (query.is_nested or _hardware.is_native(query.device, query.dtype)):
+        function = computed_in_fp32(function, "attention")
+    return function(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[no-any-return]
 
 
 def _is_faster(query: torch.Tensor, key: torch.Tensor) -> bool:

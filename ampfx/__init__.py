@@ -2,11 +2,11 @@
 
 from ampfx import amp, optimizers, parallel
 from ampfx._errors import AmpfxError, NonFiniteError
-from ampfx._transform import restore, transform
 from ampfx.capture._region import fp32
-from ampfx.inspection._diagnose import diagnose
-from ampfx.inspection._explain import explain
-from ampfx.inspection._export import export
+from ampfx.inspection.diagnose._diagnose import diagnose
+from ampfx.inspection.explain._explain import explain
+from ampfx.inspection.export._export import export
+from ampfx.model._transform import restore, transform
 from ampfx.training._scaler import Scaler
 
 __version__ = "0.1.0"

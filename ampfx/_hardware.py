@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from ampfx import _torch
 from ampfx._dtypes import BF16, FP16, FP32
 
 _CPU_FEATURES = {BF16: ("avx512_bf16", "amx_bf16", "bf16"), FP16: ("avx512_fp16", "amx_fp16", "fp16_arith")}
@@ -33,7 +32,7 @@ for attribute in (75, 76):
 
 @functools.cache
 def _cpu_has(dtype: torch.dtype) -> bool:
-    return any(_torch.cpu_has(feature) for feature in _CPU_FEATURES[dtype])
+    return any(map(torch.cpu.get_capabilities().get, _CPU_FEATURES[dtype]))
 
 
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
@@ -78,7 +77,7 @@ def _capability_from_outside() -> tuple[int, ...] | None:
 
 @functools.cache
 def has_amx() -> bool:
-    return _torch.cpu_has("amx_bf16")
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 @functools.cache

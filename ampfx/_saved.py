@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from ampfx._errors import ArgumentError
-from ampfx._options import Options
-from ampfx.capture._entry import Entry
-from ampfx.capture._installation import Installation
-from ampfx.capture._site import Override, Site
-from ampfx.training._masters import Master
+from ampfx.masters._master_weight import Master
+from ampfx.model._method_wrapper import Entry
+from ampfx.model._model_state import Installation
+from ampfx.model._module_state import Override, Site
+from ampfx.model._options import Options
 from ampfx.training._scaler import Scaler
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ampfx._errors import ArgumentError
 from ampfx._lacking import lacking
-from ampfx.training._fused import adapts
+from ampfx.training._update_plan import adapts
 
 __all__ = ["FusedAdam", "FusedSGD"]
 __getattr__ = lacking("optimizers")

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ampfx import _torch
 from ampfx._errors import ArgumentError, UsageError
 from ampfx._lacking import lacking
-from ampfx.capture._site import Site, site_of
+from ampfx._torch.modules import BatchNorm
+from ampfx.model._module_state import Site, site_of
 from ampfx.training._ranks import is_distributed
 
 __all__ = ["DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model"]
@@ -72,7 +72,7 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
         self.require_backward_grad_sync = False
 
 
-class SyncBatchNorm(_torch.BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """Batchnorm over the batches of all ranks. On a GPU it is torch's; unlike that, it also runs on a CPU."""
 
     def __init__(
@@ -143,7 +143,7 @@ def convert_syncbn_model(
     module: torch.nn.Module, process_group: Any = None, channel_last: bool = False
 ) -> torch.nn.Module:
     """The module with each batchnorm replaced by a `SyncBatchNorm` that has the same parameters and buffers."""
-    if not isinstance(module, _torch.BatchNorm):
+    if not isinstance(module, BatchNorm):
         for name, child in module.named_children():
             module.add_module(name, convert_syncbn_model(child, process_group, channel_last))
         return module

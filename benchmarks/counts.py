@@ -35,7 +35,7 @@ from run import BUILT_IN, find_factory
 from torch.utils._pytree import tree_leaves
 
 from ampfx.cli import _factory, _measure, _variants
-from ampfx.kernels._batches import Gradients, Mode, Weights
+from ampfx.kernels.step._batches import Gradients, Mode, Weights
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from null_gpu import launch
@@ -82,8 +82,8 @@ def bytes_counted() -> Iterator[list[float]]:
     from null_gpu import ops
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    from ampfx.kernels import _triton
-    from ampfx.kernels.layers import _cross_entropy_triton
+    from ampfx.kernels.layers.cross_entropy import _triton as cross_entropy
+    from ampfx.kernels.step import _triton
 
     moved: list[float] = []
 
@@ -100,7 +100,7 @@ def bytes_counted() -> Iterator[list[float]]:
         mock.patch.object(ops, "observers", [observe]),
         counting(_triton, "unscale", lambda batch, *others: batch_bytes(batch)),
         counting(_triton, "update", lambda batch, *others: batch_bytes(batch)),
-        counting(_cross_entropy_triton, "launch", size_of),
+        counting(cross_entropy, "launch", size_of),
         counting(CachingAutotuner, "run", lambda kernel, *args: 1e9 * kernel.inductor_meta["kernel_num_gb"]),
     ):
         yield moved
@@ -167,7 +167,7 @@ def main() -> int:
     torch._inductor.config.benchmark_kernel = True  # It then records each kernel's bytes.
     dtype, results = {"bf16": torch.bfloat16, "fp16": torch.float16}[options.dtype], {}
     # The kernels compute nothing here, and would fail their first-use checks.
-    with mock.patch("ampfx.kernels._samples.check"), mock.patch("ampfx.kernels.layers._operation.Operation.check"):
+    with mock.patch("ampfx.kernels.step._samples.check"), mock.patch("ampfx.kernels.runtime._fused_op.Operation.check"):
         for workload in options.workloads:
             print(workload, file=sys.stderr)
             torch.compiler.reset()

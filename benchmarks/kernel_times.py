@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from ampfx.cli._measure import interleave, quartiles
-from ampfx.kernels import _triton
-from ampfx.kernels._batches import Gradients, Mode, Rest, Rule, ScaleRule, Settings, Weights
-from ampfx.kernels.layers._cross_entropy import ROW_LOSSES
+from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
+from ampfx.kernels.step import _triton
+from ampfx.kernels.step._batches import Gradients, Mode, Rest, Rule, ScaleRule, Settings, Weights
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
-from ampfx.ops import _lists
+from ampfx.rules import _lists
 
 PAGE = Path(__file__).with_name("op-lists.md")
 

@@ -11,7 +11,7 @@ from kit import BF16, F16, F32
 from null_gpu import launch
 
 from ampfx import _hardware
-from ampfx.kernels._table import upload
+from ampfx.kernels.step._table import upload
 
 
 @pytest.mark.parametrize(("capability", "want"), [((7, 0), F16), ((8, 0), BF16), (None, BF16)])

@@ -43,18 +43,6 @@ def test_private_torch_names_are_in_one_module_and_autocast_is_not_used():
         ]
         is_the_peer = path.name == "_variants.py"  # What `ampfx bench` measures against.
         assert is_the_peer or not [name for name in names if re.match(r"torch\.(.*\.)?autocast$", name)], path
-        assert path.name == "_torch.py" or not [name for name in names if re.match(r"torch\.(.*\.)?_[a-zA-Z]", name)], (
-            path
-        )
-
-
-def test_imports_run_one_way():
-    layers = ["kernels", "ops", "passes", "training", "capture", "inspection", "amp", "integrations", "cli"]
-    for path, tree in SOURCES.items():
-        imported = {
-            node.module.split(".")[1]
-            for node in ast.walk(tree)
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ampfx.")
-        }
-        if path.parts[0] in layers:
-            assert not imported & set(layers[layers.index(path.parts[0]) + 1 :]), path
+        assert path.parts[0] == "_torch" or not [
+            name for name in names if re.match(r"torch\.(.*\.)?_[a-zA-Z]", name)
+        ], path

@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 
 import torch
 
-from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP16, FP32
 from ampfx._errors import ArgumentError, brief, warn
+from ampfx._torch.dynamo import captured_below, folded
 from ampfx.amp._state import STATE
 from ampfx.capture._region import fp32
-from ampfx.ops._catalog import KINDS, Kind, op_name, op_of
-from ampfx.ops._modes import current_scope
-from ampfx.ops._operands import tensors_in
-from ampfx.ops._policy import policy_of
+from ampfx.rules._catalog import KINDS, Kind, op_name, op_of
+from ampfx.rules._modes import current_scope
+from ampfx.rules._operands import tensors_in
+from ampfx.rules._policy import policy_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HALF, _FLOAT, _PROMOTE = "half", "float", "promote"
-_is_fp32_region = _torch.folded(lambda key: policy_of(key).fp32_reason is not None)
+_is_fp32_region = folded(lambda key: policy_of(key).fp32_reason is not None)
 
 
 def disable_casts() -> fp32:
@@ -59,7 +59,7 @@ def _wrapped(function: _Function, rule: str) -> _Function:
         with fp32():
             return function(*args, **kwargs)
 
-    return _torch.captured_below(with_casts)  # type: ignore[return-value]
+    return captured_below(with_casts)  # type: ignore[return-value]
 
 
 def half_function(function: _Function) -> _Function:

@@ -10,10 +10,10 @@ import torch
 
 from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, brief
-from ampfx._options import parse_dtype, parse_level
-from ampfx._transform import root_of, transform
 from ampfx.amp._scale_loss import as_optimizers, attach
 from ampfx.amp._state import STATE, LossScaler
+from ampfx.model._options import parse_dtype, parse_level
+from ampfx.model._transform import root_of, transform
 from ampfx.training._loss_scale import check_count, check_scale
 from ampfx.training._ranks import is_distributed
 

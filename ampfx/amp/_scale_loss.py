@@ -11,16 +11,18 @@ from typing import Any
 
 import torch
 
-from ampfx import _torch
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
+from ampfx._torch.modules import runs_step_hooks
+from ampfx._torch.tensors import sparse_values
 from ampfx.amp._state import STATE
-from ampfx.ops._modes import outside_any_scope
-from ampfx.passes._step_graph import on_device
+from ampfx.passes.step._step_graph import on_device
+from ampfx.rules._modes import outside_any_scope
 from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._ledger import LEDGER, reach_of
-from ampfx.training._members import distinct
-from ampfx.training._optimizers import check_optimizer, params_of, with_wrapped
-from ampfx.training._stepper import Stepper
+from ampfx.training._grad_scales import LEDGER
+from ampfx.training._leaves import reach_of
+from ampfx.training._optimizer_hooks import check_optimizer, params_of, with_wrapped
+from ampfx.training._registry import distinct
+from ampfx.training._step import Stepper
 
 _NORMAL = (
     "This is normal: the loss scale starts high, and is halved until the gradients fit. It is raised again every 2,000 "
@@ -52,7 +54,7 @@ def as_optimizers(optimizers: Any) -> list[Any]:
 
 def _hookable(optimizer: Any) -> list[Any]:
     """The optimizer, and those that it wraps."""
-    return [each for each in with_wrapped(optimizer, set()) if _torch.runs_step_hooks(each)]
+    return [each for each in with_wrapped(optimizer, set()) if runs_step_hooks(each)]
 
 
 def attach(optimizers: list[Any], *, anew: bool = False) -> None:
@@ -114,7 +116,7 @@ def _begin(loss: torch.Tensor, optimizers: list[Any], loss_id: int) -> torch.Ten
     # An earlier loss's overflow has done its work. Left in the gradients, it would count against this loss too.
     for optimizer in [optimizer for optimizer, pending in _PENDING.items() if pending.skips]:
         for grad in (param.grad for param in params_of(optimizer) if param.grad is not None):
-            values = _torch.sparse_values(grad) if grad.is_sparse else grad
+            values = sparse_values(grad) if grad.is_sparse else grad
             values.detach().zero_()
     scale = STATE.loss_scalers[loss_id].loss_scale()
     if scale != STATE.scaler.get_scale():

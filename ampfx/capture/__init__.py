@@ -1,3 +1,1 @@
 """Private. From a module to fx graphs, and the scope for the code that no graph holds."""
-
-__all__: list[str] = []

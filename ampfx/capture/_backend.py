@@ -10,17 +10,20 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx import _torch
 from ampfx._dtypes import HALF
 from ampfx._errors import brief
+from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
+from ampfx._torch.frames import DynamoRestart, lookup_backend
+from ampfx._torch.fx import enables_autocast
+from ampfx._torch.modes import no_function_modes
 from ampfx.capture._call import unasked_fp32
 from ampfx.capture._scope import builds_gradients
 from ampfx.capture._traced import running_capture, unwrap
-from ampfx.ops._catalog import Kind
-from ampfx.ops._modes import current_scope, only_scope
-from ampfx.passes._notes import all_graphs, checkpointed, draws_numbers, note
+from ampfx.masters._master_weight import exact_weight, master_of
+from ampfx.passes._node_info import all_graphs, checkpointed, draws_numbers, note
 from ampfx.passes._pipeline import run_passes
-from ampfx.training._masters import exact_weight, master_of
+from ampfx.rules._catalog import Kind
+from ampfx.rules._modes import current_scope, only_scope
 
 
 class NotPlannableError(Exception):
@@ -64,13 +67,13 @@ class PlannedGraph:
             if scope.call is not None:
                 scope.call.note_graph(self)
             if self._weight_uses and scope.counts_uses and builds_gradients():
-                with _torch.no_function_modes():
+                with no_function_modes():
                     for position, uses in self._weight_uses:
                         master = master_of(args[position])
                         if master is not None:
                             master.count_uses(uses)
         # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
-        replays = self.is_compiled and self._draws and (_torch.in_function_forward() or _torch.in_reentrant_backward())
+        replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
         with only_scope(None):
             inputs = self.with_masters(args) if self._masters_read else args
             if scope is not None and scope.recorder is not None:
@@ -109,9 +112,9 @@ class Backend:
             planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
             planned.run = planned.graph.forward
             try:
-                planned.run = _torch.lookup_backend(self._lower)(graph, planned.with_masters(inputs))
+                planned.run = lookup_backend(self._lower)(graph, planned.with_masters(inputs))
                 planned.is_compiled = True
-            except _torch.DynamoRestart:
+            except DynamoRestart:
                 raise
             except Exception as error:
                 failure = f"the backend {brief(self._lower)} failed ({brief(error)})"
@@ -122,7 +125,7 @@ class Backend:
 def _check(graph: GraphModule) -> None:
     for part in all_graphs(graph):
         for node in part.graph.nodes:
-            if _torch.enables_autocast(node):
+            if enables_autocast(node):
                 raise NotPlannableError("it turns torch.autocast on itself")
 
 

@@ -10,23 +10,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import torch
 from torch.fx import GraphModule
 
-from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP32, HALF
-from ampfx.ops import _lists
-from ampfx.ops._apply import promotes_itself
-from ampfx.ops._catalog import Kind, Op
-from ampfx.ops._extensions import is_castable
-from ampfx.ops._modes import AUTHORS_FUNCTION, AUTHORS_REGION
-from ampfx.ops._operands import Args, Kwargs, destination, tensors_in
-from ampfx.ops._policy import Policy
-from ampfx.ops._rules import Decision
-from ampfx.passes._sources import Source, running_line
-from ampfx.training._statistics import Statistics
+from ampfx._sources import Source, running_line
+from ampfx._torch.tensors import tree_leaves
+from ampfx.rules import _lists
+from ampfx.rules._apply import promotes_itself
+from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._decide import Decision
+from ampfx.rules._extensions import is_castable
+from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
+from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
+from ampfx.rules._policy import Policy
+from ampfx.training._running_stats import Statistics
 
 if TYPE_CHECKING:
     from ampfx.capture._backend import PlannedGraph
-    from ampfx.capture._installation import Installation
     from ampfx.capture._scope import Scope
+    from ampfx.model._model_state import Installation
 
 OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
 OUTER_TRACER_WARNING = (
@@ -64,7 +64,7 @@ def loose_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scop
         destination(op, args, kwargs) is not None and op.name in _lists.PROMOTES_ITSELF
     )
     if decision.signature is not None:
-        given = filter(is_castable, _torch.tree_leaves((args, kwargs)))
+        given = filter(is_castable, tree_leaves((args, kwargs)))
         pairs = zip(given, decision.signature.operands, strict=False)
         casts = sum(isinstance(value, torch.Tensor) and value.dtype is not dtype for value, dtype in pairs)
     elif decision.dtype is not None and op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not promotes:

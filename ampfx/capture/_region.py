@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from ampfx import _torch
 from ampfx._dtypes import FP32
+from ampfx._torch.dynamo import captured_below, folded, never_captured
 from ampfx.capture._scope import Scope
-from ampfx.ops._modes import current_scope, set_key
-from ampfx.ops._policy import Policy, fp32_key, key_of
+from ampfx.rules._modes import current_scope, set_key
+from ampfx.rules._policy import Policy, fp32_key, key_of
 
 REGION = "it is inside ampfx.fp32()"
 _OUTSIDE_A_MODEL = key_of(Policy(FP32, fp32_reason=REGION))
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_region_key = _torch.folded(lambda key: fp32_key(key, REGION))
+_region_key = folded(lambda key: fp32_key(key, REGION))
 
 
 class fp32:  # noqa: N801
@@ -31,11 +31,11 @@ class fp32:  # noqa: N801
 
     __module__ = "ampfx"
 
-    @_torch.never_captured
+    @never_captured
     def __init__(self) -> None:
         self._entered: list[tuple[Scope, int | None]] = []
 
-    @_torch.never_captured
+    @never_captured
     def __enter__(self) -> None:
         scope = current_scope()
         if scope is None:
@@ -48,7 +48,7 @@ class fp32:  # noqa: N801
         self._entered.append((scope, scope.key))
         set_key(scope, _region_key(scope.key))
 
-    @_torch.never_captured
+    @never_captured
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
@@ -64,4 +64,4 @@ class fp32:  # noqa: N801
             with fp32():
                 return function(*args, **kwargs)
 
-        return _torch.captured_below(in_fp32)  # type: ignore[return-value]
+        return captured_below(in_fp32)  # type: ignore[return-value]

@@ -9,17 +9,29 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from ampfx import _torch
 from ampfx._dtypes import HALF
+from ampfx._sources import running_line
+from ampfx._torch.autograd import (
+    forward_ad_enabled,
+    in_function_forward,
+    is_checkpoint_hook,
+    next_node_number,
+    node_number,
+    pop_saved_tensor_hooks,
+    push_saved_tensor_hooks,
+    top_saved_tensor_hooks,
+)
+from ampfx._torch.dynamo import is_compiled_code, never_captured
+from ampfx._torch.modes import autocast_depth, running_function_asks_for_fp32
+from ampfx._torch.tensors import base_of, tree_leaves
 from ampfx.capture._call import Call, Recorder, loose_op
-from ampfx.capture._local import LocalRules
+from ampfx.capture._eager_rules import LocalRules
 from ampfx.capture._traced import trace_call
-from ampfx.ops._catalog import Kind, op_of
-from ampfx.ops._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
-from ampfx.ops._operands import tensors_in
-from ampfx.ops._policy import fp32_key, policy_of
-from ampfx.passes._sources import running_line
-from ampfx.training._masters import master_of
+from ampfx.masters._master_weight import master_of
+from ampfx.rules._catalog import Kind, op_of
+from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
+from ampfx.rules._operands import tensors_in
+from ampfx.rules._policy import fp32_key, policy_of
 
 
 def _running_text() -> str:
@@ -59,7 +71,7 @@ class Scope(BaseScope):
     _rules: LocalRules | None = None
     _functions: dict[int, Resume] | None = None
 
-    @_torch.never_captured
+    @never_captured
     def __init__(self, key: int, *, in_model: bool, depth: int) -> None:
         super().__init__()
         self.key = key
@@ -68,14 +80,14 @@ class Scope(BaseScope):
         self.depth = depth
         """How many autocast blocks surround the model; -1 until the first op of a backward."""
 
-    @_torch.never_captured
+    @never_captured
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if kwargs is None:
             kwargs = {}
         if torch.compiler.is_dynamo_compiling():
             return trace_call(self, func, types, args, kwargs)
         op = op_of(func)
-        if op.kind is Kind.INERT or _torch.is_compiled_code(func, sys._getframe().f_back):
+        if op.kind is Kind.INERT or is_compiled_code(func, sys._getframe().f_back):
             result = func(*args, **kwargs)
             if self.recorder is not None:
                 self.recorder.after_op(op, None, args, kwargs, result)
@@ -85,7 +97,7 @@ class Scope(BaseScope):
                 *args, **kwargs
             )  # Such as a checkpoint's own bookkeeping, which must not count as its first op.
         if op.kind is Kind.BACKWARD:
-            self.hook_functions(_torch.tree_leaves(args[:1]))
+            self.hook_functions(tree_leaves(args[:1]))
             return func(*args, **kwargs)
         policy = policy_of(self.look())
         rules = self._rules = self._rules or LocalRules(_running_text)
@@ -95,7 +107,7 @@ class Scope(BaseScope):
                 self.call.note_op(policy, op, decision, self)
             if self.counts_uses and builds_gradients():
                 for tensor in tensors_in(args, kwargs):
-                    if tensor.dtype in HALF and (master := master_of(_torch.base_of(tensor))) is not None:
+                    if tensor.dtype in HALF and (master := master_of(base_of(tensor))) is not None:
                         master.count_uses(1)
         result = rules.run(policy, decision, op, func, args, kwargs)
         if self.recorder is not None:
@@ -108,21 +120,21 @@ class Scope(BaseScope):
         A checkpoint's recomputation and a custom Function's backward run model code after the model has returned.
         """
         if self.depth < 0:  # A recomputation enters autocast blocks of its own before it reaches model code.
-            self.depth = _torch.autocast_depth() - self.blocks_at_first_op
-        hooks = _torch.top_saved_tensor_hooks(False)
-        if hooks is not None and hooks[1] is not self.outer_hooks and _torch.is_checkpoint_hook(hooks[1]):
+            self.depth = autocast_depth() - self.blocks_at_first_op
+        hooks = top_saved_tensor_hooks(False)
+        if hooks is not None and hooks[1] is not self.outer_hooks and is_checkpoint_hook(hooks[1]):
             _recompute_in_scope(hooks[0], hooks[1], self._resume())
         key = self.key
-        if not _torch.forward_ad_enabled():  # Inside a Function's forward, or in inference mode.
-            if _torch.running_function_asks_for_fp32():
+        if not forward_ad_enabled():  # Inside a Function's forward, or in inference mode.
+            if running_function_asks_for_fp32():
                 key = fp32_key(key, AUTHORS_FUNCTION)
             if not torch.is_inference_mode_enabled():
                 self._functions = self._functions or {}
-                self._functions.setdefault(_torch.next_node_number() - 1, self._resume()._replace(key=key))
+                self._functions.setdefault(next_node_number() - 1, self._resume()._replace(key=key))
         return author_key(key, self.depth)
 
     def _resume(self) -> Resume:
-        return Resume(self.key, self.capturing, _torch.autocast_depth() - self.depth)
+        return Resume(self.key, self.capturing, autocast_depth() - self.depth)
 
     @property
     def saw_functions(self) -> bool:
@@ -140,7 +152,7 @@ class Scope(BaseScope):
         seen = set(stack)
         while stack and functions:
             node = stack.pop()
-            number = _torch.node_number(node)
+            number = node_number(node)
             if isinstance(node, BackwardCFunction) and number in functions:
                 resume = functions.pop(number)
                 node.register_prehook(lambda grads, resume=resume: only_scope(resume.scope()).__enter__())
@@ -152,7 +164,7 @@ class Scope(BaseScope):
 
 def builds_gradients() -> bool:
     """Whether ops that run now will have a backward, at once or through a reentrant checkpoint."""
-    return torch.is_grad_enabled() or _torch.in_function_forward()
+    return torch.is_grad_enabled() or in_function_forward()
 
 
 def _recompute_in_scope(pack: Any, unpack: Any, resume: Resume) -> None:
@@ -162,5 +174,5 @@ def _recompute_in_scope(pack: Any, unpack: Any, resume: Resume) -> None:
         with only_scope(resume.scope()):
             return unpack(saved)
 
-    _torch.pop_saved_tensor_hooks()
-    _torch.push_saved_tensor_hooks(pack, unpack_in_scope)
+    pop_saved_tensor_hooks()
+    push_saved_tensor_hooks(pack, unpack_in_scope)

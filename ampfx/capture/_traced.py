@@ -17,16 +17,25 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ampfx import _torch
 from ampfx._dtypes import CASTABLE, FP32, HALF, fit
-from ampfx.capture._local import LocalRules
-from ampfx.ops import _lists
-from ampfx.ops._catalog import Kind, op_of
-from ampfx.ops._modes import author_key, only_scope
-from ampfx.ops._operands import Args, Kwargs
-from ampfx.ops._policy import Policy, policy_of
-from ampfx.passes._notes import add_note, all_graphs, call_target
-from ampfx.passes._sources import Source, users_line
+from ampfx._sources import Source, users_line
+from ampfx._torch.dynamo import (
+    folded,
+    graph_break,
+    traced_stack,
+    traced_through_compile,
+    tracing_custom_function,
+    undone_later,
+)
+from ampfx._torch.modes import function_modes, pop_function_mode, push_function_mode
+from ampfx._torch.ops import HigherOrderOperator, flex_attention_op
+from ampfx.capture._eager_rules import LocalRules
+from ampfx.passes._node_info import add_note, all_graphs, call_target
+from ampfx.rules import _lists
+from ampfx.rules._catalog import Kind, op_of
+from ampfx.rules._modes import author_key, only_scope
+from ampfx.rules._operands import Args, Kwargs
+from ampfx.rules._policy import Policy, policy_of
 
 _AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _IN_FUNCTION, _IN_COMPILED, _HIGHER_ORDER, _FLEX, _TYPE = range(10)
 OWN_COMPILE = "it is left to the model's own torch.compile"
@@ -72,7 +81,7 @@ class Capture:
         elif time.thread_time() > self.deadline:
             self.exceeded = "capturing it again, for other shapes, takes too long"
         if self.exceeded:
-            self.stack = _torch.traced_stack()
+            self.stack = traced_stack()
             raise CaptureLimitError(self.exceeded)
 
 
@@ -81,10 +90,10 @@ def running_capture() -> Capture | None:
 
 
 def _traced_line() -> str:
-    return users_line(Source(frame.filename, frame.lineno) for frame in reversed(_torch.traced_stack())).text
+    return users_line(Source(frame.filename, frame.lineno) for frame in reversed(traced_stack())).text
 
 
-@_torch.folded
+@folded
 def leaves_to_its_compiler(compiled: Any) -> bool:
     """Whether to end the graph at code that has its own `torch.compile`, which Dynamo would trace through and undo."""
     capture = running_capture()
@@ -94,31 +103,31 @@ def leaves_to_its_compiler(compiled: Any) -> bool:
     return True
 
 
-@_torch.folded
+@folded
 def _flex_dtype(key: int) -> torch.dtype:
     """FlexAttention is attention like any other, and its kernel wants one dtype."""
     policy = policy_of(key)
     return FP32 if policy.fp32_reason or "scaled_dot_product_attention" in policy.deny else policy.half
 
 
-@_torch.folded
+@folded
 def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, types: tuple[type, ...]) -> tuple[int, int]:
     """How to trace a call, and its token. `true_at` is the position of its last argument if that is True, else -1."""
     capture, op = running_capture(), op_of(function)
     if capture is not None:
         # Dynamo would freeze the Function's backward, and lose its second derivative.
-        if _torch.tracing_custom_function():
+        if tracing_custom_function():
             return _IN_FUNCTION, 0
-        if (compiled := _torch.traced_through_compile()) is not None and leaves_to_its_compiler(compiled.target):
+        if (compiled := traced_through_compile()) is not None and leaves_to_its_compiler(compiled.target):
             if not compiled.survives_break:
                 capture.exceeded = "it calls code that has its own torch.compile"
                 raise CaptureLimitError(capture.exceeded)
             return _IN_COMPILED, 0
         if op.kind is not Kind.INERT:
             capture.count_op()
-    if function is _torch.flex_attention_op:
+    if function is flex_attention_op:
         return _FLEX, author_key(key, depth)
-    if isinstance(function, _torch.HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
+    if isinstance(function, HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
         return _HIGHER_ORDER, 0
     subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
     if op.kind in (Kind.INERT, Kind.BACKWARD) or op.name == "getitem" or subclass:
@@ -149,7 +158,7 @@ def provisional_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return tensor.to(dtype)
 
 
-_fit = _torch.folded(lambda dtype, value: fit(dtype, value))
+_fit = folded(lambda dtype, value: fit(dtype, value))
 
 
 def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
@@ -161,7 +170,7 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
     if route == _AS_IT_IS:
         return function(*args, **kwargs)
     # Another mode, such as a default device, must see a factory call.
-    if route == _SCOPED or (route == _FACTORY and not _torch.function_modes()):
+    if route == _SCOPED or (route == _FACTORY and not function_modes()):
         return scoped_call(token, *args, **kwargs)
     if route == _TYPE:  # `x.type()` and `x.type(torch.FloatTensor)` cannot be written into a graph as they are.
         return scoped_call(token, *args, **kwargs) if isinstance(args[-1], torch.dtype) else function(*args, **kwargs)
@@ -170,9 +179,9 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
     elif route == _FLEX:  # Its mods stay out of the scope: the kernel computes them in fp32.
         args = (*[each.to(_flex_dtype(token)) if each.dtype in CASTABLE else each for each in args[:3]], *args[3:])
     elif route == _IN_FUNCTION:
-        _torch.graph_break(msg="it is a custom autograd Function")
+        graph_break(msg="it is a custom autograd Function")
     elif route == _IN_COMPILED:
-        _torch.graph_break(msg=OWN_COMPILE)
+        graph_break(msg=OWN_COMPILE)
     elif route != _FACTORY:
         out = kwargs.get("out")
         target = args[0] if out is None else out
@@ -186,20 +195,20 @@ def _in_scope(scope: Any, body: Any) -> Any:
     """A mode is off inside the call that it handles, and so in the body of a checkpoint or a `torch.cond`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        _torch.undone_later(_push, scope)
+        undone_later(_push, scope)
         result = body(*args, **kwargs)
-        _torch.undone_later(_pop)
+        undone_later(_pop)
         return result
 
     return run
 
 
 def _push(scope: Any) -> None:
-    _torch.push_function_mode(scope)
+    push_function_mode(scope)
 
 
 def _pop() -> None:
-    _torch.pop_function_mode()
+    pop_function_mode()
 
 
 def _written(value: Any, dtype: torch.dtype, fits_constants: bool) -> Any:

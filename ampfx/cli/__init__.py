@@ -1,3 +1,1 @@
 """Private. The `ampfx` command."""
-
-__all__: list[str] = []

@@ -20,10 +20,10 @@ from rich.text import Text
 import ampfx
 from ampfx._dtypes import short_name
 from ampfx._errors import ArgumentError
-from ampfx._options import parse_dtype
 from ampfx.cli import _results, _variants
 from ampfx.cli._factory import build
 from ampfx.cli._measure import measure
+from ampfx.model._options import parse_dtype
 from ampfx.passes._pipeline import OPTIONAL, RETIRED
 
 

@@ -11,7 +11,7 @@ import torch
 import ampfx
 from ampfx import _hardware
 from ampfx._dtypes import HALF, short_name
-from ampfx.kernels._select import kernels_for
+from ampfx.kernels.step._select import kernels_for
 
 
 def _version(package: str) -> str:

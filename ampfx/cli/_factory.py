@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from ampfx._errors import ArgumentError, brief, nearest
-from ampfx.capture._outputs import reachable_tensors
-from ampfx.inspection._twin import fresh_inputs
+from ampfx.inspection._model_copy import fresh_inputs
+from ampfx.model._outputs import reachable_tensors
 
 HELP = """\
 MODEL is file.py:factory or package.module:factory. The factory takes no argument, is called with --device as torch's

@@ -15,14 +15,14 @@ from rich.console import Console
 
 import ampfx
 from ampfx._errors import AmpfxError, ArgumentError
-from ampfx._options import parse_dtype, parse_level
+from ampfx._sources import Source, users_line
 from ampfx.cli import _bench, _factory, _run, _variants
 from ampfx.cli._environment import environment
-from ampfx.inspection._diagnose import diagnose_call
-from ampfx.inspection._explain import explain_call
 from ampfx.inspection._report import Report, as_text
 from ampfx.inspection._sample import state_kept
-from ampfx.passes._sources import Source, users_line
+from ampfx.inspection.diagnose._diagnose import diagnose_call
+from ampfx.inspection.explain._explain import explain_call
+from ampfx.model._options import parse_dtype, parse_level
 
 _FOUND, _SLIP, _RAISED, _INTERRUPTED = 1, 2, 3, 130
 _EXIT_CODES = """

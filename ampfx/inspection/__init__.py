@@ -1,3 +1,1 @@
 """Private. What a transformed model does, for people to read."""
-
-__all__: list[str] = []

@@ -11,12 +11,13 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ampfx import _torch
+from ampfx._torch.modes import no_function_modes
+from ampfx._torch.tensors import base_of
 from ampfx.capture._call import RECORDING, LooseOp
 from ampfx.inspection._rows import Row, graph_rows, loose_attention_row, loose_row, result_of, with_attention_kernel
-from ampfx.ops._catalog import Kind, Op
-from ampfx.ops._operands import Args, Kwargs, destination, tensors_in
-from ampfx.passes._notes import checkpointed, note, subgraphs_of
+from ampfx.passes._node_info import checkpointed, note, subgraphs_of
+from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 
 
 def floats_in(*values: Any) -> list[torch.Tensor]:
@@ -64,7 +65,7 @@ class Recorder:
     def add(self, row: Row, op: Op, operands: Operands, results: Sequence[torch.Tensor]) -> None:
         inputs = tuple(dict.fromkeys(at for sources in operands.sources for at in sources if at >= 0))
         for result in results:
-            base = _torch.base_of(result)
+            base = base_of(result)
             if op.in_place and base is not result and base in self._sources:  # A write through a view.
                 self._sources[base] = (*self._sources[base][-3:], len(self.rows))
             self._sources[result] = (len(self.rows),)
@@ -79,7 +80,7 @@ class Recorder:
                 self._sources[each] = self.sources_of(source)
 
     def after_op(self, op: Op, ran: LooseOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
-        with _torch.no_function_modes():
+        with no_function_modes():
             written = destination(op, args, kwargs)
             results = floats_in(result if written is None else written)
             row = None if ran is None else loose_row(ran, self._names.get(id(ran.module), ""), args, results)

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx import _torch
 from ampfx._dtypes import FP32, HALF, short_name
+from ampfx._sources import Source, source_of
+from ampfx._torch.ops import flex_attention_op
+from ampfx._torch.tensors import is_plain, tree_leaves, tree_map
 from ampfx.capture._call import LooseOp
-from ampfx.kernels.layers._gpu_attention import kernel_for, scope_arguments
-from ampfx.kernels.layers._operation import is_plain
-from ampfx.ops._catalog import Kind, Op
-from ampfx.ops._operands import Args, Kwargs, tensors_in
-from ampfx.ops._rules import UNTOUCHED
-from ampfx.passes._notes import is_added_cast, is_float, is_opaque, note, planned, subgraphs_of
-from ampfx.passes._sources import Source, source_of
+from ampfx.kernels.layers.attention._gpu import kernel_for, scope_arguments
+from ampfx.passes._node_info import is_added_cast, is_float, is_opaque, note, planned, subgraphs_of
+from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._decide import UNTOUCHED
+from ampfx.rules._operands import Args, Kwargs, tensors_in
 
 _OWN_CAST = "the model's own cast"
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -60,7 +60,7 @@ def loose_attention_row(row: Row, ran: LooseOp, args: Args, kwargs: Kwargs) -> R
     """As `with_attention_kernel`, for the arguments that the model gave an op outside a graph."""
     if not _is_gpu_attention(ran.op, args, kwargs):
         return row
-    args, kwargs = _torch.tree_map(lambda each: each.to(ran.decision.dtype) if is_float(each) else each, (args, kwargs))
+    args, kwargs = tree_map(lambda each: each.to(ran.decision.dtype) if is_float(each) else each, (args, kwargs))
     return with_attention_kernel(row, ran.op, (), scope_arguments(*args, **kwargs))
 
 
@@ -74,7 +74,7 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
     counted: set[Node] = set()
     for node in graph.graph.nodes:
         own = note(node)
-        is_one_op = not subgraphs_of(node) or own.function is _torch.flex_attention_op
+        is_one_op = not subgraphs_of(node) or own.function is flex_attention_op
         described = _describe(node) if node.op.startswith("call") and is_one_op else None
         if described is not None:
             around = [*node.all_input_nodes, result_of(node)]
@@ -111,7 +111,7 @@ def result_of(node: Node) -> Node:
 def _describe(node: Node) -> tuple[str, str, str] | None:
     own = note(node)
     name = own.op.name + "_" * own.op.in_place
-    result: Any = next(filter(is_float, _torch.tree_leaves(planned(node))), None)
+    result: Any = next(filter(is_float, tree_leaves(planned(node))), None)
     if own.decision.dtype in HALF and own.op.kind is Kind.FOLLOW and getattr(result, "dtype", None) is FP32:
         return name, "fp32", "the call names fp32"
     if own.decision.dtype is not None:

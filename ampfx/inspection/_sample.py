@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from ampfx import _torch
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, nearest
-from ampfx.capture._site import site_of
-from ampfx.ops._operands import Args, Kwargs
-from ampfx.training._masters import record_of
+from ampfx._torch.modules import own_buffers
+from ampfx.masters._master_weight import record_of
+from ampfx.model._module_state import site_of
+from ampfx.rules._operands import Args, Kwargs
 
 
 def sample_call(
@@ -52,7 +52,7 @@ def state_kept(model: torch.nn.Module, *, weights: bool = True) -> Iterator[None
     ]
     installations = {site.model for site in map(site_of, model.modules()) if site is not None}
     statistics = [(installation, dict(installation.statistics)) for installation in installations]
-    buffers = [(module, dict(_torch.own_buffers(module))) for module in model.modules()]
+    buffers = [(module, dict(own_buffers(module))) for module in model.modules()]
     params = [(param, param.grad, param.grad_dtype) for param in tensors if isinstance(param, torch.nn.Parameter)]
     uses = [(record, record.uses) for record in map(record_of, tensors) if record is not None]
     numpy = sys.modules.get("numpy")
@@ -70,7 +70,7 @@ def state_kept(model: torch.nn.Module, *, weights: bool = True) -> Iterator[None
         if numpy is not None:
             numpy.random.set_state(numpy_state)
         for module, own in buffers:
-            _torch.own_buffers(module).update(own)
+            own_buffers(module).update(own)
         for tensor, (data, values) in zip(tensors, saved, strict=True):
             if values is not None and type(data) is torch.Tensor and data.layout is torch.strided:
                 if tensor.data_ptr() != data.data_ptr() or tensor.shape != data.shape:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ampfx import _torch
 from ampfx._errors import ArgumentError, nearest
-from ampfx._options import parse_dtype, parse_level
-from ampfx._transform import default_scaler, transform
-from ampfx.capture._site import site_of
+from ampfx._torch.modules import unwrap_model
+from ampfx.model._module_state import site_of
+from ampfx.model._options import parse_dtype, parse_level
+from ampfx.model._transform import default_scaler, transform
 from ampfx.training._scaler import Scaler
 
 
@@ -31,7 +31,7 @@ class Setup:
         self.scaler._backward.unscales_at_once = True
 
     def has_transformed(self, model: torch.nn.Module) -> bool:
-        site = site_of(_torch.unwrap_model(model))
+        site = site_of(unwrap_model(model))
         return site is not None and site.model.scaler is self.scaler
 
     def transform(self, model: torch.nn.Module) -> None:

@@ -1,3 +1,1 @@
-"""Private. Each of the step's operations three times: torch reference, Triton and CPU."""
-
-__all__: list[str] = []
+"""Private. The step's kernels, the fused layers, and the runtime that they share."""

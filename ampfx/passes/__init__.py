@@ -1,3 +1,1 @@
 """Private. Graph to graph, one pass a file; `_pipeline` orders them."""
-
-__all__: list[str] = []

@@ -10,12 +10,12 @@ from __future__ import annotations
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx import _torch
-from ampfx.ops._by_hand import main_operands, narrows_by_hand, widens_by_hand
-from ampfx.ops._catalog import Kind
-from ampfx.ops._rules import Origin, is_fed
-from ampfx.passes._notes import checkpointed, is_float, note, subgraphs_of, tensor_inputs, traced, written_by
-from ampfx.passes._sources import source_of
+from ampfx._sources import source_of
+from ampfx._torch.tensors import tree_leaves
+from ampfx.passes._node_info import checkpointed, is_float, note, subgraphs_of, tensor_inputs, traced, written_by
+from ampfx.rules._catalog import Kind
+from ampfx.rules._decide import Origin, is_fed
+from ampfx.rules._provenance import main_operands, narrows_by_hand, widens_by_hand
 
 
 def mark_origins(graph: GraphModule) -> None:
@@ -36,7 +36,7 @@ def _propagate(graph: GraphModule) -> None:
             continue
         own = note(node)
         inputs = [note(n) for n in tensor_inputs(node)]
-        leaves = [leaf for leaf in _torch.tree_leaves(own.value) if isinstance(leaf, torch.Tensor)]
+        leaves = [leaf for leaf in tree_leaves(own.value) if isinstance(leaf, torch.Tensor)]
         # Indices and counts computed from activations are positions like any others.
         numeric = any(leaf.is_floating_point() or leaf.is_complex() for leaf in leaves) or not leaves
         own.fed = numeric and (any(n.fed for n in inputs) or any(leaf.requires_grad for leaf in leaves))
@@ -81,7 +81,7 @@ def _enter_subgraphs(node: Node) -> None:
 def origin_of(node: Node) -> Origin:
     """Where the operands of a node come from."""
     if note(node).op.kind is Kind.ALLOW:
-        operands = [n for n in _torch.tree_leaves(_all(node)) if isinstance(n, Node) and is_float(note(n).value)]
+        operands = [n for n in tree_leaves(_all(node)) if isinstance(n, Node) and is_float(note(n).value)]
         main = main_operands(note(node).op, [note(n).value for n in operands])
         if main and all(note(operands[at]).widened for at in main):
             return Origin.BY_HAND

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ampfx import _torch
 from ampfx._dtypes import FP32, HALF
-from ampfx.kernels.layers._operation import SMALLEST, has_kernels
-from ampfx.ops._catalog import Kind
-from ampfx.ops._operands import Args, Kwargs
-from ampfx.passes._notes import add_call, is_barrier, is_float, note, planned, retyped
+from ampfx._torch.tensors import FakeTensor, size_hint
+from ampfx.kernels.runtime._fused_op import SMALLEST, has_kernels
+from ampfx.passes._node_info import add_call, is_barrier, is_float, note, planned, retyped
+from ampfx.rules._catalog import Kind
+from ampfx.rules._operands import Args, Kwargs
 
 _OPTIONS = ("alpha", "rounding_mode", "out")
 
@@ -84,19 +84,19 @@ def with_narrowing(node: Node) -> Node:
 
 def shape_of(node: Node) -> tuple[int, ...]:
     """As it was traced. Reading it adds no guard."""
-    return tuple(map(_torch.size_hint, planned(node).shape))
+    return tuple(map(size_hint, planned(node).shape))
 
 
 def memory_order(node: Node) -> list[int]:
     """A value's dimensions of more than one element, from the outermost in memory."""
-    strides = [_torch.size_hint(stride) for stride in planned(node).stride()]
+    strides = [size_hint(stride) for stride in planned(node).stride()]
     return sorted((dim for dim, size in enumerate(shape_of(node)) if size > 1), key=lambda dim: -strides[dim])
 
 
 def is_contiguous(node: Node) -> bool:
     expected = 1
     for size, stride in zip(shape_of(node)[::-1], planned(node).stride()[::-1], strict=True):
-        if size > 1 and _torch.size_hint(stride) != expected:
+        if size > 1 and size_hint(stride) != expected:
             return False
         expected *= size
     return True
@@ -110,9 +110,7 @@ def is_channels_last(node: Node) -> bool:
 def is_dense_float(node: object) -> bool:
     """Whether this is an ordinary tensor in fp32 or half: not sparse, nested or of a subclass."""
     value = planned(node) if isinstance(node, Node) else None
-    return (
-        is_float(value) and type(value) is _torch.FakeTensor and value.layout is torch.strided and not value.is_nested
-    )
+    return is_float(value) and type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
 
 
 def may_be_large(*sizes: Any, least: int = SMALLEST) -> bool:

@@ -7,36 +7,36 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule
 
-from ampfx import _torch
-from ampfx.passes._channels_last import channels_last
-from ampfx.passes._compile_flex_attention import compile_flex_attention
-from ampfx.passes._emulate_half import emulate_bf16, emulate_fp16
-from ampfx.passes._fast_activations import fast_activations
-from ampfx.passes._fast_attention import fast_attention
-from ampfx.passes._fast_dropout import fast_dropout
-from ampfx.passes._fast_norms import fast_norms
-from ampfx.passes._fuse_attention import fuse_attention
-from ampfx.passes._fuse_batch_norm import fuse_batch_norm
-from ampfx.passes._fuse_cross_entropy import fuse_cross_entropy
-from ampfx.passes._fuse_gelu import fuse_gelu
-from ampfx.passes._fuse_rms_norm import fuse_rms_norm
-from ampfx.passes._fuse_rotary import fuse_rotary
-from ampfx.passes._insert_casts import insert_casts
-from ampfx.passes._narrow_norms import narrow_norms
-from ampfx.passes._notes import all_graphs
+from ampfx._torch.fx import recompile_now
+from ampfx.passes._node_info import all_graphs
 from ampfx.passes._origins import mark_origins
-from ampfx.passes._plan import plan
-from ampfx.passes._protect_gradient_sums import protect_gradient_sums
-from ampfx.passes._protect_phases import protect_phases
-from ampfx.passes._protect_reductions import protect_reductions
-from ampfx.passes._protect_saturation import protect_saturation
-from ampfx.passes._protect_scores import protect_scores
-from ampfx.passes._protect_second_derivatives import protect_second_derivatives
-from ampfx.passes._protect_writes import protect_writes
-from ampfx.passes._remove_casts import remove_casts
-from ampfx.passes._run_checkpoints import run_checkpoints
-from ampfx.passes._simplify_attention import simplify_attention
-from ampfx.passes._widen_depthwise import widen_depthwise
+from ampfx.passes.canonicalize._fuse_gelu import fuse_gelu
+from ampfx.passes.canonicalize._fuse_rms_norm import fuse_rms_norm
+from ampfx.passes.casts._insert_casts import insert_casts
+from ampfx.passes.casts._narrow_norms import narrow_norms
+from ampfx.passes.casts._plan import plan
+from ampfx.passes.lower._channels_last import channels_last
+from ampfx.passes.lower._compile_flex_attention import compile_flex_attention
+from ampfx.passes.lower._emulate_half import emulate_bf16, emulate_fp16
+from ampfx.passes.lower._fast_activations import fast_activations
+from ampfx.passes.lower._fast_attention import fast_attention
+from ampfx.passes.lower._fast_dropout import fast_dropout
+from ampfx.passes.lower._fast_norms import fast_norms
+from ampfx.passes.lower._fuse_attention import fuse_attention
+from ampfx.passes.lower._fuse_batch_norm import fuse_batch_norm
+from ampfx.passes.lower._fuse_cross_entropy import fuse_cross_entropy
+from ampfx.passes.lower._fuse_rotary import fuse_rotary
+from ampfx.passes.lower._protect_second_derivatives import protect_second_derivatives
+from ampfx.passes.lower._remove_casts import remove_casts
+from ampfx.passes.lower._run_checkpoints import run_checkpoints
+from ampfx.passes.lower._simplify_attention import simplify_attention
+from ampfx.passes.lower._widen_depthwise import widen_depthwise
+from ampfx.passes.protect._protect_gradient_sums import protect_gradient_sums
+from ampfx.passes.protect._protect_phases import protect_phases
+from ampfx.passes.protect._protect_reductions import protect_reductions
+from ampfx.passes.protect._protect_saturation import protect_saturation
+from ampfx.passes.protect._protect_scores import protect_scores
+from ampfx.passes.protect._protect_writes import protect_writes
 
 
 class Pass(NamedTuple):
@@ -95,4 +95,4 @@ def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collectio
             step.run(part)
             part.graph.lint()
     for part in graphs:
-        _torch.recompile_now(part)
+        recompile_now(part)

@@ -1,3 +1,1 @@
-"""Private. The scaler, master weights, optimizers and ranks."""
-
-__all__: list[str] = []
+"""Private. The scaler: backward, planning and running a step, optimizer hooks, and ranks."""

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from ampfx import _torch
 from ampfx._dtypes import FP32, HALF
-from ampfx.passes._lower_step import compiled
-from ampfx.passes._step_graph import backward_graph, on_device
-from ampfx.training._ledger import LEDGER, Reach, reach_of
+from ampfx._torch.autograd import after_backward
+from ampfx.passes.step._lower_step import compiled
+from ampfx.passes.step._step_graph import backward_graph, on_device
+from ampfx.training._grad_scales import LEDGER
+from ampfx.training._leaves import Reach, reach_of
 from ampfx.training._loss_scale import Factors
-from ampfx.training._members import Members, distinct
 from ampfx.training._ranks import is_distributed
+from ampfx.training._registry import Members, distinct
 
 # The passes now running, of any scaler: a backward from one model's loss often reaches another's weights.
 _RUNNING: weakref.WeakSet[_Pass] = weakref.WeakSet()
@@ -128,4 +129,4 @@ class Backward:
             return
         running = _Pass(self, reach, scale, unscale=self.unscales_at_once)
         self._pass = weakref.ref(running)
-        _torch.after_backward(running.finish)
+        after_backward(running.finish)

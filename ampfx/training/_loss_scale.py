@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from ampfx import _torch
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
-from ampfx.kernels._batches import CLEAN_STEPS, INVERSE, SCALE, ScaleRule
-from ampfx.kernels._table import upload
-from ampfx.passes._step_graph import on_device
+from ampfx._torch.modes import no_dispatch_modes
+from ampfx.kernels.step._batches import CLEAN_STEPS, INVERSE, SCALE, ScaleRule
+from ampfx.kernels.step._table import upload
+from ampfx.passes.step._step_graph import on_device
 
 _CPU = torch.device("cpu")
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # A scale and its inverse are normal fp32 numbers.
@@ -32,7 +32,7 @@ class Factors:
     @classmethod
     def of(cls, scale: float, clean_steps: int, device: torch.device) -> Factors:
         rounded = array.array("f", [scale])[0]
-        with _torch.no_dispatch_modes(), torch.inference_mode(False):
+        with no_dispatch_modes(), torch.inference_mode(False):
             return cls(upload(array.array("f", [rounded, 1 / rounded, clean_steps]), device))
 
     @staticmethod

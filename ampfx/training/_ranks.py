@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ampfx import _torch
 from ampfx._dtypes import FP32
 from ampfx._errors import Notices
-from ampfx.kernels._table import upload
-from ampfx.training._masters import Master, master_of
+from ampfx._torch.modes import plainly
+from ampfx._torch.ops import copy_all
+from ampfx.kernels.step._table import upload
+from ampfx.masters._master_weight import Master, master_of
 
 _MANY_USES = 32
 _BUCKET = 1 << 23  # Elements in one all-reduce.
@@ -64,7 +65,7 @@ class Replicas:
         self._masters = [master for master in map(master_of, params) if master is not None]
         self._share_masters()
 
-    @_torch.plainly
+    @plainly
     def _share_masters(self) -> None:
         """DDP has sent rank 0's half weights to all; send the rest of their bits too."""
         for master in self._masters:
@@ -118,7 +119,7 @@ class Replicas:
         flat = torch.cat([tensor.flatten() for tensor in tensors]).div_(dist.get_world_size(self.group))
         dist.all_reduce(flat, group=self.group)
         parts = flat.split([tensor.numel() for tensor in tensors])
-        _torch.copy_all(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
+        copy_all(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
 
 
 def replicas_of(master: Master | None) -> Replicas | None:

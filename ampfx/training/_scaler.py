@@ -12,17 +12,17 @@ import torch
 
 from ampfx._dtypes import HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brief, check_flag
-from ampfx.ops._modes import outside_any_scope
-from ampfx.training import _fused, _optimizers, _scaler_state
+from ampfx.masters._master_weight import master_of
+from ampfx.rules._modes import outside_any_scope
+from ampfx.training import _optimizer_hooks, _scaler_state, _update_plan
 from ampfx.training._backward import Backward
 from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._ledger import LEDGER
+from ampfx.training._grad_scales import LEDGER
 from ampfx.training._loss_scale import Factors, LossScale, check_count, check_number, check_rule, check_scale
-from ampfx.training._masters import master_of
-from ampfx.training._members import Members
+from ampfx.training._monitor import StepResult, Watch
+from ampfx.training._registry import Members
 from ampfx.training._scaler_state import ScalerState
-from ampfx.training._stepper import Stepper
-from ampfx.training._watch import StepResult, Watch
+from ampfx.training._step import Stepper
 
 _LOSSES_KEPT = 64
 
@@ -113,7 +113,7 @@ class Scaler:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
         refuse_capture("scaler.unscale_")
         self.attach(optimizer)
-        LEDGER.unscale(_optimizers.params_of(optimizer))
+        LEDGER.unscale(_optimizer_hooks.params_of(optimizer))
 
     @outside_any_scope
     def step(
@@ -137,13 +137,13 @@ class Scaler:
             )
         refuse_capture("scaler.step")
         self.attach(optimizer)
-        if closure is not None and _fused.is_fused_type(optimizer):  # These evaluate it once, first.
+        if closure is not None and _update_plan.is_fused_type(optimizer):  # These evaluate it once, first.
             with torch.enable_grad():
                 closure()
             closure = None
-        group = self._group or self._members.group_with_strays(_optimizers.params_of(optimizer))
+        group = self._group or self._members.group_with_strays(_optimizer_hooks.params_of(optimizer))
         stepper = Stepper(optimizer, self._scale, group, max_norm, self._losses)
-        reason = _fused.why_not_fused(optimizer) if self._enabled else "the scaler is disabled"
+        reason = _update_plan.why_not_fused(optimizer) if self._enabled else "the scaler is disabled"
         self._members.optimizers[optimizer] = reason
         if closure is not None:
             stepper.with_closure(closure, can_skip=self._enabled)
@@ -163,17 +163,17 @@ class Scaler:
     def attach(self, *optimizers: torch.optim.Optimizer) -> None:
         """Keep these optimizers' state in fp32 at O2. Call it before `optimizer.load_state_dict`; `step` does too."""
         for optimizer in optimizers:
-            _optimizers.check_optimizer(optimizer)
+            _optimizer_hooks.check_optimizer(optimizer)
         for optimizer in optimizers:
-            params = _optimizers.params_of(optimizer)
+            params = _optimizer_hooks.params_of(optimizer)
             is_new = optimizer not in self._members.optimizers
             if is_new or any(param.dtype in HALF and master_of(param) is None for param in params):
                 for model in self._members.models:
                     model.adopt_half_weights()
-            _optimizers.attach(optimizer)
+            _optimizer_hooks.attach(optimizer)
             if is_new:
                 self._backward.meet(params)
-                self._members.optimizers[optimizer] = _fused.why_not_fused(optimizer)
+                self._members.optimizers[optimizer] = _update_plan.why_not_fused(optimizer)
 
     @outside_any_scope
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:

@@ -29,4 +29,4 @@ CASES += [
 
 def load(case):
     module, device = case
-    return importlib.import_module(f"ampfx.kernels.{module}"), torch.empty(0, device=device).device
+    return importlib.import_module(f"ampfx.kernels.step.{module}"), torch.empty(0, device=device).device

@@ -7,14 +7,14 @@ import pytest
 import torch
 from kit import BF16, F16, F32
 
-from ampfx.kernels import _samples
-from ampfx.kernels._batches import Gradients, Mode, Rest, Rule, Settings, Weights
+from ampfx.kernels.step import _samples
+from ampfx.kernels.step._batches import Gradients, Mode, Rest, Rule, Settings, Weights
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from ampfx.kernels import _triton  # noqa: E402
-from ampfx.kernels.layers import _cross_entropy_triton  # noqa: E402
+from ampfx.kernels.layers.cross_entropy import _triton as cross_entropy  # noqa: E402
+from ampfx.kernels.step import _triton  # noqa: E402
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -56,7 +56,7 @@ class StubDriver:
 def compile_launches(request, monkeypatch):
     """Gives a function that runs an operation's launch code and returns the compiled kernels, by name."""
     monkeypatch.setattr(triton.runtime.driver, "_active", StubDriver(request.param))
-    monkeypatch.setattr(_triton, "warp_size", lambda device: TARGETS[request.param].warp_size)
+    monkeypatch.setattr("ampfx.kernels.runtime._triton.warp_size", lambda device: TARGETS[request.param].warp_size)
 
     def run(operation, variant):
         kernels = {}
@@ -127,8 +127,8 @@ def test_cross_entropy_is_one_kernel_with_128_bit_accesses_for_any_vocabulary(co
         args = logits, torch.zeros(2 + offset, dtype=torch.int64)[offset:], -100, 0.0
 
         def both_ways():
-            losses, *kept = _cross_entropy_triton.forward(*args)
-            _cross_entropy_triton.backward(losses, kept, (True,), *args)
+            losses, *kept = cross_entropy.forward(*args)
+            cross_entropy.backward(losses, kept, (True,), *args)
 
         return dict(compile_launches(both_ways, ()))
 

@@ -11,7 +11,7 @@ import pytest
 
 def test_the_kernel_suite_passes_in_the_interpreter():
     pytest.importorskip("triton")
-    suite = [str(Path(__file__).with_name(name)) for name in ("test_kernels.py", "test_cross_entropy.py")]
+    suite = [str(Path(__file__).parent / name) for name in ("step/test_kernels.py", "layers/test_cross_entropy.py")]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *suite],

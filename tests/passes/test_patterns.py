@@ -27,7 +27,7 @@ from rewrites import (
 from torch import nn
 
 import ampfx
-from ampfx.kernels.layers._gpu_attention import half_bias
+from ampfx.kernels.layers.attention._gpu import half_bias
 
 
 def cases(fused, left):

@@ -10,7 +10,7 @@ from kit import BF16, F16, F32, MODES, every_mode, mixed, mlp, needs_sparse_ops,
 from torch import nn, optim
 
 import ampfx
-from ampfx.training._fused import why_not_fused
+from ampfx.training._update_plan import why_not_fused
 
 pytestmark = pytest.mark.each_device
 

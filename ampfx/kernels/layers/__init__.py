@@ -1,3 +1,1 @@
 """Private. Fused layers: each a definition in torch ops, and kernels for its forward and backward."""
-
-__all__: list[str] = []

@@ -1,0 +1,43 @@
+"""Autograd's engine, nodes and saved-tensor hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+
+forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
+profiled_as = torch._C._profiler._RecordFunctionFast  # A tenth of the cost of `record_function`.
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
+push_saved_tensor_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
+top_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+def in_function_forward() -> bool:
+    """Whether the caller is inside the forward of a custom autograd Function, such as a reentrant checkpoint."""
+    return not (forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_reentrant_backward() -> bool:
+    """Whether a backward is running model code again, and not for a non-reentrant checkpoint."""
+    hooks = top_saved_tensor_hooks(False)
+    is_recomputation = hooks is not None and getattr(hooks[1], "__qualname__", "").startswith("_recomputation_hook.")
+    return torch._C._current_graph_task_id() != -1 and not is_recomputation
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: run `callback` at its end, after DDP's and FSDP's own callbacks."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def is_checkpoint_hook(unpack: object) -> bool:
+    """Whether this saved-tensor hook recomputes a non-reentrant checkpoint."""
+    return getattr(unpack, "__qualname__", "").startswith("_checkpoint_hook.")

@@ -1,0 +1,144 @@
+"""What Dynamo skips, folds and is tracing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch._dynamo
+from torch._C._dynamo import eval_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+from torch._guards import TracingContext
+
+from ampfx._errors import is_library_file, is_own_file
+from ampfx._torch.ops import OpOverload, OpOverloadPacket
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def dynamo_is_watching() -> bool:
+    return eval_frame.get_eval_frame_callback() is not None
+
+
+def under_another_tracer() -> bool:
+    """Whether torch.compile, torch.export, torch.jit, torch.func or fake tensors own the running call."""
+    return (
+        eval_frame.get_eval_frame_callback() not in (None, False)
+        or torch.compiler.is_exporting()
+        or torch._C._is_tracing()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    )
+
+
+def let_sizes_vary(tensor: torch.Tensor) -> None:
+    """Have Dynamo trace this input with any sizes that the model allows."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
+
+
+# Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise
+# refuse.
+undone_later: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+mark_static: Callable[..., None] = torch._dynamo.mark_static
+graph_break: Callable[..., None] = torch._dynamo.graph_break
+
+
+def never_captured(function: _Function) -> _Function:
+    """Dynamo starts no graph in this function or below it, but may still trace through it."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+def captured_below(function: _Function) -> _Function:
+    """Dynamo starts no graph in this function itself, but does in those that it calls."""
+    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+    return function
+
+
+captured_below(under_another_tracer)
+captured_below(dynamo_is_watching)
+
+
+def tracing_custom_function() -> bool:
+    """Whether Dynamo is now inside a `torch.autograd.Function`."""
+    output = InstructionTranslator.current_tx().output
+    frame: Any = output.current_tx
+    while frame is not None:  # Without gradients, Dynamo just inlines the forward.
+        if frame.f_code.co_name == "decorate_fwd":
+            return True
+        frame = frame.parent
+    return any(tracer.source_target == "autograd.Function" for tracer in output.tracers)
+
+
+class OwnCompile(NamedTuple):
+    """Code with a `torch.compile` of its own, which Dynamo has stepped through."""
+
+    target: Any
+    """The function, or the module's class."""
+    survives_break: bool
+    """After a graph break, the root frame would call the wrapper. Of a module or a method, Dynamo forgets it."""
+
+
+def traced_through_compile() -> OwnCompile | None:
+    """The outermost such code around the op that is being traced."""
+    frames: list[Any] = [InstructionTranslator.current_tx().output.current_tx]
+    while frames[-1].parent is not None:
+        frames.append(frames[-1].parent)
+    is_called_by_root = True
+    for frame in reversed(frames[:-1]):
+        name, owner = frame.f_code.co_name, getattr(frame.funcvar, "obj", None)
+        if name.startswith("getattr_and_trace"):  # Dynamo's stand-in for the wrapper of a function.
+            if is_compiled(wrapper := frame.symbolic_locals["args"].items[0].wrapper_obj):
+                return OwnCompile(wrapper, survives_break=True)
+        elif owner is not None:
+            if frame.nn_module_stack and "._orig_mod" in getattr(owner.source, "name", ""):
+                return OwnCompile([*frame.nn_module_stack.values()][-1][1], survives_break=not is_called_by_root)
+            if is_compiled(method := getattr(type(getattr(owner, "value", None)), name, None)):
+                return OwnCompile(method, survives_break=not is_called_by_root)
+        is_called_by_root = is_called_by_root and is_library_file(frame.f_code.co_filename)
+    return None
+
+
+def is_compiled(function: object) -> bool:
+    """Whether `torch.compile` made this function. TorchScript's have only the first of these marks."""
+    return hasattr(function, "_torchdynamo_inline") and hasattr(function, "get_compiler_config")
+
+
+def tracing_one_graph() -> bool:
+    """Whether the compiler that is tracing was told `fullgraph=True`."""
+    return bool(InstructionTranslator.current_tx().one_graph)
+
+
+def traced_stack() -> list[Any]:
+    """The user's frames that Dynamo is now inside, outermost first."""
+    return list(TracingContext.extract_stack())
+
+
+def folded(function: _Function) -> _Function:
+    """While tracing, Dynamo calls this function on its constant arguments instead of tracing it."""
+
+    def traced(*args: Any) -> Any:
+        return function(*args)
+
+    torch.compiler.substitute_in_graph(function, can_constant_fold_through=True, skip_signature_check=True)(traced)
+    return never_captured(function)
+
+
+def is_compiled_code(function: object, caller: FrameType | None) -> bool:
+    """Whether a torch call comes from a graph that torch.compile has built, whose dtypes are settled."""
+    if caller is None or not (
+        isinstance(function, (OpOverload, OpOverloadPacket)) or "extern_kernels" in caller.f_globals
+    ):
+        return False
+    for _ in range(16):
+        if "_aot_autograd" in caller.f_code.co_filename or "extern_kernels" in caller.f_globals:
+            return True
+        if caller.f_back is None or is_own_file(caller.f_code.co_filename):
+            break
+        caller = caller.f_back
+    return False

@@ -1,0 +1,95 @@
+"""Running a function under Dynamo with a handler of our own for each frame."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+DynamoRestart = torch._dynamo.exc.RestartAnalysis
+lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend
+
+
+def graph_breaks(since: int) -> list[tuple[str, list[Any]]]:
+    """The graph breaks after the first `since` of this process, with the user's frames at that point."""
+    return [(found.reason, list(found.user_stack)) for found in torch._dynamo.utils.graph_break_reasons[since:]]
+
+
+def count_graph_breaks() -> int:
+    return len(torch._dynamo.utils.graph_break_reasons)
+
+
+def failure_stack(error: BaseException) -> list[Any]:
+    """The user's frames at which a capture failed."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
+def leave_frame(*, and_below: bool = False) -> ConvertFrameReturn:
+    """A frame handler's answer: run this one call without a graph."""
+    below = FrameAction.SKIP if and_below else FrameAction.DEFAULT
+    return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.SKIP, below), apply_to_code=False)
+
+
+FrameHandler = Callable[[CodeType, Callable[[], ConvertFrameReturn]], ConvertFrameReturn]
+
+
+class _Converter:
+    """Stands where Dynamo's `ConvertFrame` would, and gives each frame that needs a graph to a handler."""
+
+    def __init__(self, original: Any, handler: FrameHandler) -> None:
+        self._torchdynamo_orig_backend = original._torchdynamo_orig_backend
+        self._convert = original._inner_convert
+        self._handler = handler
+
+    def _clone_with_backend(self, _splitter: Any) -> _Converter:
+        return self  # Under DDP, Dynamo offers to split graphs by bucket; the passes need them whole.
+
+    def __call__(self, frame: Any, cache: Any, hooks: Any, state: Any, skip: int = 0) -> ConvertFrameReturn:
+        def convert() -> ConvertFrameReturn:
+            # The handler keeps its own count of captures, for each model and not for each class.
+            limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
+            faithful = {
+                "skip_nnmodule_hook_guards": False,  # Notice hooks that are added later,
+                "skip_tensor_guards_with_matching_dict_tags": False,  # and weights whose dtype changes in place.
+                "use_numpy_random_stream": True,
+            }
+            with torch._dynamo.config.patch({**faithful, **limits}), _quiet_dynamo():
+                return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
+
+        return self._handler(frame.f_code, convert)
+
+
+@contextlib.contextmanager
+def _quiet_dynamo() -> Iterator[None]:
+    """Hold back Dynamo's advice on graph breaks, which `explain` reports instead."""
+    before = logging.root.manager.disable
+    if not os.environ.get("TORCH_LOGS"):
+        logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?!ampfx:)")  # Ours may come from another of DataParallel's threads.
+            yield
+    finally:
+        logging.disable(before)
+
+
+def capturing(function: _Function, backend: Callable[..., Any], handler: FrameHandler) -> _Function | None:
+    """`function` under Dynamo, or None where Dynamo is switched off or does not support this Python."""
+    if not torch._dynamo.eval_frame.is_dynamo_supported():
+        return None
+    context: Any = torch._dynamo.optimize(backend)
+    callback = getattr(context, "callback", None)
+    if callback is None:
+        return None
+    callback._torchdynamo_orig_backend = _Converter(callback._torchdynamo_orig_backend, handler)
+    return context(function)  # type: ignore[no-any-return]

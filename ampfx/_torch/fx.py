@@ -1,0 +1,55 @@
+"""What Dynamo writes into a graph, and fx's code generation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch._dynamo
+
+from ampfx._torch.ops import checkpoint_op
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    """The fake value that Dynamo traced for a node."""
+    return node.meta.get("example_value")
+
+
+def recompile_now(graph: torch.fx.GraphModule) -> None:
+    """Dynamo's graphs write their code lazily, and a `forward` that was taken before that stays slow."""
+    graph.recompile()
+    torch.fx._lazy_graph_module._LazyGraphModule.force_recompile(graph)
+
+
+def is_checkpoint_op(target: object) -> bool:
+    """Whether a node's target runs its subgraph once, on the node's other arguments."""
+    return target is checkpoint_op
+
+
+def selective_options(body: torch.fx.GraphModule) -> dict[str, Any]:
+    """The `context_fn` that a captured checkpoint was given, as a keyword argument."""
+    return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
+
+
+def enables_autocast(node: torch.fx.Node) -> bool:
+    return node.target is torch.amp._enter_autocast and (len(node.args) < 3 or bool(node.args[2]))  # type: ignore[attr-defined]
+
+
+def sets_grad_enabled(target: object) -> bool:
+    return target is torch._C._set_grad_enabled
+
+
+def is_bookkeeping(target: object) -> bool:
+    """Whether a node only counts a use of torch's API, or enters or leaves a block with autocast off."""
+    return target in (torch._C._log_api_usage_once, torch.amp._enter_autocast, torch.amp._exit_autocast)  # type: ignore[attr-defined]
+
+
+def call_with_containers(graph: torch.fx.Graph, names: list[str], args: Any, kwargs: Any, result: Any) -> None:
+    """Have a graph of flat inputs and outputs take, and give, the containers of this call."""
+    structure = torch.utils._pytree.tree_structure
+    info = torch.fx.graph._PyTreeInfo(names, structure((args, kwargs)), structure(result))
+    graph.set_codegen(torch.fx.graph._PyTreeCodeGen(info))
+
+
+def is_grad_mode_switch(target: object) -> bool:
+    return sets_grad_enabled(target) or "inference_mode" in getattr(target, "__name__", "")

@@ -1,0 +1,84 @@
+"""Function modes, dispatch modes and autocast's state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
+
+from ampfx._torch.dynamo import never_captured, under_another_tracer
+
+__all__ = ["function_modes", "no_dispatch_modes"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
+count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+no_function_modes = torch._C.DisableTorchFunction
+any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+
+def plainly(function: _Function) -> _Function:
+    """Run ampfx's own tensor work without gradients, and out of reach of the scope and of Dynamo."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        grad_enabled = torch.is_grad_enabled()
+        with no_function_modes():
+            torch._C._set_grad_enabled(False)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                torch._C._set_grad_enabled(grad_enabled)
+
+    return never_captured(run)  # type: ignore[return-value]
+
+
+def autocast_devices() -> list[str]:
+    """The device types for which autocast is switched on."""
+    return [kind for kind in ("cpu", "cuda", "xpu", "mps") if torch.is_autocast_enabled(kind)]
+
+
+def autocast_depth() -> int:
+    """How many `torch.autocast` blocks, enabled or not, surround the caller."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def transforms_ops() -> bool:
+    """Whether a tracer or forward-mode autograd has to see every op, so that a kernel of ours may not hide any."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch.compiler.is_compiling() or under_another_tracer()
+
+
+@contextlib.contextmanager
+def out_of_sight() -> Iterator[None]:
+    """For a trial run, with gradients, that no mode and no checkpoint may notice."""
+    with (
+        no_dispatch_modes(),
+        no_function_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+    ):
+        yield
+
+
+def running_function_asks_for_fp32() -> bool:
+    """Whether the caller is inside a Function's `custom_fwd(cast_inputs=torch.float32)`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "decorate_fwd" and frame.f_locals.get("cast_inputs") is torch.float32:
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,104 @@
+"""Modules, their wrappers, and optimizers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.module import _forward_unimplemented as missing_forward
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+__all__ = ["BatchNorm", "missing_forward"]
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def rnn_weights(rnn: torch.nn.RNNBase) -> list[Any]:
+    return list(rnn._flat_weights)
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None
+
+
+def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+# `nn.Module` methods that ampfx overrides on an instance.
+APPLY, SAVE, LOAD, REPLICATE = "_apply", "_save_to_state_dict", "_load_from_state_dict", "_replicate_for_data_parallel"
+
+
+def unwrap_model(model: torch.nn.Module) -> torch.nn.Module:
+    """The model inside DDP, DataParallel and torch.compile wrappers."""
+    while True:
+        if isinstance(model, torch._dynamo.OptimizedModule):
+            model = model._orig_mod
+        elif isinstance(model, (DistributedDataParallel, torch.nn.DataParallel)):
+            model = model.module
+        else:
+            return model
+
+
+def place_step_hooks(optimizer: Any, last_before: Callable[..., Any], first_after: Callable[..., Any]) -> None:
+    """Make two hooks the closest to an optimizer's own step, on either side of it."""
+    for table, hook, last in (
+        (optimizer._optimizer_step_pre_hooks, last_before, True),
+        (optimizer._optimizer_step_post_hooks, first_after, False),
+    ):
+        table["ampfx"] = hook
+        table.move_to_end("ampfx", last=last)
+
+
+def runs_step_hooks(optimizer: object) -> bool:
+    """Whether `optimizer.step` calls step hooks. A wrapper that skips `Optimizer.__init__` does not."""
+    hooked = getattr(getattr(type(optimizer), "step", None), "hooked", False)
+    return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def step_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """The hooks that run before and after an optimizer's step, in torch's order."""
+    return (
+        [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()],
+        [*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()],
+    )
+
+
+def has_own_step(optimizer: object) -> bool:
+    """Whether something other than a scheduler has replaced `step` on this instance."""
+    step = vars(optimizer).get("step")
+    return step is not None and getattr(step, "__code__", None) is not _scheduler_step_code()
+
+
+@functools.cache
+def _scheduler_step_code() -> CodeType:
+    optimizer = torch.optim.SGD([torch.zeros((), device="cpu")])
+    torch.optim.lr_scheduler.ConstantLR(optimizer)
+    return optimizer.step.__code__
+
+
+def count_as_stepped(optimizer: Any) -> None:
+    """Tell schedulers that the optimizer has had its step."""
+    optimizer._opt_called = True
+
+
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The DDP wrapper whose forward is running."""
+    return DistributedDataParallel._active_ddp_module

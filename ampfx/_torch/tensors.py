@@ -1,0 +1,90 @@
+"""Tensors: their memory, versions and containers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = ["FakeTensor", "tree_leaves", "tree_map"]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether a tensor's numbers are those at its address: it is not sparse, nested, batched by vmap, or lazy."""
+    strided = tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+    return strided and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a kernel may read this tensor through its address."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain_memory(tensor)
+
+
+def ordinary_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """An inference tensor as an ordinary one, whose views know their base."""
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """What tells one run of memory from another, read without touching it."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def pass_as_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, Parameter)` true of a tensor, and of the one that it is a view of."""
+    for each in (tensor, base_of(tensor)):
+        if not isinstance(each, torch.nn.Parameter):
+            each._is_param = True  # type: ignore[attr-defined]
+
+
+def is_module_state(tensor: torch.Tensor) -> bool:
+    """Whether Dynamo has met this tensor as a module's parameter, buffer or attribute."""
+    return hasattr(tensor, "_dynamo_static_input_type")
+
+
+def watch_for_writes(tensor: torch.Tensor) -> None:
+    """Make a tensor's memory copy-on-write. Nothing shares it, so its next write only ends that, and copies nothing."""
+    with contextlib.suppress(RuntimeError):  # Memory that torch did not allocate stays as it is, and counts as written.
+        torch._lazy_clone(tensor.detach())
+
+
+is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+"""Whether nothing has written to a tensor since `watch_for_writes`. Unlike its version, this sees `.data`."""
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A sparse tensor's values, sharing its memory."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, or a plain tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A size's value in the call being traced, read without adding a guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def value_hint(number: torch.SymInt | torch.SymFloat) -> int | float:
+    """As `size_hint`, for any number."""
+    hint: Any = number.node.hint
+    return 1 if hint is None else hint  # type: ignore[no-any-return]

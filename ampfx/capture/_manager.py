@@ -1,0 +1,168 @@
+"""Runs a model's methods under Dynamo, within bounds. Whatever cannot be captured goes on in the scope."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import linecache
+import logging
+import math
+import os
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampfx._errors import is_library_file, is_own_file
+from ampfx._sources import Source, python_stack, users_line
+from ampfx._torch.autograd import in_function_forward
+from ampfx._torch.frames import capturing, count_graph_breaks, failure_stack, graph_breaks, leave_frame
+from ampfx.capture._backend import NotPlannableError, backend_for
+from ampfx.capture._traced import Capture
+from ampfx.masters._master_weight import wide_grads_hidden
+from ampfx.model._replica import original_of
+from ampfx.rules._modes import current_scope
+from ampfx.rules._policy import policy_of
+from ampfx.rules._probe import trials_without_memory
+
+MOST_CAPTURES = 12
+"""Of one function, for one model and device. Training and evaluation at changing shapes take up to 8."""
+BASE_OPS, OPS_PER_WEIGHT = 1000, 40
+"""A graph may hold BASE_OPS ops, and OPS_PER_WEIGHT more for each parameter tensor. More means an unrolled loop."""
+_RECAPTURE_SECONDS, _RECAPTURE_FACTOR = 20.0, 5.0
+
+_LOGGING_FOLDER = os.path.dirname(logging.__file__) + os.sep
+_NUMBERS = itertools.count()
+
+
+def _start(entry: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return entry.invoke(module, args, kwargs)
+
+
+def _new_start(name: str) -> Callable[..., Any]:
+    """Dynamo keeps graphs and shape history by code object. With a copy, they are one model's and die with it."""
+    code = _start.__code__.replace(co_name=f"ampfx_{next(_NUMBERS)}", co_filename=f"<ampfx {name}>")
+    # torch 2.11 wraps a function without a source file in one of its own, which every compiled model shares.
+    linecache.cache[code.co_filename] = 0, None, [], code.co_filename
+    return types.FunctionType(code, {"__name__": "ampfx_capture", "__builtins__": __builtins__})
+
+
+class Tracer:
+    """One for each transformed model."""
+
+    def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
+        self._backend = backend_for(lower, disabled)
+        self._starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
+        self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
+        self._captures: collections.Counter[tuple[types.CodeType, int]] = collections.Counter()
+        self._first_seconds: dict[types.CodeType, float] = {}
+        self.failures: dict[tuple[str, str, int], str] = {}
+        """Why a function gets no new graphs, by file, name and first line."""
+        self.first_stop: tuple[Source, str] | None = None
+        """Where, and why, a graph first ended before its function did."""
+        self.own_compiles: dict[Any, None] = {}
+        """The functions and module classes that were left to the model's own `torch.compile`."""
+        self._is_inductor = lower == "inductor"
+        self._unrolled: dict[tuple[str, str], str] = {}
+
+    def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
+        """The function through which a method is captured, or None if Dynamo is not available."""
+        key = owner, name
+        if key not in self._starts:
+            self._starts[key] = capturing(_new_start(name), self._backend, _handle)
+        return self._starts[key]
+
+    def start_for_outer_compiler(self, owner: type, name: str) -> Callable[..., Any]:
+        """A frame in which an outer torch.compile can begin a graph, even if the method is torch's own."""
+        if (owner, name) not in self._outer_starts:
+            self._outer_starts[owner, name] = _new_start(name)
+        return self._outer_starts[owner, name]
+
+    def convert(self, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
+        """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
+        place = code.co_filename, code.co_name, code.co_firstlineno
+        # DataParallel runs each replica with its own device current, and each needs graphs of its own.
+        counted_as = code, torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        if self._captures[counted_as] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
+            self.failures[place] = f"it was captured {MOST_CAPTURES} times and keeps changing"
+            return leave_frame(and_below=True)
+        if place[:2] in self._unrolled:
+            self.failures[place] = self._unrolled[place[:2]]
+        if place in self.failures:
+            return leave_frame()
+
+        started, breaks = time.thread_time(), count_graph_breaks()
+        allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
+        most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in original_of(scope.module).parameters())
+        own_compiles = None if self._is_inductor else self.own_compiles
+        capture = Capture(policy_of(scope.key), scope.module, most_ops, started + allowed, own_compiles)
+        lacked_memory = trials_without_memory()
+        try:
+            with capture.running(), wide_grads_hidden():
+                result = convert()
+        except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
+            if trials_without_memory() > lacked_memory:
+                return leave_frame(and_below=True)
+            self.failures[place] = capture.exceeded or _describe(error)
+            self._note_stop(capture.stack or failure_stack(error), self.failures[place])
+            if capture.exceeded:  # The functions around the loop would each unroll it again.
+                self._unrolled |= {(frame.filename, frame.name): capture.exceeded for frame in capture.stack}
+            return leave_frame()
+        finally:
+            for why, frames in graph_breaks(breaks):
+                self._backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
+                self._note_stop(frames, _first_line(why))
+        if trials_without_memory() > lacked_memory:  # The graph would keep that op in fp32 for good.
+            return leave_frame(and_below=True)
+        if result.guarded_code is not None:
+            self._captures[counted_as] += 1
+            self._first_seconds.setdefault(code, time.thread_time() - started)
+        return result
+
+    def _note_stop(self, frames: list[Any], why: str) -> None:
+        if self.first_stop is None or not self.first_stop[0].file or is_library_file(self.first_stop[0].file):
+            self.first_stop = users_line(Source(frame.filename, frame.lineno) for frame in reversed(frames)), why
+
+    def why_outside(self) -> str:
+        """Why the op that is now running is in no graph."""
+        if in_function_forward():
+            return "it is in a custom autograd Function or a reentrant checkpoint"
+        frames = [(frame.f_code, frame.f_lineno) for frame in python_stack()]
+        reasons = [self.failures.get((code.co_filename, code.co_name, code.co_firstlineno)) for code, _ in frames]
+        # Other models' breaks are known too, and pass through the same lines of torch and ampfx.
+        places = [(code.co_filename, line) for code, line in frames if not is_library_file(code.co_filename)]
+        reasons += map(self._backend.breaks.get, places)
+        return next(filter(None, reasons), "Dynamo does not trace this code")
+
+    def mark(self) -> int:
+        return len(self.failures)
+
+    def forget_since(self, mark: int) -> None:
+        """The call raised, so its failures say nothing about calls with good input."""
+        while len(self.failures) > mark:
+            self.failures.popitem()
+
+
+def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
+    scope = current_scope()
+    # Below, one of DataParallel's threads would wait for Dynamo's lock while it holds logging's, which a capture needs.
+    if code.co_filename.startswith(_LOGGING_FOLDER):
+        return leave_frame(and_below=True)
+    if is_own_file(code.co_filename) or scope is None or scope.tracer is None:
+        return leave_frame()
+    if in_function_forward():
+        return leave_frame(and_below=True)
+    return scope.tracer.convert(code, scope, convert)
+
+
+def _first_line(text: str) -> str:
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    own = next((line.partition("Message: ")[2] for line in lines if "Message: " in line), "")
+    return (own or (lines[0] if lines else "Dynamo could not trace it"))[:160]
+
+
+def _describe(error: BaseException) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return str(cause) if isinstance(cause, NotPlannableError) else _first_line(str(cause))

@@ -1,0 +1,97 @@
+"""A copy of a model to experiment on, and its transformation with the original's options."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ampfx._errors import ArgumentError
+from ampfx._torch.tensors import tree_map
+from ampfx.model._keep_fp32 import NAMED
+from ampfx.model._method_wrapper import Entry
+from ampfx.model._model_state import Installation
+from ampfx.model._module_state import Override, Site, site_of
+from ampfx.training._ranks import is_sharded
+
+_PLAIN = (type(None), bool, int, float, str, torch.nn.Module)
+
+
+def installations_of(root: torch.nn.Module, caller: str) -> list[Installation]:
+    found = list(dict.fromkeys(site.model for site in map(site_of, root.modules()) if site is not None))
+    if not found:
+        raise ArgumentError(
+            f"{caller} shows what transform did, but this {type(root).__name__} has not been transformed. "
+            "Call ampfx.transform(model) first."
+        )
+    return found
+
+
+def options_of(root: torch.nn.Module) -> dict[str, Any]:
+    """The keywords of `transform` that say which ops are half, as this model has them; none if it is plain."""
+    site = site_of(root)
+    if site is None:
+        return {}
+    options = site.model.options
+    kept: list[str] = []
+    for name, module in root.named_modules():
+        own = site_of(module)
+        if own is not None and own.fp32_reason == NAMED and not any(is_inside(name, outer) for outer in kept):
+            kept.append(name)
+    return {
+        "keep_fp32": kept,
+        **{name: getattr(options, name) for name in ("allow", "deny", "disable_passes", "capture")},
+    }
+
+
+def is_inside(name: str, outer: str) -> bool:
+    """Whether one module is another, or part of it, by their names."""
+    return not outer or name == outer or name.startswith(outer + ".")
+
+
+def twin_of(root: torch.nn.Module, caller: str) -> torch.nn.Module:
+    """A deep copy. It shares the attributes that cannot be copied, such as locks and computed tensors."""
+    if any(map(is_sharded, root.parameters())):
+        raise ArgumentError(
+            f"{caller} works on a copy of the model, but this one is sharded. Pass it before FSDP2 does."
+        )
+    with contextlib.suppress(Exception):
+        return copy.deepcopy(root)
+    memo: dict[int, Any] = {}
+    for module in root.modules():
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    known = {id(each): each for each in (*root.modules(), *root.parameters(), *root.buffers())} | memo
+    for value in (value for module in root.modules() for value in vars(module).values()):
+        # A copy of one of our own objects would claim the original's weights as its own.
+        if isinstance(value, (Site, Entry, Override, *_PLAIN)):
+            continue
+        try:
+            copy.deepcopy(value, dict(known))
+        except Exception:  # Whatever it is, it holds no weight: those are known.
+            memo[id(value)] = value
+    return copy.deepcopy(root, memo)
+
+
+def fresh_inputs(inputs: Any) -> Any:
+    """The inputs with their tensors copied, so that neither a write nor a backward reaches the caller's."""
+
+    def fresh(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.detach().requires_grad_(value.requires_grad).clone()
+
+    return tree_map(fresh, inputs)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A twin's warnings would repeat the model's own."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "ampfx:")
+        yield

@@ -1,0 +1,1 @@
+"""Private. `diagnose`: where half first leaves fp32."""

@@ -1,0 +1,200 @@
+"""The result of `diagnose`, and its text."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from ampfx.inspection._report import Report, as_text, ruled_table
+from ampfx.inspection._rows import Row
+from ampfx.inspection.diagnose._probe import Numbers
+from ampfx.inspection.diagnose._trial import Trial
+
+_SHOWN = 8
+_LIMITS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}
+
+
+class Cause:
+    INPUT = "bad input"
+    WEIGHTS = "bad weights"
+    FP32 = "fp32 too"
+    OVERFLOW = "forward overflow"
+    ROUNDING = "rounding"
+    SCALE = "loss scale"
+
+
+@dataclasses.dataclass(frozen=True)
+class NonFinite:
+    module: str
+    op: str
+    """"" if it began outside the ops that can be followed."""
+    source: str
+    code: str
+    cause: str
+    phase: str
+    """"forward" or "backward"."""
+    row: int | None
+    largest: float | None
+    """In fp32: the op's largest number, or in backward the largest gradient."""
+
+    @classmethod
+    def at(cls, rows: list[Row], at: int | None, cause: str, phase: str, largest: float | None = None) -> NonFinite:
+        if at is None:
+            return cls("", "", "", "", cause, phase, None, largest)
+        row, is_half_run = rows[at], cause in (Cause.OVERFLOW, Cause.ROUNDING, Cause.SCALE)
+        return cls(row.module, row.op, row.source, row.code, cause, phase, at if is_half_run else None, largest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Magnitudes are the fp32 run's, or the half run's for a fused op. A gradient's include the loss scale."""
+
+    smallest: float
+    largest: float
+    headroom: float
+    """How many times `largest` the half type holds."""
+    underflow: float
+    """The share of the non-zero numbers that the half type rounds to zero."""
+    error: float | None
+    """Relative to fp32; None if one of the runs lacks the op, or is not finite here."""
+    finite: bool
+    """Whether the half run was, apart from a mask's -inf."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MeasuredRow(Row):
+    forward: Range | None = None
+    backward: Range | None = None
+
+
+def _range(own: Numbers | None, other: Numbers | None, dtype: torch.dtype, scale: float, finite: bool) -> Range | None:
+    known = other or own
+    if known is None or known.sample is None:
+        return None
+    factor = scale if known is other else 1.0
+    values = known.sample.double() * factor
+    ordinary = values.isfinite() & (known.sample > 0.49 * torch.finfo(known.dtype).min)
+    sizes, largest, error = values[ordinary & (values != 0)].abs(), known.peak * factor, None
+    if own is not None and own.sample is not None and known is other and own.shape == known.shape:
+        difference, size = (own.sample[ordinary] - values[ordinary]).norm().item(), sizes.norm().item()
+        error = None if not math.isfinite(difference) else difference / size if size else float(difference > 0)
+    smallest, underflow = (
+        (sizes.min().item(), (sizes.to(dtype) == 0).double().mean().item()) if len(sizes) else (largest, 0.0)
+    )
+    return Range(smallest, largest, torch.finfo(dtype).max / largest if largest else math.inf, underflow, error, finite)
+
+
+def compared(half: Trial, plain: Trial, dtype: torch.dtype) -> list[MeasuredRow]:
+    rows = []
+    for row, own, other in zip(half.rows, half.readings, half.counterparts(plain), strict=True):
+        forward = _range(own.value, other and other.value, dtype, 1.0, own.origin is None)  # type: ignore[arg-type]
+        finite = own.gradient is None or own.gradient.is_finite
+        backward = _range(own.gradient, other and other.gradient, dtype, half.scale, finite)  # type: ignore[arg-type]
+        rows.append(MeasuredRow(**vars(row), forward=forward, backward=backward))
+    return rows
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Diagnosis(Report):
+    """A sample in half against the same in fp32. `print` it for a summary."""
+
+    level: str
+    dtype: str
+    rows: list[MeasuredRow]
+    """One for each op of the half run, before any repair."""
+    first_nonfinite: NonFinite | None
+    keep_fp32: list[str]
+    init_scale: float
+    verified: bool
+    """Whether a run with `keep_fp32` and `init_scale` was finite throughout."""
+    scale: float
+    """The loss scale of the run that `rows` describe."""
+    losses: dict[str, float | None]
+
+    def _fields(self) -> dict[str, Any]:
+        limits = _LIMITS[self.dtype]
+        found = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        ends = {"largest": limits.max, "smallest_normal": limits.tiny, "smallest": limits.tiny * limits.eps}
+        return {"kind": "diagnosis", **found, "limits": ends, "summary": self._summary()}
+
+    def _cause(self, found: NonFinite) -> str:
+        largest, limit = found.largest or 0.0, f"{self.dtype} ends at {_LIMITS[self.dtype].max:,.6g}"
+        reaches = f"In fp32 it reaches {largest:,.6g}, and {limit}" if largest > _LIMITS[self.dtype].max else limit
+        return {
+            Cause.INPUT: "Bad input: the sample already holds inf or NaN. Clean the data; no dtype can mend it.",
+            Cause.WEIGHTS: "Bad weights: a weight or a buffer already holds inf or NaN. Load an earlier checkpoint.",
+            Cause.FP32: "fp32 has it too, so mixed precision is not the cause. Mend the maths at this op.",
+            Cause.OVERFLOW: f"Forward overflow, which no loss scale can mend. {reaches}.",
+            Cause.ROUNDING: f"Rounding: fp32 is finite, but {self.dtype} rounds away a number that this op needs.",
+            Cause.SCALE: f"The loss scale of {self.scale:g} is too high: gradients reach {largest:.3g} before it, and "
+            f"{limit}. A dynamic scale finds this out by skipping its first steps.",
+        }[found.cause]
+
+    def _summary(self) -> list[str]:
+        found, checked = self.first_nonfinite, "forward and backward" if self.losses else "forward"
+        if found is None:
+            lines = [
+                f"Nothing is non-finite in the {checked}."
+                + " Pass loss= to check the backward too." * (not self.losses)
+            ]
+        else:
+            where = f"{found.op} in {found.module or '(model)'}" if found.op else "outside the ops that can be followed"
+            lines = [f"First non-finite op, in the {found.phase}: {where}"]
+            lines += [f"{found.source}: {found.code}"] * bool(found.source) + [self._cause(found)]
+            if found.cause in (Cause.INPUT, Cause.WEIGHTS, Cause.FP32):
+                return lines
+        advice = [f"keep_fp32={self.keep_fp32!r}"] * bool(self.keep_fp32)
+        advice += [f"scaler=ampfx.Scaler(init_scale=2**{math.log2(self.init_scale):g})"] * (
+            self.init_scale != self.scale
+        )
+        if not self.verified:
+            lines.append(
+                f"No repair was found: a run with {', '.join(advice) or 'these options'} still fails. Look for a "
+                "cast to half in the model's own code; if this is fp16, use bf16."
+            )
+        elif advice:
+            call = f'ampfx.transform(model, "{self.level}", dtype="{self.dtype}", {", ".join(advice)})'
+            lines.append(f"Verified by a run: {call}")
+        if self.losses:
+            names = {"fp32": "in fp32", "half": f"in {self.dtype}", **({"repaired": "with that"} if advice else {})}
+            lines.append(
+                "Loss: " + ", ".join(f"{_number(self.losses[key], '.5g')} {name}" for key, name in names.items())
+            )
+        return lines
+
+    def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
+        yield Text(f"ampfx diagnosis: {self.level}, {self.dtype}", "bold")
+        yield from map(as_text, self._summary())
+        for phase in ("forward", "backward"):
+            ranges = [(row, found) for row in self.rows if row.dtype != "fp32" and (found := getattr(row, phase))]
+            if ranges:
+                scaled = f", at a loss scale of {self.scale:g}" if phase == "backward" else ""
+                yield Text(f"\nThe half ops with the least headroom, {phase}{scaled}", "bold")
+                table = ruled_table(
+                    "module", "op", "largest", "headroom", "underflow", "error", "source", numeric=slice(2, 6)
+                )
+                for row, found in sorted(ranges, key=lambda pair: pair[1].headroom)[:_SHOWN]:
+                    figures = (
+                        f"{found.largest:.3g}",
+                        f"{found.headroom:.3g}x",
+                        f"{found.underflow:.0%}",
+                        _number(found.error, ".2%"),
+                    )
+                    table.add_row(
+                        *map(as_text, (row.module or "(model)", row.op, *figures, os.path.basename(row.source)))
+                    )
+                yield table
+
+    def _width(self) -> int:
+        return 80 + max((as_text(row.module + os.path.basename(row.source)).cell_len for row in self.rows), default=0)
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

@@ -1,0 +1,154 @@
+"""One measured run of a model's twin at one level, forward and backward."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import glob
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import FP32
+from ampfx._errors import ArgumentError, brief
+from ampfx._torch.modes import autocast_depth
+from ampfx.capture._scope import Scope
+from ampfx.inspection._model_copy import installations_of
+from ampfx.inspection._rows import Row
+from ampfx.inspection._sample import state_kept
+from ampfx.inspection.diagnose._probe import Probe, Reading, measure
+from ampfx.masters._master_weight import set_grad
+from ampfx.model._outputs import reachable_tensors
+from ampfx.model._transform import transform
+from ampfx.rules._modes import only_scope
+from ampfx.rules._policy import Policy, key_of
+from ampfx.training._leaves import reach_of
+from ampfx.training._scaler import Scaler
+
+_IN_THE_LOSS = key_of(Policy(FP32, fp32_reason="it is in the loss, outside the model"))
+
+
+@dataclasses.dataclass
+class Trial:
+    rows: list[Row]
+    readings: list[Reading]
+    scale: float
+    is_all_half: bool
+    """At O3, an op casts its operands to half whatever its list."""
+    loss: float | None = None
+    result_is_finite: bool = True
+    result_origin: int | None = None
+    """The row at which a non-finite output or loss began, if one can be told."""
+    gradients_are_finite: bool = True
+    backward_origin: int | None = None
+
+    def origins(self) -> list[int]:
+        return [at for at, reading in enumerate(self.readings) if reading.origin == at]
+
+    def counterparts(self, other: Trial) -> list[Reading | None]:
+        """For each row, the same op's reading in another run. A fused op, or another branch of the model, has none."""
+        found: list[Reading | None] = [None] * len(self.rows)
+        for fields in (("module", "op"), ("module", "op", "source")):
+            theirs = _grouped(other.rows, fields)
+            for key, places in _grouped(self.rows, fields).items():
+                for own, at in zip(places, theirs[key], strict=True) if len(places) == len(theirs[key]) else ():
+                    one, another = self.readings[own].value, other.readings[at].value
+                    if one is not None and another is not None and one.shape == another.shape:
+                        found[own] = other.readings[at]
+        return found
+
+
+def _grouped(rows: list[Row], fields: tuple[str, ...]) -> dict[tuple[str, ...], list[int]]:
+    groups = collections.defaultdict(list)
+    for at, row in enumerate(rows):
+        groups[tuple(getattr(row, field) for field in fields)].append(at)
+    return groups
+
+
+@dataclasses.dataclass
+class Bench:
+    """The twin, and how to run the sample through it."""
+
+    twin: torch.nn.Module
+    call: Callable[[torch.nn.Module], Any]
+    loss: Callable[[Any], torch.Tensor] | None
+
+    def prepare(self, level: str, keep_fp32: list[str], **options: Any) -> None:
+        transform(
+            self.twin, level, keep_fp32=list(map(glob.escape, keep_fp32)), scaler=Scaler(enabled=False), **options
+        )
+
+    def run(self, scale: float) -> Trial:
+        probe = Probe(self.twin)
+        trial = Trial(
+            probe.rows, probe.readings, scale, installations_of(self.twin, "diagnose")[0].options.level == "O3"
+        )
+        with (
+            state_kept(self.twin, weights=False),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self.loss is not None),
+        ):
+            try:
+                loss = self._forward(probe, trial)
+            except ArgumentError:
+                raise
+            except Exception:
+                latest = next((each for each in reversed(probe.readings) if each.value and each.value.has_nan), None)
+                if latest is None:  # Some ops refuse a NaN. Any other error is the model's own.
+                    raise
+                trial.result_is_finite, trial.result_origin = False, latest.origin
+            else:
+                if loss is not None and trial.result_is_finite:
+                    self._backward(loss, probe, trial)
+            finally:
+                probe.let_go()
+        return trial
+
+    def _forward(self, probe: Probe, trial: Trial) -> torch.Tensor | None:
+        with probe.recording():
+            output = self.call(self.twin)
+        loss = None if self.loss is None else self._loss_of(output, probe)
+        trial.loss = None if loss is None else loss.item()
+        for result in reachable_tensors(output) if loss is None else [loss]:
+            found = measure(result, sampled=False) if result.is_floating_point() else None
+            origin = None if found is None or found.is_finite else probe.origin_of(result)
+            # A mask's -inf in an output is meant.
+            if found is not None and (origin is not None or found.has_nan or (not found.is_finite and not result.ndim)):
+                trial.result_is_finite = False
+                trial.result_origin = next(iter(trial.origins()), None) if origin is None else origin
+                break
+        return loss
+
+    def _loss_of(self, output: Any, probe: Probe) -> torch.Tensor:
+        assert self.loss is not None
+        scope = Scope(_IN_THE_LOSS, in_model=False, depth=autocast_depth())
+        scope.recorder = probe
+        with only_scope(scope):
+            loss = self.loss(output)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            what = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else brief(loss)
+            raise ArgumentError(
+                f"loss must map the model's output to one floating number, but it gave {what}. Use, for example, "
+                "loss=lambda output: output.loss."
+            )
+        if not loss.requires_grad:
+            raise ArgumentError(
+                "The loss must depend on a weight that trains, but this one has no gradient. Unfreeze the model, or "
+                "leave loss out to check the forward alone."
+            )
+        return loss
+
+    def _backward(self, loss: torch.Tensor, probe: Probe, trial: Trial) -> None:
+        # The loss may have weights of its own, or read the original model's.
+        leaves = {id(leaf): (leaf, leaf.grad) for leaf in (*reach_of([loss]).leaves, *self.twin.parameters())}.values()
+        try:
+            for leaf, _ in leaves:
+                leaf.grad = None
+            (loss.float() * trial.scale).backward()
+            grads = [leaf.grad for leaf, _ in leaves if leaf.grad is not None and leaf.is_floating_point()]
+            trial.gradients_are_finite = all(measure(grad, sampled=False).is_finite for grad in grads)
+        finally:
+            for leaf, grad in leaves:
+                set_grad(leaf, grad)
+        trial.backward_origin = None if trial.gradients_are_finite else probe.backward_origin

@@ -1,0 +1,1 @@
+"""Private. `explain`: what a call ran."""

@@ -1,0 +1,85 @@
+"""`explain`."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import short_name
+from ampfx._hardware import uses_tf32
+from ampfx.inspection._model_copy import installations_of
+from ampfx.inspection._recorder import Recorder
+from ampfx.inspection._rows import Row
+from ampfx.inspection._sample import sample_call, state_kept
+from ampfx.inspection.explain._plan import Plan
+from ampfx.inspection.explain._step import kernels_in, step_graphs, step_notes
+from ampfx.kernels.runtime._fused_op import NOTICES
+from ampfx.model._module_state import site_of
+from ampfx.model._transform import root_of
+from ampfx.rules import _lists
+
+_TF32 = {"conv": ("convolutions", "cudnn"), "rnn": ("RNNs", "cudnn"), "matmul": ("matmuls", "cuda.matmul")}
+
+
+def explain(
+    model: torch.nn.Module,
+    args: tuple[Any, ...] | torch.Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    method: str = "forward",
+) -> Plan:
+    """Run a transformed model once on a sample, and return what it ran: each op's dtype, reason and source line.
+
+    Weights, buffers, gradients and the random state are left as they were. `print` the result for a table.
+    """
+    root = root_of(model, "explain")
+    installations_of(root, "explain")
+    function, args, kwargs = sample_call(root, args, kwargs, method)
+    return explain_call(root, lambda: function(*args, **kwargs))
+
+
+def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
+    installations, recorder = installations_of(root, "explain"), Recorder(root)
+    with state_kept(root), recorder.recording():
+        call()
+    weights: collections.Counter[str] = collections.Counter()
+    for param in root.parameters():
+        weights[short_name(param.dtype)] += param.numel()
+    options, scaler = installations[0].options, installations[0].scaler
+    devices = tuple(dict.fromkeys(param.device for param in root.parameters())) or (torch.device("cpu"),)
+    step = step_graphs(scaler, devices)
+    notes = [text for each in installations for topic, text in each.notices.messages.items() if topic != "fallback"]
+    if site_of(root) is None:
+        notes.append("only part of this model has been transformed. The rest runs as it is, and is not listed.")
+    notes += NOTICES.messages.values()
+    notes += _tf32_notes(recorder.rows, devices)
+    if options.disable_passes:
+        notes.append(f"these passes are turned off: {', '.join(sorted(options.disable_passes))}.")
+    return Plan(
+        level=options.level,
+        dtype="fp32" if options.level == "O0" else short_name(options.dtype),
+        graphs=list(recorder.graphs),
+        rows=recorder.rows,
+        kernels=kernels_in(step),
+        step_graphs=step,
+        weights=dict(weights),
+        notes=notes + step_notes(scaler, devices),
+    )
+
+
+def _tf32_notes(rows: list[Row], devices: tuple[torch.device, ...]) -> list[str]:
+    """What torch's settings make of the products that the plan calls fp32."""
+    products = {row.op for row in rows if row.dtype == "fp32" and row.op in _lists.ALLOW}
+    kinds = {
+        "conv" if "conv" in op else "rnn" if op in _lists.RECURRENT and "cell" not in op else "matmul"
+        for op in products
+    }
+    return [
+        f"{_TF32[kind][0]} in fp32 round their factors to TF32, which has fp16's precision. For true fp32, set "
+        f"torch.backends.{_TF32[kind][1]}.allow_tf32 = False."
+        for kind in sorted(kinds)
+        if any(uses_tf32(device, kind) for device in devices)
+    ]

@@ -1,0 +1,64 @@
+"""What a model's scaler will run, described without running it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+from torch.fx import GraphModule
+
+from ampfx.kernels.step._select import kernels_for
+from ampfx.passes.step._lower_step import compiled
+from ampfx.passes.step._step_graph import Shape, backward_graph, step_graph
+from ampfx.training._scaler import Scaler
+from ampfx.training._update_plan import why_not_fused
+
+_WORK = {
+    "seed": "scaled backward",
+    "unscale": "unscale, overflow check and norm",
+    "update": "clip and update, with master and half weights",
+    "update_scale": "scale update",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    work: str
+    implementation: str
+    """"Triton", "Numba", "foreach" or "reference"."""
+    device: str
+
+
+def step_graphs(scaler: Scaler, devices: tuple[torch.device, ...]) -> list[GraphModule]:
+    scale = scaler._scale
+    step = compiled(step_graph, Shape(devices, devices, devices[0] if scale.dynamic else None))
+    return [step] if scale.is_one else [compiled(backward_graph, devices[0]), step]
+
+
+def kernels_in(graphs: list[GraphModule]) -> list[Kernel]:
+    found = []
+    for graph in graphs:
+        for node in graph.graph.nodes:
+            if node.op == "call_method" and node.target in _WORK:
+                kernels = kernels_for(node.meta["device"])
+                implementation = kernels.replaced.get(node.target, kernels.name)
+                found.append(Kernel(node.target, _WORK[node.target], implementation, str(node.meta["device"])))
+    return found
+
+
+def step_notes(scaler: Scaler, devices: tuple[torch.device, ...]) -> list[str]:
+    """The step's fallbacks."""
+    notes = []
+    for kernels in map(kernels_for, devices):
+        notes += [message for topic, message in kernels.notices.messages.items() if topic != "missing"]
+        if kernels.missing:
+            notes.append(f"the step runs on the {kernels.name} kernels: {kernels.missing}")
+    for optimizer, last_reason in scaler._members.optimizers.items():
+        reason = last_reason or why_not_fused(optimizer)
+        if reason is not None:
+            notes.append(
+                f"{type(optimizer).__name__} takes the general path ({reason}): its own step does the update, and "
+                "each step waits for the device once."
+            )
+    return notes

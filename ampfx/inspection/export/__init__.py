@@ -1,0 +1,1 @@
+"""Private. `export`: a model as one graph of torch ops."""

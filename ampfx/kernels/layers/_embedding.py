@@ -1,0 +1,67 @@
+"""An embedding whose gradient is summed in fp32.
+
+torch's CPU kernel adds each token's gradient to a half row in turn, which is 66% wrong after 1,000 tokens a row.
+CUDA's adds to half rows too, for up to 3,072 tokens.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ampfx._torch.modes import transforms_ops
+from ampfx._torch.ops import embedding_backward
+from ampfx.kernels.runtime._pages import in_huge_pages
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ids: torch.Tensor, table: torch.Tensor, padding: int | None) -> torch.Tensor:
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        ids, table, ctx.padding = inputs
+        ctx.shape = table.shape
+        ctx.save_for_backward(ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor, None]:
+        (ids,) = ctx.saved_tensors
+        rows, width = ids.flatten().long(), ctx.shape[1]
+        # Equal tokens share a slot. `unique` would need fewer slots, but waits for a GPU.
+        slots = torch.searchsorted(rows.sort().values, rows)
+        sums = embedding_backward(grad.reshape(-1, width).float(), slots, len(rows))
+        # Equal tokens write equal rows, so their order does not matter.
+        result = in_huge_pages(grad.new_empty(ctx.shape)).zero_().index_copy_(0, rows, sums.to(grad.dtype)[slots])
+        if ctx.padding is not None:
+            result[ctx.padding].zero_()
+        return None, result, None
+
+
+def embedding_in_torch_ops(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+    """The same with a cast of the whole table, for a graph that must hold torch ops alone."""
+    return F.embedding(input, weight.float(), *args, **kwargs).type_as(weight)
+
+
+def embedding_with_fp32_gradient(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> torch.Tensor:
+    """`F.embedding` for a half table."""
+    if sparse or not torch.is_grad_enabled():
+        return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    if max_norm is not None:
+        F.embedding(input, weight.detach(), None, max_norm, norm_type)  # Renormalises the rows in place.
+    # A compiler fuses the cast into the lookup, and on a small table the cast is cheaper than the slots.
+    plain = type(input) is torch.Tensor and not transforms_ops()
+    if scale_grad_by_freq or not plain or weight.shape[0] <= 2 * input.numel():
+        return F.embedding(input, weight.float(), padding_idx, None, norm_type, scale_grad_by_freq).to(weight.dtype)
+    return _Embedding.apply(input, weight, padding_idx)  # type: ignore[no-any-return]

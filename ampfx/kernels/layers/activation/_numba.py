@@ -1,0 +1,101 @@
+"""GELU and SiLU on a CPU."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ampfx.kernels.layers.activation import GELU, GELU_TANH, SILU
+from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
+from ampfx.kernels.runtime._pages import in_huge_pages
+from ampfx.kernels.runtime._simd import LANES, element, exp, if_below, load, magnitude, store
+
+_BLOCK = 1 << 13
+_GELU, _GELU_TANH, _SILU = range(3)
+_CODES = {GELU: _GELU, GELU_TANH: _GELU_TANH, SILU: _SILU}
+_LINEAR, _CUBIC = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
+_DENSITY = 1 / math.sqrt(2 * math.pi)
+
+
+@inlined
+def _share(x: Any, code: int) -> tuple[Any, Any]:
+    """Each activation is `x * share(x)`. Gives the share and its derivative."""
+    if code == _GELU:  # The normal distribution, by Abramowitz and Stegun's 26.2.17, to 7.5e-8.
+        t = 1 / (1 + 0.2316419 * magnitude(x))
+        density = exp(-0.5 * x * x) * _DENSITY
+        tail = (
+            density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+        )
+        return if_below(x, 0, tail, 1 - tail), density
+    small = exp(0 - magnitude(x if code == _SILU else x * (_LINEAR + _CUBIC * x * x)))
+    large = 1 / (1 + small)
+    slope = small * large * large
+    return if_below(x, 0, small * large, large), slope if code == _SILU else slope * _LINEAR + slope * x * x * (
+        3 * _CUBIC
+    )
+
+
+@compiled
+def _program(job: Any) -> None:
+    """Forward if there is no `grad`."""
+    x, x_stride, other, other_stride, grad, grad_stride, out, other_out, kind, size, width, height, code = extras(
+        job, 0, 13
+    )
+    while True:
+        block = take_block(job)
+        if block >= job[BLOCKS]:
+            return
+        for row in range(block * height, (block + 1) * height):
+            end = min(width, size - row * width)
+            x_row, other_row = element(x, kind, row * x_stride), element(other, kind, row * other_stride)
+            grad_row, out_row = element(grad, kind, row * grad_stride), element(out, kind, row * width)
+            for at in range(0, end, LANES):
+                value = load(x_row, kind, at, end, 0)
+                share, slope = _share(value, code)
+                result = value * share
+                if grad:
+                    g = load(grad_row, kind, at, end, 0)
+                    if other:
+                        store(element(other_out, kind, row * width), kind, at, end, g * result)
+                    result = g * (share + value * slope)
+                if other:
+                    result *= load(other_row, kind, at, end, 0)
+                store(out_row, kind, at, end, result)
+
+
+def _run(name: str, inputs: tuple[Any, ...], out: torch.Tensor, other_out: torch.Tensor | None = None) -> None:
+    """The outputs are dense, and the inputs are read in the order of the outputs' memory."""
+    if not out.is_contiguous():
+        order = sorted(range(out.ndim), key=out.stride, reverse=True)
+        inputs = tuple(None if each is None else each.permute(order) for each in inputs)
+    size, width = out.numel(), inputs[0].shape[-1]
+    if width < LANES or all(each is None or each.is_contiguous() for each in inputs):
+        width, rows = _BLOCK, [(None if each is None else each.contiguous(), _BLOCK) for each in inputs]
+    else:  # Such as the halves of one projection, which are read where they lie.
+        rows = [(None, 0) if each is None else _as_rows(each, width) for each in inputs]
+    height = max(1, _BLOCK // width)
+    operands = [cell for pair in rows for cell in pair]
+    run(_program, -(-size // (width * height)), *operands, out, other_out, out.dtype, size, width, height, _CODES[name])
+
+
+def _as_rows(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
+    rows = tensor.reshape(-1, width)
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    return rows, rows.stride(0)
+
+
+def forward(x: torch.Tensor, other: torch.Tensor | None, name: str) -> tuple[torch.Tensor]:
+    out = in_huge_pages(torch.empty_like(x))
+    _run(name, (x, other, None), out)
+    return (out,)
+
+
+def backward(
+    grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, other: torch.Tensor | None, name: str
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    out = in_huge_pages(torch.empty_like(x))
+    other_out = None if other is None else in_huge_pages(torch.empty_like(out))
+    _run(name, (x, other, grad), out, other_out)
+    return out, other_out

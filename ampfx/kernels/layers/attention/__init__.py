@@ -1,0 +1,174 @@
+"""Attention for a CPU, where torch's is slow in half and, with dropout, keeps every score in fp32."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ampfx import _hardware
+from ampfx._dtypes import BF16, CASTABLE, FP32, HALF
+from ampfx._torch.modes import transforms_ops
+from ampfx._torch.ops import with_globals
+from ampfx._torch.tensors import is_plain
+from ampfx.kernels.layers._emulation import computed_in_fp32
+from ampfx.kernels.layers.attention._gpu import sdpa_arguments
+from ampfx.kernels.layers.dropout import draw_seed, dropout, is_hashed, survivors
+from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, gradients_by_reference, wave
+
+Optional = torch.Tensor | None
+_FEWEST_QUERIES = 16  # With fewer, laying out the keys costs more than the products.
+_FEWEST_FOR_AMX = 768  # Queries. From here torch's kernel works in its largest blocks, which suit a matrix unit.
+
+
+def _reference(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: Optional,
+    scale: float,
+    causal: bool = False,
+    p: float = 0.0,
+    seed: int = 0,
+    heads_inside: bool = False,
+) -> torch.Tensor:
+    """A query that may see no key gives zeros. `heads_inside` lays the result out as (batch, query, head, width)."""
+    if k.shape[1] != q.shape[1]:
+        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q.float() @ k.float().mT * scale
+    if causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1), -math.inf)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    chances = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    if p:
+        chances = chances * survivors(chances.shape, p, seed) * (1 / (1 - p))
+    out = (chances @ v.float()).to(q.dtype)
+    return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else out
+
+
+def _samples(q: torch.Tensor, k: Any, v: Any, mask: Optional, *others: Any) -> tuple[Any, ...]:
+    if mask is not None:
+        mask = wave((35, 37), q, 3) > -0.5 if mask.dtype is torch.bool else wave((35, 37), mask, 3)
+    return (
+        wave((1, 2, 35, 5), q, 0),
+        wave((1, 1, 37, 5), q, 1),
+        wave((1, 1, 37, 7), q, 2),
+        mask,
+        0.5,
+        True,
+        0.25,
+        9,
+        True,
+    )
+
+
+ATTENTION = Operation("attention", _reference, _samples)
+
+
+def _is_ordinary(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, causal: bool, grouped: bool
+) -> bool:
+    """Any other call goes to torch, which runs it or says what is wrong with it."""
+    if not all(is_plain(each) and each.is_cpu and each.dtype is q.dtype and each.numel() for each in (q, k, v)):
+        return False
+    if not (q.dtype in CASTABLE and q.ndim == k.ndim == v.ndim > 1 and q.shape[-1] == k.shape[-1]):
+        return False
+    same_batch = q.shape[:-2] == k.shape[:-2]
+    in_groups = grouped and q.ndim == 4 and len(q) == len(k) and q.shape[1] % k.shape[1] == 0
+    if k.shape[:-1] != v.shape[:-1] or not (same_batch or in_groups):
+        return False
+    if mask is None:
+        return True
+    sizes = zip(reversed(mask.shape), reversed((*q.shape[:-1], k.shape[-2])), strict=False)
+    broadcasts = mask.ndim <= q.ndim and all(own in (1, wanted) for own, wanted in sizes)
+    return broadcasts and not causal and is_plain(mask) and mask.dtype in (torch.bool, FP32, q.dtype)
+
+
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Optional = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    heads_inside: bool | None = None,
+) -> torch.Tensor:
+    """`F.scaled_dot_product_attention`. Its dropout has the mask that `dropout` would give the same scores.
+
+    `heads_inside` is the layout of torch's result. Without it only a call with dropout is taken over, for which that
+    layout is always contiguous.
+    """
+    if _is_ordinary(query, key, value, attn_mask, is_causal, enable_gqa):
+        size = query.shape[:-1].numel() * key.shape[-2]
+        if is_hashed(query, size, dropout_p) or (
+            heads_inside is not None and not dropout_p and size >= SMALLEST and _is_faster(query, key)
+        ):
+            scale = query.shape[-1] ** -0.5 if scale is None else scale
+            options = scale, is_causal, dropout_p, draw_seed() if dropout_p else 0, bool(heads_inside)
+            if query.ndim == 4:
+                return ATTENTION(query, key, value, attn_mask, *options)
+            mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.shape[-2])
+            tensors = [
+                None if each is None else each.reshape(1, -1, *each.shape[-2:]) for each in (query, key, value, mask)
+            ]
+            return ATTENTION(*tensors, *options).view(*query.shape[:-1], -1)
+    function: Any = F.scaled_dot_product_attention
+    if query.is_cpu and query.dtype in HALF and not (query.is_nested or _hardware.is_native(query.device, query.dtype)):
+        function = computed_in_fp32(function, "attention")
+    return function(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[no-any-return]
+
+
+def _is_faster(query: torch.Tensor, key: torch.Tensor) -> bool:
+    """The kernel gives each thread whole heads, and does not use a CPU's matrix unit, which torch's does."""
+    if query.dtype is BF16 and query.shape[-2] >= _FEWEST_FOR_AMX and _hardware.has_amx():
+        return False
+    return query.shape[-2] >= _FEWEST_QUERIES and 2 * key.shape[:-2].numel() >= torch.get_num_threads()
+
+
+multi_head_attention = with_globals(
+    F.multi_head_attention_forward,
+    scaled_dot_product_attention=functools.partial(attention, heads_inside=False),
+    dropout=dropout,
+)
+
+
+class _SecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: torch.Tensor, *args: Any) -> torch.Tensor:
+        ctx.options = args[4:]
+        ctx.save_for_backward(*args[:4])
+        return out.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
+        needs = ctx.needs_input_grad[1:]
+        if not torch.is_grad_enabled():
+            return grad, *[None] * len(needs)
+        return None, *gradients_by_reference(_reference, (*ctx.saved_tensors, *ctx.options), needs, grad)
+
+
+def differentiable_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Attention on any device, with the second and the forward-mode derivative that torch's fused kernels lack.
+
+    It takes the arguments of `sdpa_arguments`, with a scale and without dropout.
+    """
+    call = sdpa_arguments(*args, **kwargs)
+    query, mask = call["query"], call["attn_mask"]
+    tensors, options = (query, call["key"], call["value"], mask), (call["scale"], call["is_causal"])
+    if transforms_ops():
+        return _reference(*tensors, *options)
+    # torch's backward is wrong for a row whose whole bias is hugely negative.
+    if mask is not None and mask.is_floating_point() and query.is_cpu:
+        return (ATTENTION if _is_ordinary(*tensors, False, False) else _reference)(*tensors, *options, 0.0, 0, False)
+    out = attention(**call, heads_inside=False)
+    if not out.requires_grad or isinstance(out.grad_fn, torch.autograd.function.BackwardCFunction):
+        return out
+    return _SecondDerivative.apply(out, *tensors, *options)  # type: ignore[no-any-return]

@@ -1,0 +1,161 @@
+"""Channels-last batchnorm on a CPU. Each way it takes one pass for the channels' sums, and one to write the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ampfx._dtypes import FP32
+from ampfx.kernels.layers.batch_norm import Optional, Running
+from ampfx.kernels.runtime._numba_jobs import BLOCKS, SINGLE, compiled, extras, f32s, inlined, real, run, take_block
+from ampfx.kernels.runtime._pages import in_huge_pages
+from ampfx.kernels.runtime._simd import LANES, element, if_below, load, splat, store
+
+_BLOCK = 1 << 14
+_MOST_BLOCKS = 256
+_RUN = 16  # Rows that are added up in registers.
+_MEAN, _INVERSE, _GAIN = range(3)  # The rows of a table with a column for each channel.
+
+
+@inlined
+def _passed(grad: Any, result: Any, ceiling: Any) -> Any:
+    return if_below(0, result, if_below(result, ceiling, grad, 0), 0)
+
+
+@compiled
+def _sums(job: Any) -> None:
+    """Each block's sums of `d` and `d * d`, or with a gradient of `g` and `g * d`, where `d = x - centre`."""
+    x, grad, result, ceiling, kind, rows, width, height, centre, centre_kind, partial_sums = extras(job, 0, 11)
+    while True:
+        block = take_block(job)
+        if block >= job[BLOCKS]:
+            return
+        plain, weighted = (
+            element(partial_sums, SINGLE, 2 * block * width),
+            element(partial_sums, SINGLE, (2 * block + 1) * width),
+        )
+        end = min((block + 1) * height, rows)
+        for first in range(block * height, end, _RUN):
+            for at in range(0, width, LANES):
+                middle, sums, products = load(centre, centre_kind, at, width, 0), splat(0), splat(0)
+                for row in range(first, min(first + _RUN, end)):
+                    here, limit = row * width + at, (row + 1) * width
+                    d = load(x, kind, here, limit, 0) - middle
+                    g = load(grad, kind, here, limit, 0) if grad else d
+                    if result:
+                        g = _passed(g, load(result, kind, here, limit, 0), real(ceiling))
+                    sums += g
+                    products += g * d
+                store(plain, SINGLE, at, width, load(plain, SINGLE, at, width, 0) + sums)
+                store(weighted, SINGLE, at, width, load(weighted, SINGLE, at, width, 0) + products)
+
+
+@compiled
+def _statistics(job: Any) -> None:
+    """Fills the table from the sums around the first pixel, and updates the running statistics."""
+    x, kind, rows, width, blocks, partial_sums, table, weight, eps, means, variances, momentum = extras(job, 0, 12)
+    for channel in range(width):
+        offset, square = 0.0, 0.0
+        for block in range(blocks):
+            offset += f32s(partial_sums)[2 * block * width + channel] / rows
+            square += f32s(partial_sums)[(2 * block + 1) * width + channel] / rows
+        store(
+            element(table, SINGLE, _MEAN * width),
+            SINGLE,
+            channel,
+            channel + 1,
+            load(x, kind, channel, channel + 1, 0) + offset,
+        )
+        variance = 0.0 if square < offset * offset else square - offset * offset
+        inverse = 1 / np.sqrt(variance + real(eps))
+        f32s(table)[_INVERSE * width + channel], f32s(table)[_GAIN * width + channel] = (
+            inverse,
+            inverse * f32s(weight)[channel],
+        )
+        if means:
+            kept = 1 - real(momentum)
+            f32s(means)[channel] = kept * f32s(means)[channel] + real(momentum) * f32s(table)[_MEAN * width + channel]
+            f32s(variances)[channel] = kept * f32s(variances)[channel] + real(momentum) * variance * rows / (rows - 1)
+
+
+@compiled
+def _write(job: Any) -> None:
+    """Forward: `gain * d + shift + residual`. Backward: `gain * (g - slope * d - shift)`, and the residual's `g`."""
+    x, grad, result, ceiling, kind, rows, width, height, mean, gain, slope, shift, residual, out = extras(job, 0, 14)
+    while True:
+        block = take_block(job)
+        if block >= job[BLOCKS]:
+            return
+        for row in range(block * height, min((block + 1) * height, rows)):
+            for at in range(0, width, LANES):
+                here, limit = row * width + at, (row + 1) * width
+                d = load(x, kind, here, limit, 0) - load(mean, SINGLE, at, width, 0)
+                factor, offset = load(gain, SINGLE, at, width, 0), load(shift, SINGLE, at, width, 0)
+                if grad:
+                    g = load(grad, kind, here, limit, 0)
+                    if result:
+                        g = _passed(g, load(result, kind, here, limit, 0), real(ceiling))
+                    if residual:
+                        store(residual, kind, here, limit, g)
+                    value = factor * (g - load(slope, SINGLE, at, width, 0) * d - offset)
+                else:
+                    value = factor * d + offset
+                    if residual:
+                        value += load(residual, kind, here, limit, 0)
+                    if ceiling:
+                        value = if_below(value, 0, 0, if_below(real(ceiling), value, real(ceiling), value))
+                store(out, kind, here, limit, value)
+
+
+def _sizes(x: torch.Tensor) -> tuple[int, int, int, int]:
+    """Blocks, rows, the width of a row, and the rows in a block."""
+    width = x.shape[1]
+    rows = x.numel() // width
+    height = max(_BLOCK // width, -(-rows // _MOST_BLOCKS), _RUN)
+    return -(-rows // height), rows, width, height
+
+
+def _laid_out(tensor: Optional) -> Any:
+    return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
+
+
+def forward(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    residual: Optional,
+    eps: float,
+    ceiling: float,
+    running: Running,
+) -> tuple[Optional, ...]:
+    blocks, rows, width, height = _sizes(x)
+    partial_sums, table = x.new_zeros((blocks, 2, width), dtype=FP32), x.new_empty((3, width), dtype=FP32)
+    out, source = in_huge_pages(torch.empty_like(x)), (x, None, None, float(ceiling), x.dtype, rows, width, height)
+    run(_sums, blocks, *source, x, x.dtype, partial_sums)
+    updated = running.mean, running.variance, float(running.momentum)
+    run(_statistics, 1, x, x.dtype, rows, width, blocks, partial_sums, table, weight, float(eps), *updated)
+    run(_write, blocks, *source, table[_MEAN], table[_GAIN], None, bias, _laid_out(residual), out)
+    return out, table, out if ceiling else None
+
+
+def backward(
+    grad: torch.Tensor, kept: Sequence[Any], needs: Sequence[bool], x: torch.Tensor, *others: Any
+) -> tuple[Optional, ...]:
+    (mean, inverse, gain), result = kept[0].contiguous(), _laid_out(kept[1])
+    x, grad, ceiling = _laid_out(x), _laid_out(grad), float(others[-2])
+    blocks, rows, width, height = _sizes(x)
+    partial_sums, source = (
+        x.new_zeros((blocks, 2, width), dtype=FP32),
+        (x, grad, result, ceiling, x.dtype, rows, width, height),
+    )
+    run(_sums, blocks, *source, mean, FP32, partial_sums)
+    bias_grad, weight_grad = partial_sums[:, 0].sum(0), partial_sums[:, 1].sum(0).mul_(inverse)
+    out, residual_grad = (
+        in_huge_pages(torch.empty_like(x)),
+        in_huge_pages(torch.empty_like(x)) if needs[3] and result is not None else None,
+    )
+    run(_write, blocks, *source, mean, gain, weight_grad * inverse / rows, bias_grad / rows, residual_grad, out)
+    return out, weight_grad, bias_grad, grad if needs[3] and result is None else residual_grad

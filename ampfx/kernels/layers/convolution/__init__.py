@@ -1,0 +1,1 @@
+"""Private. What works around torch's half convolutions."""

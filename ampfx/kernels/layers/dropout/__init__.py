@@ -1,0 +1,65 @@
+"""Dropout from a hash of each element's position. Backward makes the mask again, so none is kept.
+
+One number from torch's generator seeds each call, so it follows `torch.manual_seed`, and checkpointing replays it. The
+mask depends on that number and the shape alone: not on the dtype, the layout or the count of threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ampfx._dtypes import CASTABLE
+from ampfx._torch.dynamo import under_another_tracer
+from ampfx._torch.tensors import is_plain
+from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, wave
+
+_LOW = 0xFFFFFFFF
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def threshold_of(p: float) -> int:
+    """An element is dropped if its 32-bit hash is below this."""
+    return min(round(p * 2**32), _LOW)
+
+
+def _mixed(x: torch.Tensor) -> torch.Tensor:
+    """Chris Wellons's lowbias32, which is in the public domain."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = ((x ^ (x >> shift)) * factor) & _LOW
+    return x ^ (x >> 16)
+
+
+def survivors(shape: Sequence[int], p: float, seed: int) -> torch.Tensor:
+    """The mask, True where an element is kept."""
+    at = torch.arange(torch.Size(shape).numel(), device="cpu")
+    bits = _mixed(_mixed((at + seed) & _LOW) ^ (((at >> 32) + (seed >> 32)) & _LOW))
+    return (bits >= threshold_of(p)).view(shape)
+
+
+def _reference(x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
+    return (x.float() * survivors(x.shape, p, seed) * (1 / (1 - p))).to(x.dtype)
+
+
+DROPOUT = Operation(
+    "dropout", _reference, lambda x, p, seed: (wave((3, 37), x, 0), 0.25, 2**61 + 5), unread=lambda needs: (0,)
+)
+
+
+def is_hashed(x: torch.Tensor, size: int, p: Any) -> bool:
+    """Whether a dropout of `size` elements draws from the hash. Attention's dropout follows the same rule."""
+    fits = size >= SMALLEST and type(p) is float and 0 < p < 1 and x.is_cpu and x.dtype in CASTABLE and is_plain(x)
+    return fits and not under_another_tracer()  # Which would record the seed as a constant.
+
+
+def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    """`F.dropout`."""
+    if inplace or not (training and is_plain(input) and is_hashed(input, input.numel(), p)):
+        return F.dropout(input, p, training, inplace)
+    return DROPOUT(input, p, draw_seed())

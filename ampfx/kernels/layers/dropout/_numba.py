@@ -1,0 +1,44 @@
+"""Dropout on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ampfx.kernels.layers.dropout import threshold_of
+from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, real, run, take_block
+from ampfx.kernels.runtime._pages import in_huge_pages
+from ampfx.kernels.runtime._simd import LANES, load, store, survivors
+
+_BLOCK = 1 << 13
+
+
+@compiled
+def _program(job: Any) -> None:
+    x, out, kind, size, seed, threshold, factor = extras(job, 0, 7)
+    while True:
+        block = take_block(job)
+        if block >= job[BLOCKS]:
+            return
+        end = min((block + 1) * _BLOCK, size)
+        for at in range(block * _BLOCK, end, LANES):
+            store(out, kind, at, end, load(x, kind, at, end, 0) * survivors(seed, at, threshold) * real(factor))
+
+
+def _dropped(x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
+    source, size = x.contiguous(), x.numel()
+    out = in_huge_pages(torch.empty_like(source))
+    run(_program, -(-size // _BLOCK), source, out, x.dtype, size, seed, threshold_of(p), 1 / (1 - p))
+    return out
+
+
+def forward(x: torch.Tensor, p: float, seed: int) -> tuple[torch.Tensor]:
+    out = _dropped(x, p, seed)
+    return (
+        out if x.is_contiguous() else in_huge_pages(torch.empty_like(x)).copy_(out),
+    )  # A later view may rely on the layout.
+
+
+def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, p: float, seed: int) -> tuple[torch.Tensor]:
+    return (_dropped(grad, p, seed),)

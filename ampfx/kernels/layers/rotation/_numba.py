@@ -1,0 +1,69 @@
+"""Rotary position embedding on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
+from ampfx.kernels.runtime._pages import in_huge_pages
+from ampfx.kernels.runtime._simd import LANES, element, load, store
+
+_BLOCK = 1 << 13
+
+
+@inlined
+def _halves(tensor: Any, i: int, j: int, k: int, half: int) -> tuple[int, int, int]:
+    address, kind, i_stride, j_stride, k_stride = tensor
+    first = element(address, kind, i * i_stride + j * j_stride + k * k_stride)
+    return first, element(first, kind, half), kind
+
+
+@compiled
+def _program(job: Any) -> None:
+    rows, middle, inner, half, height, transposed = extras(job, 20, 6)
+    while True:
+        block = take_block(job)
+        if block >= job[BLOCKS]:
+            return
+        i, rest = divmod(block * height, middle * inner)
+        j, k = divmod(rest, inner)
+        for _ in range(block * height, min((block + 1) * height, rows)):
+            x1, x2, kind = _halves(extras(job, 0, 5), i, j, k, half)
+            cos1, cos2, cos_kind = _halves(extras(job, 5, 5), i, j, k, half)
+            sin1, sin2, sin_kind = _halves(extras(job, 10, 5), i, j, k, half)
+            out1, out2, out_kind = _halves(extras(job, 15, 5), i, j, k, half)
+            for at in range(0, half, LANES):
+                a, b = load(x1, kind, at, half, 0), load(x2, kind, at, half, 0)
+                down, up = 0 - load(sin1, sin_kind, at, half, 0), load(sin2, sin_kind, at, half, 0)
+                if transposed:
+                    down, up = up, down
+                store(out1, out_kind, at, half, a * load(cos1, cos_kind, at, half, 0) + b * down)
+                store(out2, out_kind, at, half, b * load(cos2, cos_kind, at, half, 0) + a * up)
+            k += 1
+            if k == inner:
+                i, j, k = (i + 1, 0, 0) if j + 1 == middle else (i, j + 1, 0)
+
+
+def _rotated(
+    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype, transposed: bool
+) -> torch.Tensor:
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    out, shape = in_huge_pages(torch.empty_like(x, dtype=dtype)), (1,) * (4 - x.ndim) + x.shape
+    operands: list[Any] = []
+    for tensor in (x, cos, sin, out):
+        full = tensor.expand(shape)
+        full = full if full.stride(3) == 1 else full.contiguous()
+        operands += [full, full.dtype, *full.stride()[:3]]
+    rows, height = x.numel() // shape[3], max(1, _BLOCK // shape[3])
+    run(_program, -(-rows // height), *operands, rows, shape[1], shape[2], shape[3] // 2, height, transposed)
+    return out
+
+
+def forward(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor]:
+    return (_rotated(x, cos, sin, dtype, False),)
+
+
+def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, *others: Any) -> tuple[torch.Tensor]:
+    return (_rotated(grad, others[0], others[1], x.dtype, True),)

@@ -1,0 +1,1 @@
+"""Private. What all kernels share: compiling, launching, and the check at first use."""

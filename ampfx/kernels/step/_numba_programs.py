@@ -1,0 +1,277 @@
+"""The Numba programs of the step. `_numba` launches them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ampfx.kernels.runtime._numba_jobs import (
+    BLOCKS,
+    CELLS,
+    FIRST_EXTRA,
+    HALF,
+    OWNERS,
+    ROWS,
+    SERIAL,
+    SINGLE,
+    compiled,
+    f32s,
+    f64s,
+    i16s,
+    i32s,
+    i64s,
+    inlined,
+    take_block,
+)
+from ampfx.kernels.step._batches import CLEAN_STEPS, CLIP_EPS, INVERSE, SCALE, Mode, Rest, Rule
+from ampfx.kernels.step._table import (
+    BETA1,
+    BETA2,
+    DECAY,
+    EPS,
+    FIRST_BLOCK,
+    FIRST_MOMENT,
+    GRAD,
+    GROUP,
+    L2,
+    LR,
+    MAX_NORM,
+    NESTEROV,
+    REST,
+    SECOND_MOMENT,
+    SETTINGS,
+    SIGN,
+    SIZE,
+    SOURCE,
+    STEP,
+    TARGET,
+    WEIGHT,
+)
+
+BLOCK = 1 << 14  # 64 KiB of fp32: long enough to hide the set-up, short enough to share out evenly.
+
+_READ, _ADD, _SGD, _ADAM = int(Mode.READ), int(Mode.ADD), int(Rule.SGD), int(Rule.ADAM)
+_SPARE, _WHOLE = int(Rest.SPARE), int(Rest.WHOLE)
+
+f32, i32, i16 = np.float32, np.int32, np.int16
+
+
+@intrinsic
+def _from_bits(typing: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda context, builder, signature, args: builder.bitcast(
+        args[0], ir.FloatType()
+    )
+
+
+@intrinsic
+def _to_bits(typing: Any, value: Any) -> Any:
+    return types.int32(types.float32), lambda context, builder, signature, args: builder.bitcast(
+        args[0], ir.IntType(32)
+    )
+
+
+@intrinsic
+def _from_fp16(typing: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.int16), generate
+
+
+@intrinsic
+def _to_fp16(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+
+    return types.int16(types.float32), generate
+
+
+@intrinsic
+def _add_in_any_order(typing: Any, one: Any, other: Any) -> Any:
+    """The one liberty that the compiler gets, so that it can vectorise a sum. Inf and NaN keep their meaning."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(*args, flags=("reassoc", "nsz"))
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@inlined
+def _widen(bits: Any, kind: int) -> Any:
+    return _from_fp16(bits) if kind == HALF else _from_bits(i32(i32(bits) << 16))
+
+
+@inlined
+def _narrow(value: Any, kind: int, ties_away: bool) -> Any:
+    if kind == HALF:
+        return _to_fp16(value)
+    bits = _to_bits(value)
+    rounded = i32(bits + (0x8000 if ties_away else 0x7FFF + ((bits >> 16) & 1)))
+    return i16(0x7FC0) if value != value else i16(rounded >> 16)
+
+
+@inlined
+def _load(address: int, at: int, kind: int) -> Any:
+    return f32s(address)[at] if kind == SINGLE else _widen(i16s(address)[at], kind)
+
+
+@inlined
+def _store(address: int, at: int, value: Any, kind: int, ties_away: bool) -> None:
+    if kind == SINGLE:
+        f32s(address)[at] = value
+    else:
+        i16s(address)[at] = _narrow(value, kind, ties_away)
+
+
+@inlined
+def _span(job: Any, block: int) -> tuple[int, int, int]:
+    """A block's row, and its range of elements."""
+    row, cells = i32s(job[OWNERS])[block], i64s(job[CELLS])
+    start = (block - cells[FIRST_BLOCK * job[ROWS] + row]) * BLOCK
+    return row, start, min(start + BLOCK, cells[SIZE * job[ROWS] + row])
+
+
+@functools.cache
+def seed() -> Any:
+    """Extras: gradient, scale, result, size."""
+
+    def program(job: Any) -> None:
+        gradient, result = f32s(job[FIRST_EXTRA]), f32s(job[FIRST_EXTRA + 2])
+        scale = f32s(job[FIRST_EXTRA + 1])[SCALE]
+        while True:
+            block = take_block(job)
+            if block >= job[BLOCKS]:
+                return
+            for at in range(block * BLOCK, min((block + 1) * BLOCK, job[FIRST_EXTRA + 3])):
+                result[at] = gradient[at] * scale
+
+    return compiled(program)
+
+
+@functools.cache
+def unscale(mode: int, source_kind: int, target_kind: int) -> Any:
+    """Extras: factor, partial sums, result. The serial call, which comes last, adds up each tensor's blocks."""
+    in_place = mode != _ADD and source_kind == target_kind
+
+    def program(job: Any) -> None:
+        cells, rows, partial_sums = i64s(job[CELLS]), job[ROWS], f64s(job[FIRST_EXTRA + 1])
+        if job[SERIAL]:
+            result = f64s(job[FIRST_EXTRA + 2])
+            for row in range(rows):
+                result[row] = 0.0
+            for block in range(job[BLOCKS]):
+                result[i32s(job[OWNERS])[block]] += partial_sums[block]
+            return
+        factor = f32s(job[FIRST_EXTRA])[0]
+        while True:
+            block = take_block(job)
+            if block >= job[BLOCKS]:
+                return
+            row, start, end = _span(job, block)
+            source = cells[SOURCE * rows + row]
+            # Told that the two are one, the compiler needs no check for overlap, which would fail.
+            target = source if in_place else cells[TARGET * rows + row]
+            squares = f32(0)
+            for at in range(start, end):
+                value = _load(source, at, source_kind)
+                if mode != _READ:
+                    value *= factor
+                    if mode == _ADD:
+                        value += _load(target, at, target_kind)
+                    _store(target, at, value, target_kind, False)
+                squares = _add_in_any_order(squares, value * value)
+            wide = np.float64(squares)
+            if not math.isfinite(wide):  # Either a value is not finite, or only its square is too large for fp32.
+                wide = np.float64(0)
+                for at in range(start, end):
+                    wide += np.float64(_load(target, at, target_kind)) ** 2
+            partial_sums[block] = wide
+
+    return compiled(program, mode, source_kind, target_kind)
+
+
+@functools.cache
+def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
+    """Extras: settings, total. The serial call, which comes last, counts the step."""
+
+    def program(job: Any) -> None:
+        cells, rows, total = i64s(job[CELLS]), job[ROWS], f64s(job[FIRST_EXTRA + 1])[0]
+        if not math.isfinite(total):
+            return
+        if job[SERIAL]:
+            for row in range(rows if rule == _ADAM else 0):
+                f32s(cells[STEP * rows + row])[0] += f32(1)
+            return
+        while True:
+            block = take_block(job)
+            if block >= job[BLOCKS]:
+                return
+            row, start, end = _span(job, block)
+            group = f64s(job[FIRST_EXTRA] + 8 * SETTINGS * cells[GROUP * rows + row])
+            clip = f32(min(group[MAX_NORM] / (math.sqrt(total) + CLIP_EPS), 1.0) * group[SIGN])
+            l2, decay, eps, nesterov = f32(group[L2]), f32(group[DECAY]), f32(group[EPS]), group[NESTEROV] != 0
+            beta1, beta2, gain1, gain2 = (
+                f32(group[BETA1]),
+                f32(group[BETA2]),
+                f32(1 - group[BETA1]),
+                f32(1 - group[BETA2]),
+            )
+            lr, correction2 = f32(group[LR]), f32(1)
+            if rule == _ADAM:
+                step = np.float64(f32s(cells[STEP * rows + row])[0]) + 1
+                lr = f32(group[LR] / (1 - group[BETA1] ** step))
+                correction2 = f32(1 / math.sqrt(1 - group[BETA2] ** step))
+            weight, grad, rest = cells[WEIGHT * rows + row], cells[GRAD * rows + row], cells[REST * rows + row]
+            first, second = f32s(cells[FIRST_MOMENT * rows + row]), f32s(cells[SECOND_MOMENT * rows + row])
+            for at in range(start, end):
+                master = _load(weight, at, weight_kind)
+                if rest_kind == _SPARE:
+                    high, low = i32(i16s(weight)[at]), i32(i16s(rest)[at])
+                    ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
+                    master = _from_bits(i32((high << 16) + (low if ordinary else i32(0))))
+                elif rest_kind == _WHOLE:
+                    kept = f32s(rest)[at]
+                    master = kept if _widen(_narrow(kept, weight_kind, False), weight_kind) == master else master
+
+                g = _load(grad, at, grad_kind) * clip
+                g = g + l2 * master if l2 != 0 else g
+                if rule == _ADAM:
+                    m = first[at] + (g - first[at]) * gain1
+                    v = second[at] * beta2 + gain2 * g * g
+                    first[at], second[at] = m, v
+                    g = m / (np.sqrt(v) * correction2 + eps)
+                elif rule != _SGD:
+                    m = first[at] * beta1 + g
+                    first[at] = m
+                    g = g + beta1 * m if nesterov else m
+                master = master * decay - lr * g
+
+                _store(weight, at, master, weight_kind, rest_kind == _SPARE)
+                if rest_kind == _SPARE:
+                    i16s(rest)[at] = i16(_to_bits(master))
+                elif rest_kind == _WHOLE:
+                    f32s(rest)[at] = master
+
+    return compiled(program, rule, rest_kind, weight_kind, grad_kind)
+
+
+@functools.cache
+def update_scale() -> Any:
+    """Extras: scale, total, a `ScaleRule` in float64, result."""
+
+    def program(job: Any) -> None:
+        scale, rule, result = f32s(job[FIRST_EXTRA]), f64s(job[FIRST_EXTRA + 2]), f32s(job[FIRST_EXTRA + 3])
+        new, clean = np.float64(scale[SCALE]), scale[CLEAN_STEPS] + f32(1)
+        if not math.isfinite(f64s(job[FIRST_EXTRA + 1])[0]):
+            new, clean = min(new, max(new * rule[1], rule[3])), f32(0)
+        elif clean >= rule[2]:
+            new, clean = max(new, min(new * rule[0], rule[4])), f32(0)
+        result[SCALE], result[INVERSE], result[CLEAN_STEPS] = f32(new), f32(1 / np.float64(f32(new))), clean
+
+    return compiled(program)

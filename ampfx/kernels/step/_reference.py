@@ -1,0 +1,141 @@
+"""The step in plain torch ops: the definition that the other kernels are tested against, and the fallback.
+
+The small functions are the nodes of the unfused step graph. `unscale` and `update` are their compositions.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ampfx._dtypes import HALF
+from ampfx._hardware import widest_dtype
+from ampfx.kernels.step._batches import (
+    CLEAN_STEPS,
+    CLIP_EPS,
+    SCALE,
+    Gradients,
+    Mode,
+    Rule,
+    ScaleRule,
+    Settings,
+    Weights,
+)
+from ampfx.kernels.step._master_bits import join, store
+
+
+class Stepped(NamedTuple):
+    """A weight's values after the rule, before anything is written."""
+
+    master: torch.Tensor
+    first_moment: torch.Tensor | None = None
+    second_moment: torch.Tensor | None = None
+
+
+def seed(gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return gradient * scale[SCALE]
+
+
+def multiply(batch: Gradients, factor: torch.Tensor) -> list[torch.Tensor]:
+    """Each gradient times the factor, in fp32 at least."""
+    values = [source.float() if source.dtype in HALF else source for source in batch.sources]
+    return values if batch.mode is Mode.READ else [value * factor for value in values]
+
+
+def accumulate(batch: Gradients, values: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Write or add the values to their targets, and return the results."""
+    if batch.mode is Mode.ADD:
+        return [target.add_(value) for target, value in zip(batch.targets, values, strict=True)]
+    if batch.mode is Mode.WRITE:
+        for target, value in zip(batch.targets, values, strict=True):
+            target.copy_(value)
+    return values
+
+
+def sum_squares(batch: Gradients, values: list[torch.Tensor]) -> torch.Tensor:
+    wide = widest_dtype(batch.device)
+    return torch.stack([torch.linalg.vector_norm(value, dtype=wide) for value in values]).square()
+
+
+def unscale(batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
+    return sum_squares(batch, accumulate(batch, multiply(batch, factor)))
+
+
+def clip_factor(total: torch.Tensor, max_norm: float) -> torch.Tensor:
+    return (max_norm / (total.sqrt() + CLIP_EPS)).clamp(max=1.0).float()
+
+
+def clip(batch: Weights, settings: list[Settings], total: torch.Tensor) -> list[torch.Tensor]:
+    """The fp32 gradients that the rule sees."""
+    factors = {
+        group: clip_factor(total, settings[group].max_norm) * settings[group].sign for group in set(batch.groups)
+    }
+    return [grad.float() * factors[group] for grad, group in zip(batch.grads, batch.groups, strict=True)]
+
+
+def read_masters(batch: Weights) -> list[torch.Tensor]:
+    return [join(weight, batch.rests[at] if batch.rests else None) for at, weight in enumerate(batch.weights)]
+
+
+def apply_rule(
+    batch: Weights, settings: list[Settings], masters: list[torch.Tensor], grads: list[torch.Tensor]
+) -> list[Stepped]:
+    results = []
+    for at, (master, clipped) in enumerate(zip(masters, grads, strict=True)):
+        group = settings[batch.groups[at]]
+        grad = clipped.add(master, alpha=group.l2) if group.l2 else clipped
+        if batch.rule is Rule.SGD:
+            results.append(Stepped(master.add(grad, alpha=-group.lr)))
+        elif batch.rule is Rule.MOMENTUM:
+            velocity = grad.add(batch.first_moments[at], alpha=group.beta1)
+            direction = grad.add(velocity, alpha=group.beta1) if group.nesterov else velocity
+            results.append(Stepped(master.add(direction, alpha=-group.lr), velocity))
+        else:
+            step = batch.steps[at].to(widest_dtype(batch.device)) + 1
+            first = batch.first_moments[at].lerp(grad, 1 - group.beta1)
+            second = (batch.second_moments[at] * group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
+            denominator = second.sqrt().mul_((1 - group.beta2**step).rsqrt().float()).add_(group.eps)
+            change = (first / denominator).mul_((-group.lr / (1 - group.beta1**step)).float())
+            results.append(Stepped(change.add_(master, alpha=group.decay), first, second))
+    return results
+
+
+def write_weights(batch: Weights, stepped: list[Stepped], total: torch.Tensor) -> None:
+    """Write masters, half weights and optimizer state, unless the step is skipped."""
+    finite = total.isfinite()
+    for at, result in enumerate(stepped):
+        old = [column[at] for column in (batch.weights, batch.rests) if column]
+        new = [torch.empty_like(tensor) for tensor in old]
+        store(result.master, new[0], new[1] if batch.rests else None)
+        for column, moment in (
+            (batch.first_moments, result.first_moment),
+            (batch.second_moments, result.second_moment),
+        ):
+            if moment is not None:
+                old.append(column[at])
+                new.append(moment)
+        for target, value in zip(old, new, strict=True):
+            target.copy_(torch.where(finite, value, target))
+        if batch.steps:
+            batch.steps[at].add_(finite)
+
+
+def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
+    columns = batch.weights, batch.grads, batch.rests, batch.first_moments, batch.second_moments, batch.steps
+    for at in range(len(batch.weights)):  # One weight at a time, so that the temporaries stay small.
+        weights, grads, rests, first, second, steps = (column[at : at + 1] for column in columns)
+        one = Weights(batch.rule, batch.rest, weights, grads, rests, first, second, steps, batch.groups[at : at + 1])
+        write_weights(one, apply_rule(one, settings, read_masters(one), clip(one, settings, total)), total)
+
+
+def update_scale(scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
+    finite = total.isfinite()
+    clean = torch.where(finite, scale[CLEAN_STEPS] + 1, 0)
+    grow = clean >= rule.growth_interval
+    wide = scale[SCALE].to(total.dtype)
+    # A scale that was set beyond a limit moves back towards it, and is never pushed the wrong way.
+    grown = torch.maximum(wide, (wide * rule.growth_factor).clamp(max=rule.max_scale))
+    reduced = torch.minimum(wide, (wide * rule.backoff_factor).clamp(min=rule.min_scale))
+    new = torch.where(finite, torch.where(grow, grown, wide), reduced).float()
+    return torch.stack([new, new.to(total.dtype).reciprocal().float(), torch.where(grow, 0, clean)])

@@ -1,0 +1,72 @@
+"""Small inputs on which a kernel is tried, against its reference, before it touches a model."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import FP32
+from ampfx._hardware import widest_dtype
+from ampfx.kernels.step import _reference
+from ampfx.kernels.step._batches import Gradients, Kernels, Mode, Rest, Rule, ScaleRule, Settings, Weights
+from ampfx.kernels.step._master_bits import join, store
+
+_SIZES = (4099, 3)  # Whole blocks, a tail, and a second tensor.
+
+
+def check(kernels: Kernels, operation: str, variant: tuple[Any, ...], device: torch.device) -> None:
+    """Raise if this variant of an operation does not compile, or differs from the reference."""
+    for poison in (0.0, float("inf")):
+        inputs = _inputs(operation, variant, device, poison)
+        want = _results(_reference, operation, copy.deepcopy(inputs))
+        for got, expected in zip(_results(kernels, operation, inputs), want, strict=True):
+            # One unit in the last place of a half result; far less for fp32.
+            tolerance = max(torch.finfo(expected.dtype).eps, 1e-5)
+            if not torch.allclose(got, expected, rtol=tolerance, atol=1e-6, equal_nan=True):
+                raise ArithmeticError("its result differs from the reference's")
+
+
+def _values(device: torch.device, phase: float, dtype: torch.dtype = FP32) -> list[torch.Tensor]:
+    return [torch.arange(size, device=device, dtype=FP32).add(phase).sin().to(dtype) for size in _SIZES]
+
+
+def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, poison: float) -> tuple[Any, ...]:
+    scale = torch.tensor([8.0, 0.125, 1.0], dtype=FP32, device=device)
+    total = torch.tensor(9.0 + poison, dtype=widest_dtype(device), device=device)
+    if operation == "seed":
+        return _values(device, 1)[0], scale
+    if operation == "update_scale":
+        return scale, total, ScaleRule(2.0, 0.5, 2, 1.0, 64.0)
+    if operation == "unscale":
+        mode, source_dtype, target_dtype = variant
+        sources = _values(device, 1, source_dtype)
+        sources[0][1500] += poison
+        in_place = mode is not Mode.ADD and source_dtype is target_dtype
+        return Gradients(mode, sources, sources if in_place else _values(device, 2, target_dtype)), scale[1]
+    rule, rest, weight_dtype, grad_dtype = variant
+    batch = Weights(rule, rest, _values(device, 1, weight_dtype), _values(device, 2, grad_dtype), groups=[0, 0])
+    if rest is not Rest.NONE:
+        batch.rests = _values(device, 0, torch.int16 if rest is Rest.SPARE else FP32)
+        for master, weight, low in zip(_values(device, 1), batch.weights, batch.rests, strict=True):
+            store(master, weight, low)
+    if rule is not Rule.SGD:
+        batch.first_moments = _values(device, 3)
+    if rule is Rule.ADAM:
+        batch.second_moments = [value.abs() + 0.1 for value in _values(device, 4)]
+        batch.steps = [torch.full((), 2.0, dtype=FP32, device=device) for _ in _SIZES]
+    settings = Settings(
+        lr=0.1, l2=0.1, decay=0.99 if rule is Rule.ADAM else 1.0, beta1=0.9, beta2=0.99, eps=1e-8, max_norm=1.5
+    )
+    return batch, [settings], total
+
+
+def _results(kernels: Kernels, operation: str, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
+    result, batch = getattr(kernels, operation)(*inputs), inputs[0]
+    if isinstance(batch, Weights):
+        masters = (
+            [join(*pair) for pair in zip(batch.weights, batch.rests, strict=True)] if batch.rests else batch.weights
+        )
+        return [*masters, *batch.first_moments, *batch.second_moments, *batch.steps]
+    return [result, *batch.targets] if isinstance(batch, Gradients) else [result]

@@ -1,0 +1,74 @@
+"""The table of addresses through which one launch reaches all the tensors of a batch.
+
+It is int64 and stored column by column. Every tensor is cut into blocks, and one program works on one block.
+"""
+
+from __future__ import annotations
+
+import array
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ampfx.kernels.step._batches import Gradients, Settings, Weights
+
+SIZE, FIRST_BLOCK = 0, 1
+SOURCE, TARGET = 2, 3
+WEIGHT, GRAD, REST, FIRST_MOMENT, SECOND_MOMENT, STEP, GROUP = range(2, 9)
+
+SETTINGS = len(Settings._fields)
+LR, SIGN, L2, DECAY, BETA1, BETA2, EPS, NESTEROV, MAX_NORM = range(SETTINGS)
+
+
+class Table(NamedTuple):
+    cells: torch.Tensor
+    owners: torch.Tensor
+    """For each block, the row of its tensor, as int32."""
+    rows: int
+    blocks: int
+
+
+def upload(values: array.array[int] | array.array[float], device: torch.device) -> torch.Tensor:
+    """Host numbers as a tensor on the device. From pinned memory the copy does not wait for earlier work."""
+    dtype = {"q": torch.int64, "i": torch.int32, "f": torch.float32, "d": torch.float64}[values.typecode]
+    host = torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype, device="cpu")
+    if device.type not in ("cuda", "xpu"):  # MPS refuses to pin memory, and must not read it after it is freed.
+        return host.to(device)
+    return host.pin_memory().to(device, non_blocking=True)
+
+
+@functools.lru_cache(maxsize=64)
+def _blocks(sizes: tuple[int, ...], block: int, device: torch.device) -> tuple[array.array[int], torch.Tensor]:
+    counts = [-(-size // block) for size in sizes]
+    owners = array.array("i")
+    for row, count in enumerate(counts):
+        owners.extend(array.array("i", [row]) * count)
+    return array.array("q", [*sizes, *itertools.accumulate(counts[:-1], initial=0)]), upload(owners, device)
+
+
+def _table(columns: Sequence[Sequence[torch.Tensor]], last: Sequence[int], block: int) -> Table:
+    tensors = columns[0]
+    device = tensors[0].device
+    sizes, owners = _blocks(tuple(map(torch.Tensor.numel, tensors)), block, device)
+    cells = sizes[:]
+    for column in columns:
+        cells.extend(map(torch.Tensor.data_ptr, column) if column else [0] * len(tensors))
+    cells.extend(last)
+    return Table(upload(cells, device), owners, len(tensors), len(owners))
+
+
+def gradient_table(batch: Gradients, block: int) -> Table:
+    return _table((batch.sources, batch.targets), (), block)
+
+
+def weight_table(batch: Weights, block: int) -> Table:
+    columns = batch.weights, batch.grads, batch.rests, batch.first_moments, batch.second_moments, batch.steps
+    return _table(columns, batch.groups, block)
+
+
+def settings_table(settings: list[Settings], device: torch.device) -> torch.Tensor:
+    """float64, a row for each group: Adam's bias correction loses digits if its betas are rounded to fp32."""
+    return upload(array.array("d", itertools.chain.from_iterable(settings)), device)

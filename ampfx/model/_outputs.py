@@ -1,0 +1,82 @@
+"""Converts the floating tensors that a model returns, in their own containers. Other objects are left alone."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import types
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import CASTABLE
+from ampfx.kernels.runtime._pages import converted
+
+
+def convert_outputs(value: Any, dtype: torch.dtype, *, parameters: bool = True) -> Any:
+    """A container is copied only if something in it changes: the model may still hold it."""
+    if isinstance(value, torch.Tensor):
+        return _converted(value, dtype, None, parameters)
+    seen: dict[int, Any] = {}
+
+    def convert(item: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _converted(item, dtype, convert, parameters)
+        if id(item) not in seen:
+            seen[id(item)] = item  # A container may hold itself.
+            seen[id(item)] = _converted(item, dtype, convert, parameters)
+        return seen[id(item)]
+
+    try:
+        return convert(value)
+    finally:
+        seen.clear()  # `convert` refers to itself, and would keep the outputs until the next garbage collection.
+
+
+def _converted(value: Any, dtype: torch.dtype, convert: Any, parameters: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        changes = value.dtype in CASTABLE and (parameters or not isinstance(value, torch.nn.Parameter))
+        if not changes:
+            return value
+        return value.to(dtype) if torch.compiler.is_dynamo_compiling() else converted(value, dtype)
+    if isinstance(value, (tuple, list)):
+        items = [convert(item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        if isinstance(value, list) and type(value) is not list:
+            twin = copy.copy(value)
+            twin[:] = items
+            return twin
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, (dict, collections.UserDict)):
+        changed = {key: new for key, old in value.items() if (new := convert(old)) is not old}
+        if changed:
+            value = copy.copy(value)
+            for key, new in changed.items():
+                value[key] = new
+        return value
+    if isinstance(value, types.SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        names = (
+            list(vars(value))
+            if isinstance(value, types.SimpleNamespace)
+            else [f.name for f in dataclasses.fields(value)]
+        )
+        changed = {name: new for name in names if (new := convert(old := getattr(value, name, None))) is not old}
+        if changed:
+            value = copy.copy(value)
+            for name, new in changed.items():
+                object.__setattr__(value, name, new)  # A dataclass may be frozen.
+    return value
+
+
+def reachable_tensors(value: Any, depth: int = 4) -> list[torch.Tensor]:
+    """The tensors in any object, its containers and its attributes, to some depth. It changes nothing."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if depth == 0 or isinstance(value, (torch.nn.Module, type, types.ModuleType)):
+        return []
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else None
+    if items is None:
+        items = getattr(value, "__dict__", {}).values()
+    return [tensor for item in items for tensor in reachable_tensors(item, depth - 1)]

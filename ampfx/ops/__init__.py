@@ -1,3 +1,0 @@
-"""Private. The op lists, and the rules that give one call its dtype. The passes and the scope share them."""
-
-__all__: list[str] = []

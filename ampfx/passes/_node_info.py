@@ -1,0 +1,215 @@
+"""What the passes know about each node, kept in `node.meta["ampfx"]`, and the graph helpers that they share."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from ampfx._dtypes import CASTABLE
+from ampfx._torch.fx import example_value, is_checkpoint_op, is_grad_mode_switch
+from ampfx._torch.tensors import tree_leaves
+from ampfx.rules._catalog import Kind, Op, op_of
+from ampfx.rules._decide import UNTOUCHED, Decision
+from ampfx.rules._operands import Args, Kwargs, destination
+from ampfx.rules._policy import Policy
+
+_NO_OP = Op("", Kind.INERT)
+_RANDOM = re.compile("dropout|attention|rand|bernoulli|normal$|uniform|multinomial|gumbel|rrelu|exponential|poisson$")
+_CAST = op_of(torch.Tensor.to)
+
+
+class Narrowing(enum.IntEnum):
+    """When a norm is to give a half result."""
+
+    NEVER = 0
+    IF_INPUT_IS_HALF = 1
+    ALWAYS = 2
+
+
+@dataclasses.dataclass
+class Note:
+    policy: Policy
+    op: Op = _NO_OP
+    function: Any = None
+    fed: bool = False
+    """A parameter feeds this value."""
+    widened: bool = False
+    """Its author cast this value to fp32."""
+    pinned: str | None = None
+    """A pass's reason to run this node in fp32."""
+    remark: str | None = None
+    """What a pass changed here, for `explain`."""
+    aside: str | None = None
+    """What `explain` adds to the reason."""
+    rewrites: tuple[tuple[str, str], ...] = ()
+    """The passes that made this node faster, each with what it did."""
+    narrowing: Narrowing = Narrowing.NEVER
+    channels_last: bool = False
+    """It has that layout when the graph runs, although `value` is contiguous."""
+    decision: Decision = UNTOUCHED
+    value: Any = None
+    """A fake value of the dtype that the plan gives this node."""
+    reads_master: bool = False
+    """This input is a half weight, but the graph is given its fp32 master in its place."""
+    module: str = ""
+    """The module that ran this node, relative to the one whose method was captured."""
+    added: bool = False
+    """ampfx wrote this node; the model's author did not."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Note:
+        return dataclasses.replace(self)  # Fake values belong to their mode, and are never written to.
+
+
+def note(node: Node) -> Note:
+    return node.meta["ampfx"]  # type: ignore[no-any-return]
+
+
+def add_note(node: Node, policy: Policy) -> None:
+    function = {"call_function": node.target, "call_method": getattr(torch.Tensor, str(node.target), None)}.get(node.op)
+    op = _NO_OP if function is None else op_of(function)
+    if op.kind is Kind.LOOKUP and op.name == "getitem" and not isinstance(traced(node.args[0]), torch.Tensor):
+        op = _NO_OP  # An item of a tuple.
+    # A new dict: Dynamo gives a branch's input the very `meta` of the node that is passed to it.
+    node.meta = {**node.meta, "ampfx": Note(policy, op, function, value=example_value(node))}
+
+
+def traced(argument: Any) -> Any:
+    """An argument with the values that Dynamo traced in place of its nodes."""
+    return map_arg(argument, example_value)
+
+
+def planned(argument: Any) -> Any:
+    """An argument with the planned values in place of its nodes."""
+    return map_arg(argument, lambda node: note(node).value)
+
+
+def retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    with torch.enable_grad():
+        return value.to(dtype)
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype in CASTABLE
+
+
+def read_inputs(node: Node) -> list[Node]:
+    """The nodes whose values, not only whose shape or dtype, this node reads."""
+    op, inputs = note(node).op, node.all_input_nodes
+    takes_shape = op.name.startswith("new_") or op.name.endswith("_like")
+    if takes_shape or op.kind is Kind.CAST or op.name.endswith("_as"):
+        others = [n for n in inputs[1:] if takes_shape or not isinstance(note(n).value, torch.Tensor)]
+        return others if takes_shape else [*inputs[:1], *others]
+    return inputs
+
+
+def tensor_inputs(node: Node) -> list[Node]:
+    """The tensors whose numbers this node computes on."""
+    op = note(node).op
+    if op.kind is Kind.FACTORY or op.name.startswith("new_") or op.name.endswith("_like"):
+        return []
+    inputs = read_inputs(node)
+    return [n for n in inputs if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(note(n).value))]
+
+
+def draws_numbers(node: Node) -> bool:
+    """Whether this op may use a random generator."""
+    return _RANDOM.search(note(node).op.name) is not None
+
+
+def written_by(node: Node) -> Node | None:
+    """The node that this one writes to in place."""
+    found = destination(note(node).op, node.args, node.kwargs)
+    return found if isinstance(found, Node) else None
+
+
+def is_view(node: Node) -> bool:
+    """Whether this node passes its first input on, rearranged or copied but with the same numbers."""
+    op = note(node).op
+    moves = op.kind in (Kind.INERT, Kind.VIEW) or op.name == "getitem"
+    if not (moves and node.op.startswith("call") and node.args and isinstance(node.args[0], Node)):
+        return False
+    floats = any(map(is_float, tree_leaves(note(node).value)))
+    return floats and node.args[0] in tensor_inputs(node) and not subgraphs_of(node)
+
+
+def is_written(node: Node) -> bool:
+    """Whether the graph may write to this value, itself or through a view or in a checkpoint."""
+    for user in node.users:
+        op, inside = note(user).op, checkpointed(user)
+        if written_by(user) is node or op.written or (op.kind is Kind.BATCHNORM and not note(node).fed):
+            return True
+        if inside is not None and any(outer is node and is_written(inner) for inner, outer in inside[1]):
+            return True
+        if is_view(user) and user.args[0] is node and is_written(user):
+            return True
+    return False
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether a node runs code that the lists say nothing of. Its inputs keep the dtypes that they were traced with."""
+    if node.op != "call_function" or note(node).added or is_checkpoint_op(note(node).function):
+        return node.op == "call_module"
+    home = (getattr(note(node).function, "__module__", None) or "torch").partition(".")[0]
+    return bool(subgraphs_of(node)) or home not in ("torch", "_operator", "builtins", "math")
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether a value that is read before this node may differ, or differ in its gradient, when read after it."""
+    own = note(node)
+    renormalises = own.op.name.startswith("embedding")  # With max_norm they write to their table.
+    writes = written_by(node) is not None or bool(own.op.written) or renormalises or own.op.kind is Kind.BATCHNORM
+    return writes or is_grad_mode_switch(node.target) or is_opaque(node) or bool(subgraphs_of(node))
+
+
+def subgraphs_of(node: Node) -> list[GraphModule]:
+    """The graphs that a higher-order op, such as a checkpoint, runs."""
+    owner = node.graph.owning_module
+    found = [getattr(owner, str(n.target), None) for n in node.all_input_nodes if n.op == "get_attr"]
+    return [graph for graph in found if isinstance(graph, GraphModule)]
+
+
+def checkpointed(node: Node) -> tuple[GraphModule, list[tuple[Node, Any]]] | None:
+    """A checkpoint's graph, and each of its placeholders with the argument that it receives."""
+    if not is_checkpoint_op(note(node).function):
+        return None
+    (body,) = subgraphs_of(node)
+    return body, list(zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))
+
+
+def all_graphs(graph: GraphModule) -> Iterator[GraphModule]:
+    """A graph and those nested in it."""
+    return (module for module in graph.modules() if isinstance(module, GraphModule))
+
+
+@functools.cache
+def _method_names() -> dict[int, str]:
+    return {id(getattr(torch.Tensor, name)): name for name in sorted(dir(torch.Tensor), key=len, reverse=True)}
+
+
+def call_target(function: Any) -> tuple[str, Any]:
+    """A node's `op` and `target` for a call of this function."""
+    name = _method_names().get(id(function))
+    if name is not None and getattr(torch.Tensor, name) is function:
+        return "call_method", name
+    return "call_function", function
+
+
+def add_call(near: Node, function: Any, args: Args, kwargs: Kwargs, value: Any = None) -> Node:
+    """Add a node at the graph's insertion point, with the module and source line of `near`."""
+    node = near.graph.create_node(*call_target(function), args, kwargs)
+    node.meta = {name: near.meta[name] for name in ("nn_module_stack", "stack_trace") if name in near.meta}
+    node.meta["example_value"] = value
+    node.meta["ampfx"] = Note(note(near).policy, op_of(function), function, note(near).fed, value=value, added=True)
+    return node
+
+
+def is_added_cast(node: Node) -> bool:
+    return note(node).added and note(node).op is _CAST

@@ -1,0 +1,121 @@
+"""Replaces an RMS norm that is written out by hand with torch's one op.
+
+    h = x.float()
+    h = h * rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)      ->      y = rms_norm(x, (width,), weight, eps)
+    y = weight * h.to(x.dtype)
+
+A layer norm by hand is this on a centred `x`, and its subtraction and bias stay as they are.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import GraphModule, Node
+
+from ampfx._dtypes import HALF
+from ampfx.kernels.layers.norm import rms_norm
+from ampfx.passes._node_info import note, planned
+from ampfx.passes._patterns import (
+    add_before,
+    arguments,
+    both_ways,
+    call_instead,
+    changes_dtype_only,
+    is_contiguous,
+    is_dense_float,
+    is_number,
+    mark,
+    may_fuse,
+    name_of,
+    operands,
+    replace,
+    sole_user,
+)
+
+_NAME = "fuse_rms_norm"
+
+
+def fuse_rms_norm(graph: GraphModule) -> None:
+    for mean in [node for node in graph.graph.nodes if name_of(node) == "mean"]:
+        found = _normalised(mean)
+        if found is None:
+            continue
+        x, eps, parts = found
+        weight, with_weight = _weighted(parts, planned(x).shape[-1])
+        if not may_fuse(with_weight, with_weight[-1], _NAME):
+            weight, with_weight = None, parts
+        last = with_weight[-1]
+        if is_contiguous(last) and note(last).fed and may_fuse(with_weight, last, _NAME):
+            result = add_before(last, F.rms_norm, (x, (planned(x).shape[-1],), weight, eps), planned(last))
+            if note(result).policy.eager:
+                call_instead(result, rms_norm, result.args)
+            mark(result, _NAME, "it was written out by hand")
+            if planned(last).dtype in HALF:  # The model's own cast stays, in case the norm runs in fp32.
+                result = add_before(last, torch.Tensor.to, (result, planned(last).dtype), planned(last))
+                note(result).added = False
+            replace(last, result, with_weight)
+
+
+def _normalised(mean: Node) -> tuple[Node, float, list[Node]] | None:
+    """`x`, the epsilon, and the nodes up to the normalised `x`, which is the last."""
+    square, dims, keeps_dim = arguments(mean, input=None, dim=None, keepdim=False)
+    squared, shifted = _base(square), sole_user(mean)
+    eps = next((other for one, other in both_ways(shifted, "add") if one is mean and is_number(other)), None)
+    if squared is None or shifted is None or eps is None or not keeps_dim or not is_dense_float(squared):
+        return None
+    shape = planned(squared).shape
+    dims = list(dims) if isinstance(dims, (tuple, list)) else [dims]
+    if not shape or not isinstance(shape[-1], int) or dims not in ([-1], [len(shape) - 1]):
+        return None
+
+    parts, power = [square, mean, shifted], 1.0
+    while (user := sole_user(parts[-1])) is not None and (step := _power(user, parts[-1])) is not None:
+        parts, power = [*parts, user], power * step
+    if user is None:
+        return None
+    sides = both_ways(user, "mul") if power == -0.5 else [operands(user, "div")] if power == 0.5 else []
+    other = next((pair[0] for pair in sides if pair is not None and pair[1] is parts[-1]), None)
+    if not isinstance(other, Node):
+        return None
+    (x, casts), (twin, more_casts) = _uncast(squared), _uncast(other)
+    return (x, eps, [*casts, *more_casts, *parts, user]) if x is twin else None
+
+
+def _base(square: Any) -> Node | None:
+    product, raised = operands(square, "mul"), operands(square, "pow")
+    if name_of(square) == "square" or (product and product[0] is product[1]) or (raised and raised[1] == 2):
+        return square.args[0]  # type: ignore[no-any-return]
+    return None
+
+
+def _power(node: Node, base: Node) -> float | None:
+    """The power to which a node raises `base`, if that is all that it does."""
+    raised = operands(node, "pow")
+    if raised and raised[0] is base and is_number(raised[1]):
+        return float(raised[1])
+    if operands(node, "div") == (1, base):
+        return -1
+    return {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1}.get(name_of(node))
+
+
+def _uncast(node: Node) -> tuple[Node, list[Node]]:
+    """What an author's widening reads. One that others read too stays, and is the input."""
+    if changes_dtype_only(node) and planned(node).dtype not in HALF and len(node.users) <= 2:
+        return node.all_input_nodes[0], [node]
+    return node, []
+
+
+def _weighted(parts: list[Node], width: int) -> tuple[Node | None, list[Node]]:
+    """The weight that multiplies the normalised value, and the parts with that product."""
+    user, more = sole_user(parts[-1]), list(parts)
+    while user is not None and changes_dtype_only(user) and user.args[0] is more[-1]:
+        more, user = [*more, user], sole_user(user)
+    for value, weight in both_ways(user, "mul"):
+        if user is not None and value is more[-1] and is_dense_float(weight):
+            shape = planned(weight).shape
+            if len(shape) == 1 and isinstance(shape[0], int) and shape[0] == width:
+                return weight, [*more, user]
+    return None, parts

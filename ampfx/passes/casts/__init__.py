@@ -1,0 +1,1 @@
+"""Private. Passes that give each node its dtype and write the casts."""

@@ -1,0 +1,1 @@
+"""Private. Passes that choose kernels and layouts for the planned dtypes."""

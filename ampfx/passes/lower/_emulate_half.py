@@ -1,0 +1,39 @@
+"""On a CPU without instructions for the half type, computes matmuls, convolutions, attention and RNNs in fp32.
+
+    y = linear(x16, w16)      ->      y = linear(x16.to(float32), w16.to(float32)).to(bfloat16)
+
+torch's half kernels are 3 to 40 times slower there. Backward still keeps only the half tensors.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule
+
+from ampfx._dtypes import BF16, FP16, short_name
+from ampfx.kernels.layers.attention import attention, differentiable_attention
+from ampfx.passes._node_info import note, planned
+from ampfx.passes._patterns import mark
+from ampfx.passes.casts._insert_casts import compute_in_fp32
+from ampfx.rules._substitutes import EMULATIONS, emulated_attention, is_emulated
+
+
+def emulate_fp16(graph: GraphModule) -> None:
+    _emulate(graph, FP16)
+
+
+def emulate_bf16(graph: GraphModule) -> None:
+    _emulate(graph, BF16)
+
+
+def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
+    for node in [node for node in graph.graph.nodes if note(node).decision.dtype is dtype]:
+        own = note(node)
+        if node.target in (attention, differentiable_attention):  # These widen for themselves.
+            continue
+        if is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)):
+            if own.op.name == "multi_head_attention_forward" and own.policy.eager:
+                node.target = emulated_attention(node.target)
+            else:
+                compute_in_fp32(node)
+            mark(node, EMULATIONS[dtype], f"computed in fp32 and rounded to {short_name(dtype)}")

@@ -1,0 +1,1 @@
+"""Private. Passes that keep fragile maths in fp32."""

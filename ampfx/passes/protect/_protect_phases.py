@@ -1,0 +1,57 @@
+"""Keeps the arithmetic that forms the argument of a periodic function in fp32.
+
+bf16 spaces numbers near 1,000 by 4, which is most of a turn.
+
+    angle = t @ basis * 6.28     # half     ->     angle = t @ basis * 6.28     # fp32
+    sin(angle)                                     sin(angle)
+
+A matmul is included only if it reads data directly, as in Fourier features. A half weight that is a frequency
+is read from its master: rounded to bf16, a frequency of 200 is off by up to half a radian at t = 1.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx._dtypes import HALF
+from ampfx.passes._node_info import is_float, is_view, is_written, note, tensor_inputs
+from ampfx.rules import _lists
+from ampfx.rules._catalog import Kind
+
+_REACH = 6  # Ops to go back through; further would climb a residual stream.
+_STEEP = ("exp", "exp2", "pow", "reciprocal", "neg", "abs", "softplus")  # Frequencies are often stored through these.
+_REASON = "it forms the argument of a periodic function"
+
+
+def protect_phases(graph: GraphModule) -> None:
+    reach: dict[Node, int] = {}
+    for node in reversed(graph.graph.nodes):
+        own = note(node)
+        left = reach.get(node, 0)
+        if own.op.name in _lists.PERIODIC:
+            left = _REACH
+            _read_masters(node)
+        elif left and own.op.kind is Kind.ALLOW:
+            if any(is_float(note(n).value) and not note(n).fed for n in tensor_inputs(node)):
+                own.pinned = own.pinned or _REASON
+                _read_masters(node)
+            continue
+        elif left and (own.op.kind in (Kind.PROMOTE, Kind.CAST) or own.op.name in _STEEP):
+            own.pinned = own.pinned or _REASON
+            _read_masters(node)
+            left -= 1
+        elif not is_view(node):
+            continue
+        for source in tensor_inputs(node) if left else ():
+            reach[source] = max(reach.get(source, 0), left)
+
+
+def _read_masters(node: Node) -> None:
+    for source in tensor_inputs(node):
+        while is_view(source):
+            source = tensor_inputs(source)[0]
+        own = note(source)
+        is_weight = source.op == "placeholder" and isinstance(own.value, torch.nn.Parameter) and own.value.dtype in HALF
+        if is_weight and not is_written(source):
+            own.reads_master = True

@@ -1,0 +1,107 @@
+"""In fp16, scales a product of activations before it can overflow.
+
+    scores = q @ k          ->      scores = (q * 0.125) @ k
+    scores = scores * 0.125
+
+A factor that is too small to move (the operand would underflow) or that is not a constant keeps the matmul in fp32,
+and so does one that comes after a mask or a bias.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx._dtypes import FP16
+from ampfx._torch.tensors import size_hint
+from ampfx.passes._node_info import add_call, is_view, note, planned, tensor_inputs
+from ampfx.passes._origins import origin_of
+from ampfx.rules._catalog import Kind
+from ampfx.rules._decide import Origin
+
+_PRODUCTS = ("matmul", "mm", "bmm", "einsum", "tensordot", "inner")
+_ON_THE_WAY = ("add", "sub", "masked_fill", "where", "tril", "triu", "cat")
+_SMALLEST_FACTOR = 2**-6
+_REACH = 4
+_REASON = "its result can overflow fp16 before it is scaled down"
+
+
+def protect_scores(graph: GraphModule) -> None:
+    for node in list(graph.graph.nodes):
+        own = note(node)
+        if own.op.name not in _PRODUCTS or own.policy.half is not FP16 or own.policy.fp32_reason or own.pinned:
+            continue
+        operands = tensor_inputs(node)
+        if origin_of(node) is not Origin.MODEL or any(_is_weight(operand) for operand in operands):
+            continue
+        found = _scaling_of(node)
+        if found is None:
+            own.pinned = _REASON if _is_scaled_later(node, _REACH) else None
+            continue
+        scaling, scaled, amount = found
+        if isinstance(amount, (int, float)) and amount:
+            factor = amount if note(scaling).op.name == "mul" else 1 / amount
+            if abs(factor) >= 1:
+                continue
+            if abs(factor) >= _SMALLEST_FACTOR and not note(scaling).op.in_place and _scale_operand(node, factor):
+                scaling.replace_all_uses_with(scaled)
+                graph.graph.erase_node(scaling)
+                continue
+        own.pinned = _REASON
+
+
+def _is_weight(node: Node) -> bool:
+    while is_view(node):
+        node = tensor_inputs(node)[0]
+    return isinstance(note(node).value, torch.nn.Parameter)
+
+
+def _scaling_of(product: Node) -> tuple[Node, Node, object] | None:
+    """If all that reads `product` is a scaling by one number: that node, its operand, and the number."""
+    last = product
+    while len(last.users) == 1:
+        (user,) = last.users
+        amount = _amount(user, last)
+        if amount is not None:
+            return user, last, amount
+        if not (is_view(user) or note(user).op.kind is Kind.CAST) or user.args[0] is not last:
+            return None
+        last = user
+    return None
+
+
+def _amount(node: Node, operand: Node) -> object:
+    """The one number by which a node multiplies or divides `operand`, or None."""
+    own = note(node)
+    if own.op.name not in ("mul", "div") or len(node.args) != 2 or node.kwargs:
+        return None
+    first = node.args[0] is operand
+    amount = planned(node.args[1] if first else node.args[0])
+    one_number = not isinstance(amount, torch.Tensor) or all(size_hint(size) == 1 for size in amount.shape)
+    is_divisor = own.op.name == "div" and (not first or own.function.__name__.startswith("__r"))
+    return amount if one_number and not is_divisor else None
+
+
+def _is_scaled_later(node: Node, reach: int) -> bool:
+    """Whether a scaling down follows within a few masks, sums and views."""
+    for user in node.users if reach else ():
+        amount, op = _amount(user, node), note(user).op
+        if amount is not None:
+            if not isinstance(amount, (int, float)) or (abs(amount) < 1) == (op.name == "mul"):
+                return True
+        elif (is_view(user) or op.kind is Kind.CAST or op.name in _ON_THE_WAY) and _is_scaled_later(user, reach - 1):
+            return True
+    return False
+
+
+def _scale_operand(product: Node, factor: float) -> bool:
+    position = next((at for at, argument in enumerate(product.args) if isinstance(argument, Node)), None)
+    if position is None:
+        return False
+    operand = product.args[position]
+    assert isinstance(operand, Node)
+    with product.graph.inserting_before(product):
+        scaled = add_call(product, torch.mul, (operand, factor), {}, note(operand).value)
+    note(scaled).remark = "moved ahead of the matmul, whose result could overflow fp16 before it was scaled"
+    product.update_arg(position, scaled)
+    return True

@@ -1,0 +1,89 @@
+"""Widens a tensor where it is made, if a later in-place write to it needs fp32.
+
+A write cannot change its destination's dtype, and a cast at the write would cut it off from its aliases.
+
+    h = linear(x, w)                     h = linear(x, w).to(float32)
+    h[0].masked_fill_(m, -1e9)    ->     h[0].masked_fill_(m, -1e9)
+
+The same holds when the author casts a tensor that is written later: in the fp32 model that cast returned the tensor
+itself, so both names saw the write.
+"""
+
+from __future__ import annotations
+
+import collections
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx._dtypes import FP16, FP32
+from ampfx.passes._node_info import add_call, is_float, is_view, note, planned, tensor_inputs, written_by
+from ampfx.passes.protect._protect_reductions import LONG_CHAIN
+from ampfx.rules import _lists
+from ampfx.rules._catalog import DENY_FP16_REASONS, Kind
+from ampfx.rules._decide import cast_target, fragile_constant
+
+
+def protect_writes(graph: GraphModule) -> None:
+    roots: dict[Node, Node] = {}
+    casts: dict[Node, list[Node]] = collections.defaultdict(list)
+    sums: collections.Counter[Node] = collections.Counter()
+    reasons: dict[Node, str] = {}
+    for node in graph.graph.nodes:
+        own = note(node)
+        target = written_by(node)
+        if target is not None:
+            root = roots[node] = roots.get(target, target)
+            sums[root] += own.op.name in ("add", "sub", "addcmul", "addmm")
+            reason = _needs_fp32(node, root, sums[root], bool(casts[root]))
+            if reason is not None:
+                reasons.setdefault(root, f"{own.op.name}_ later writes to it: {reason}")
+        elif is_view(node) or (own.op.kind is Kind.CAST and is_float(planned(node.args[0]))):
+            source = tensor_inputs(node)[0]
+            if own.op.name != "clone":
+                roots[node] = roots.get(source, source)
+            if own.op.kind is Kind.CAST and cast_target(own.op, planned(node.args), planned(node.kwargs)) is not None:
+                casts[roots[node]].append(node)
+
+    for root, reason in reasons.items():
+        if root.op.startswith("call") and is_float(note(root).value):
+            _widen(root, reason)
+            for cast in casts[root]:
+                note(cast).pinned = reason
+
+
+def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None:
+    own = note(node)
+    if own.op.kind is Kind.INERT:
+        return None
+    fragile = fragile_constant(own.policy.half, own.op, planned(node.args), planned(node.kwargs))
+    if fragile or own.policy.fp32_reason or own.policy.everything_half:
+        return own.policy.fp32_reason or fragile
+    if own.op.name in own.policy.allow:
+        return None
+    denied = own.op.kind is Kind.DENY or (own.policy.half is FP16 and own.op.name in DENY_FP16_REASONS)
+    if denied or own.op.name in own.policy.deny or own.op.name in _lists.SATURATING:
+        return "that op runs in fp32"
+    if sums >= LONG_CHAIN or (
+        own.op.name == "index_put" and (node.kwargs.get("accumulate") or node.args[3:] == (True,))
+    ):
+        return "a long sum loses digits in half"
+    if own.op.name in ("setitem", "copy") and any(note(n).pinned for n in tensor_inputs(node)):
+        return "the value written needs fp32"
+    data = [
+        n
+        for n in tensor_inputs(node)[1:]
+        if is_float(value := note(n).value) and value.dtype is FP32 and not note(n).fed
+    ]
+    if data and (own.policy.half is FP16 or not tensor_inputs(root)):  # A mask beyond fp16, or a table of positions.
+        return "no parameter feeds the value written"
+    return own.pinned or ("a cast must not part it from its aliases" if was_cast else None)
+
+
+def _widen(root: Node, reason: str) -> None:
+    users = list(root.users)
+    with root.graph.inserting_after(root):
+        wide = add_call(root, torch.Tensor.to, (root, FP32), {}, note(root).value)
+    note(wide).remark = reason
+    for user in users:
+        user.replace_input_with(root, wide)

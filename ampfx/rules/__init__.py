@@ -1,0 +1,1 @@
+"""Private. The op lists, and the rules that give one call its dtype. The passes and the scope share them."""

@@ -1,0 +1,77 @@
+"""Finds a call's operands and their roles, alike for tensors and for graph nodes."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampfx.rules._catalog import Kind, Op
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Role(enum.Enum):
+    VALUE = "value"
+    MASK = "mask"  # added to attention scores: "very negative" must stay finite
+    AFFINE = "affine"  # a batchnorm's weight or bias
+    KEPT = "kept"  # written to, or read only for its shape or dtype: never cast
+
+
+_MASKS: dict[str, set[int | str]] = {
+    "baddbmm": {0, "input"},
+    "scaled_dot_product_attention": {3, "attn_mask"},
+    "multi_head_attention_forward": {14, 16, "key_padding_mask", "attn_mask"},
+}
+
+
+def destination(op: Op, args: Args, kwargs: Kwargs) -> Any:
+    """What an in-place call writes to, or None."""
+    if op.writes_first(args, kwargs):
+        return args[0] if args else kwargs.get("input", kwargs.get("tensor"))
+    return kwargs.get("out") if kwargs else None
+
+
+def role_of(op: Op, function: Any, where: int | str, writes_first: bool) -> Role:
+    """The role of the argument at a position or with a name."""
+    first = where in (0, "input")
+    if where == "out" or (first and writes_first) or op.kind in (Kind.CAST, Kind.FACTORY):
+        return Role.KEPT
+    if op.kind is Kind.BATCHNORM and not first:
+        statistics = (1, 2) if getattr(function, "__module__", "") == "torch.nn.functional" else (3, 4)
+        return Role.KEPT if where in (*statistics, "running_mean", "running_var") else Role.AFFINE
+    return Role.MASK if where in _MASKS.get(op.name, ()) else Role.VALUE
+
+
+def map_operands(
+    op: Op, function: Any, args: Args, kwargs: Kwargs, change: Callable[[Any, Role], Any]
+) -> tuple[Args, Kwargs]:
+    """The call's arguments, with `change` applied to each one and to the items of lists."""
+    writes_first = op.writes_first(args, kwargs)
+
+    def visit(value: Any, role: Role) -> Any:
+        if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
+            items = [visit(item, role) for item in value]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return items if isinstance(value, list) else tuple(items)
+            return value
+        return change(value, role)
+
+    return (
+        tuple([visit(value, role_of(op, function, at, writes_first)) for at, value in enumerate(args)]),
+        {name: visit(value, role_of(op, function, name, writes_first)) for name, value in kwargs.items()},
+    )
+
+
+def tensors_in(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """The tensors among a call's arguments and in its lists."""
+    found = []
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(tuple(value), {})
+    return found

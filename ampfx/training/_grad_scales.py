@@ -1,0 +1,185 @@
+"""Knows by what factor each `.grad` is scaled, so that each is unscaled exactly once whatever the order of calls."""
+
+from __future__ import annotations
+
+import array
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import FP32, HALF
+from ampfx._torch.modes import plainly
+from ampfx.kernels.step._batches import Mode, is_dense, same_layout
+from ampfx.kernels.step._table import upload
+from ampfx.masters._master_weight import master_of, set_grad
+from ampfx.passes.step._step_graph import on_device
+from ampfx.training._loss_scale import Factors
+from ampfx.training._ranks import is_sharded, replicas_of
+from ampfx.training._unscale_batches import Work
+
+
+class Ledger:
+    """A `.grad` is true unless it is marked here with the scale that it carries. No tensor is kept alive."""
+
+    def __init__(self) -> None:
+        self._scaled: dict[int, tuple[weakref.ref[torch.Tensor], Factors]] = {}
+        self._measured: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, int]] = {}
+        """What unscaling found in a gradient. Clipping by value could hide an overflow from the step."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._scaled or self._measured)
+
+    def _forget_dead(self) -> None:
+        tables: tuple[dict[int, Any], ...] = self._scaled, self._measured
+        for table in tables:
+            for key, entry in list(table.items()):
+                if entry[0]() is None:
+                    table.pop(key, None)
+
+    def mark(self, leaves: Iterable[torch.Tensor], scale: Factors) -> None:
+        self._scaled.update({id(leaf): (weakref.ref(leaf), scale) for leaf in leaves})
+
+    def _take_mark(self, leaf: torch.Tensor) -> Factors | None:
+        mark = self._scaled.pop(id(leaf), None)
+        return mark[1] if mark is not None and mark[0]() is leaf else None
+
+    @plainly
+    def before_backward(
+        self, leaves: Sequence[torch.Tensor], scale: Factors | None, *, unscales_at_once: bool
+    ) -> dict[int, torch.Tensor]:
+        """Make the present gradients fit to be added to at this scale. Returns those set aside instead, unscaled."""
+        self._forget_dead()
+        aside: dict[int, torch.Tensor] = {}
+        work, ratios = Work(), {}
+        for leaf in leaves:
+            grad, master = leaf.grad, master_of(leaf)
+            carried = self._take_mark(leaf) if self._scaled else None
+            replicas = replicas_of(master)
+            if grad is not None:
+                self._measured.pop(id(leaf), None)
+                # DDP takes only half gradients for half weights, and a half gradient has no room to be scaled up.
+                lacks_room = scale is not None and leaf.dtype in HALF and (unscales_at_once or master is None)
+                awkward = grad.requires_grad or (grad.is_sparse and leaf.dtype in HALF)
+                if replicas is not None or (lacks_room and carried is not scale) or (awkward and (scale or master)):
+                    with torch.enable_grad():
+                        wide = grad if master is None else grad.float()
+                        aside[id(leaf)] = wide if carried is None else wide * on_device(carried.inverse, wide.device)
+                    leaf.grad = None
+                    if replicas is not None and replicas.finds_unused and replicas.syncing and not grad.is_sparse:
+                        set_grad(leaf, torch.zeros_like(leaf))  # DDP remembers that an earlier batch used this weight.
+                else:
+                    if master is not None:
+                        master.widen_grad()
+                    if carried is not scale:
+                        if id(carried) not in ratios:
+                            ratios[id(carried)] = _ratio(scale, carried)
+                        work.add(leaf, Mode.WRITE, leaf.grad, leaf.grad, ratios[id(carried)])  # type: ignore[arg-type]
+            if replicas is not None:
+                leaf.grad_dtype = leaf.dtype
+        work.run()
+        return aside
+
+    @plainly
+    def after_backward(
+        self, leaves: Sequence[torch.Tensor], aside: dict[int, torch.Tensor], scale: Factors | None, *, unscale: bool
+    ) -> None:
+        """Add what was set aside. Other new gradients are unscaled if asked, and marked if not."""
+        masters = [master for master in map(master_of, leaves) if master is not None]
+        for replicas in dict.fromkeys(map(replicas_of, masters)):
+            if replicas is not None:
+                replicas.reduce_earlier(aside)
+        for master in masters:
+            master.finish_backward()
+        work = Work()
+        for leaf in leaves:
+            earlier = aside.get(id(leaf))
+            if leaf.grad is None and earlier is not None:
+                set_grad(leaf, earlier)
+            elif leaf.grad is not None and (earlier is not None or (unscale and scale is not None)):
+                _add_unscaling(work, leaf, earlier, scale or Factors.one(leaf.device))
+            elif scale is not None and not unscale:
+                self.mark([leaf], scale)
+        self._remember(work)
+
+    @plainly
+    def unscale(self, params: Sequence[torch.Tensor]) -> None:
+        work = Work()
+        for param in params:
+            scale = self._take_mark(param)
+            if scale is not None and param.grad is not None:
+                _add_unscaling(work, param, None, scale)
+        self._remember(work)
+
+    def _remember(self, work: Work) -> None:
+        for owners, squares in zip(work.owners, work.run(), strict=True):
+            for at, owner in enumerate(owners):
+                self._measured[id(owner)] = weakref.ref(owner.grad), squares, at  # type: ignore[arg-type]
+
+    def step_work(self, params: Sequence[torch.Tensor]) -> tuple[Work, torch.Tensor | None]:
+        """A step's pass over its gradients, and a number that is NaN if unscaling has already met an overflow."""
+        work = Work()
+        earlier: dict[int, tuple[torch.Tensor, list[int]]] = {}
+        one = None
+        for param in params:
+            scale = self._take_mark(param) if self._scaled else None
+            found = self._measured.pop(id(param), None) if self._measured else None
+            grad = param.grad
+            if grad is None:
+                continue
+            if found is not None and found[0]() is grad:
+                earlier.setdefault(id(found[1]), (found[1], []))[1].append(found[2])
+            if grad.is_sparse:  # Repeated rows must be added up before they are squared.
+                set_grad(param, grad := (grad.float() if master_of(param) else grad).coalesce())
+            elif type(grad) is not torch.Tensor and is_sharded(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
+                param.grad = grad = grad.redistribute(placements=param.placements)  # type: ignore[attr-defined]
+            if scale is not None:
+                _add_unscaling(work, param, None, scale)
+            else:
+                one = one or Factors.one(grad.device)
+                work.add(param, Mode.READ, grad, grad, one.inverse)
+        flag = None
+        for squares, rows in earlier.values():
+            chosen = squares if len(rows) == len(squares) else squares[upload(array.array("q", rows), squares.device)]
+            found_here = chosen.sum() * 0
+            flag = found_here if flag is None else flag + on_device(found_here, flag.device)
+        return work, flag
+
+
+# These are facts about tensors, not about a scaler: one scaler may step what another's backward reached.
+LEDGER = Ledger()
+
+
+def _ratio(wanted: Factors | None, carried: Factors | None) -> torch.Tensor:
+    if wanted is None or carried is None:
+        return wanted.scale if wanted is not None else carried.inverse  # type: ignore[union-attr]
+    return wanted.scale * on_device(carried.inverse, wanted.scale.device)
+
+
+def _add_unscaling(work: Work, leaf: torch.Tensor, earlier: torch.Tensor | None, scale: Factors) -> None:
+    """Arrange that `leaf.grad` becomes `earlier + leaf.grad / scale`, in fp32 for a weight of ours."""
+    grad = leaf.grad
+    assert grad is not None
+    widens = grad.dtype in HALF and master_of(leaf) is not None
+    dense = grad.layout is torch.strided and type(grad) is torch.Tensor and is_dense(grad) and not grad.is_complex()
+    if not grad.requires_grad:
+        if earlier is None and not widens:
+            return work.add(leaf, Mode.WRITE, grad, grad, scale.inverse)
+        fits = earlier is None or (
+            earlier.dtype is FP32 and not (earlier.requires_grad or earlier.is_sparse) and same_layout(earlier, grad)
+        )
+        if dense and fits:
+            target = torch.empty_like(grad, dtype=FP32) if earlier is None else earlier
+            set_grad(leaf, target)
+            return work.add(leaf, Mode.WRITE if earlier is None else Mode.ADD, grad, target, scale.inverse)
+    with torch.enable_grad():  # After `create_graph=True`, the true gradient must stay differentiable.
+        wide = grad.float() if grad.dtype in HALF else grad
+        true = wide * on_device(scale.inverse, grad.device)
+        if earlier is not None:
+            true = true + earlier if earlier.is_sparse else earlier + true
+        true = true if widens else true.to(grad.dtype)
+    set_grad(leaf, true)
+    measured = true.detach()
+    return work.add(leaf, Mode.READ, measured, measured, scale.inverse)

@@ -1,0 +1,60 @@
+"""Sorts gradients into the batches that the unscale kernels take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import CASTABLE, FP32
+from ampfx._torch.tensors import local_part, sparse_values
+from ampfx.kernels.step._batches import Gradients, Mode, is_dense
+from ampfx.passes.step._lower_step import compiled
+from ampfx.passes.step._step_graph import Shape, on_device, unscale_graph
+
+
+def numbers_of(grad: torch.Tensor) -> torch.Tensor:
+    """A gradient's numbers on this rank, as a real, strided tensor that shares its memory."""
+    if type(grad) is not torch.Tensor:
+        grad = local_part(grad)
+    if grad.layout is not torch.strided:
+        grad = sparse_values(grad)
+    return torch.view_as_real(grad.conj() if grad.is_conj() else grad) if grad.is_complex() else grad
+
+
+class Work:
+    """Gradients to multiply, check and measure, each with the leaf that owns it."""
+
+    def __init__(self) -> None:
+        self.batches: list[Gradients] = []
+        self.factors: list[torch.Tensor] = []
+        self.owners: list[list[torch.Tensor]] = []
+        self._index: dict[tuple[Any, ...], int] = {}
+
+    def add(
+        self, owner: torch.Tensor, mode: Mode, source: torch.Tensor, target: torch.Tensor, factor: torch.Tensor
+    ) -> None:
+        """`factor` is an fp32 scalar, and must be the same object for gradients that are to share a launch."""
+        numbers = numbers_of(source)
+        target = numbers if target is source else target
+        plain = numbers.dtype in CASTABLE and is_dense(numbers) and type(numbers) is torch.Tensor
+        key = mode, numbers.device, numbers.dtype, target.dtype, plain, id(factor)
+        at = self._index.get(key)
+        if at is None:
+            at = self._index[key] = len(self.batches)
+            self.batches.append(Gradients(mode, [], [], plain))
+            self.factors.append(on_device(factor if factor.dtype is FP32 else factor.float(), numbers.device))
+            self.owners.append([])
+        self.batches[at].sources.append(numbers)
+        self.batches[at].targets.append(target)
+        self.owners[at].append(owner)
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        return tuple(batch.device for batch in self.batches)
+
+    def run(self) -> list[torch.Tensor]:
+        """Each batch's sums of squares."""
+        if not self.batches:
+            return []
+        return compiled(unscale_graph, Shape(self.devices)).forward(self.batches, self.factors)  # type: ignore[no-any-return]

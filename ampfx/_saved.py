@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from ampfx._errors import ArgumentError
-from ampfx.masters._master_weight import Master
-from ampfx.model._method_wrapper import Entry
-from ampfx.model._model_state import Installation
-from ampfx.model._module_state import Override, Site
+from ampfx.masters._master_weight import MasterWeight
+from ampfx.model._method_wrapper import MethodWrapper
+from ampfx.model._model_state import ModelState
+from ampfx.model._module_state import ModuleOverride, ModuleState
 from ampfx.model._options import Options
 from ampfx.training._scaler import Scaler
 
@@ -33,40 +33,40 @@ def options_to_dict(options: Options) -> dict[str, Any]:
     return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in values.items()}
 
 
-def load_model(version: int, options: dict[str, Any], scaler: Scaler) -> Installation:
+def load_model(version: int, options: dict[str, Any], scaler: Scaler) -> ModelState:
     _check(version)
     values: dict[str, Any] = {
         name: frozenset(value) if isinstance(value, list) else value for name, value in options.items()
     }
-    return Installation(Options(**values), scaler)
+    return ModelState(Options(**values), scaler)
 
 
 def load_site(
     version: int,
     module: torch.nn.Module,
-    model: Installation,
+    model: ModelState,
     fp32_reason: str | None,
     is_root: bool,
-    masters: dict[str, Master],
+    masters: dict[str, MasterWeight],
     attached: bool,
-) -> Site:
+) -> ModuleState:
     _check(version)
-    site = Site(module, model, fp32_reason, is_root, masters)
+    state = ModuleState(module, model, fp32_reason, is_root, masters)
     if not attached:
-        site.retire()
-    return site
+        state.retire()
+    return state
 
 
-def load_master(version: int, param: torch.nn.Parameter, exact: bool, rest: torch.Tensor | None) -> Master:
+def load_master(version: int, param: torch.nn.Parameter, exact: bool, low_bits: torch.Tensor | None) -> MasterWeight:
     _check(version)
-    return Master(param, exact, rest)
+    return MasterWeight(param, exact, low_bits)
 
 
-def load_entry(version: int, site: Site, name: str, inner: Callable[..., Any] | None) -> Entry:
+def load_entry(version: int, state: ModuleState, name: str, inner: Callable[..., Any] | None) -> MethodWrapper:
     _check(version)
-    return Entry(site, name, inner)
+    return MethodWrapper(state, name, inner)
 
 
-def load_override(version: int, site: Site, name: str, inner: Callable[..., Any] | None) -> Override:
+def load_override(version: int, state: ModuleState, name: str, inner: Callable[..., Any] | None) -> ModuleOverride:
     _check(version)
-    return Override(site, name, inner)
+    return ModuleOverride(state, name, inner)

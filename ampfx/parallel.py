@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ampfx._errors import ArgumentError, UsageError
 from ampfx._lacking import lacking
 from ampfx._torch.modules import BatchNorm
-from ampfx.model._module_state import Site, site_of
+from ampfx.model._module_state import ModuleState, state_of
 from ampfx.training._ranks import is_distributed
 
 __all__ = ["DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model"]
@@ -151,8 +151,8 @@ def convert_syncbn_model(
     synced = SyncBatchNorm(module.num_features, *options, process_group, channel_last).train(module.training)
     for name in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked"):
         setattr(synced, name, getattr(module, name))
-    site = site_of(module)
-    if site is not None:  # The model is transformed already.
-        Site(synced, site.model, site.fp32_reason, site.is_root, site.masters).attach()
-        site.detach()
+    state = state_of(module)
+    if state is not None:  # The model is transformed already.
+        ModuleState(synced, state.model, state.fp32_reason, state.is_root, state.masters).attach()
+        state.detach()
     return synced

@@ -73,7 +73,7 @@ def batch_bytes(batch: Gradients | Weights) -> int:
     """For ampfx's kernels that reach their tensors through a table."""
     if isinstance(batch, Gradients):
         return size_of(batch.sources) + _TARGET_PASSES[batch.mode] * size_of(batch.targets)
-    return size_of(batch.grads) + 2 * size_of(batch.weights, batch.rests, batch.first_moments, batch.second_moments)
+    return size_of(batch.grads) + 2 * size_of(batch.weights, batch.low_bits, batch.first_moments, batch.second_moments)
 
 
 @contextlib.contextmanager
@@ -167,7 +167,7 @@ def main() -> int:
     torch._inductor.config.benchmark_kernel = True  # It then records each kernel's bytes.
     dtype, results = {"bf16": torch.bfloat16, "fp16": torch.float16}[options.dtype], {}
     # The kernels compute nothing here, and would fail their first-use checks.
-    with mock.patch("ampfx.kernels.step._samples.check"), mock.patch("ampfx.kernels.runtime._fused_op.Operation.check"):
+    with mock.patch("ampfx.kernels.step._samples.check"), mock.patch("ampfx.kernels.runtime._fused_op.FusedOp.check"):
         for workload in options.workloads:
             print(workload, file=sys.stderr)
             torch.compiler.reset()

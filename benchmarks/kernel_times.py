@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from ampfx.cli._measure import interleave, quartiles
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
 from ampfx.kernels.step import _triton
-from ampfx.kernels.step._batches import Gradients, Mode, Rest, Rule, ScaleRule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, ScaleRule, Settings, Weights
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -65,12 +65,12 @@ def _unscale(mode: Mode, dtype: torch.dtype, sizes: Sizes) -> Case:
     return Case(lambda: _triton.unscale(Gradients(mode, sources, targets), one), torchs, moved)
 
 
-def _update(rule: Rule, rest: Rest, dtype: torch.dtype, sizes: Sizes) -> Case:
+def _update(rule: Rule, low_bits: LowBits, dtype: torch.dtype, sizes: Sizes) -> Case:
     """torch's is its fused optimizer on fp32 weights."""
-    batch = Weights(rule, rest, _tensors(sizes, dtype), _tensors(sizes, BF16 if dtype is BF16 else F32))
+    batch = Weights(rule, low_bits, _tensors(sizes, dtype), _tensors(sizes, BF16 if dtype is BF16 else F32))
     batch.groups, batch.first_moments = [0] * sizes.tensors, _tensors(sizes, F32)
-    if rest is not Rest.NONE:
-        batch.rests = _tensors(sizes, torch.int16 if rest is Rest.SPARE else F32)
+    if low_bits is not LowBits.NONE:
+        batch.low_bits = _tensors(sizes, torch.int16 if low_bits is LowBits.SPARE else F32)
     if rule is Rule.ADAM:
         batch.second_moments = _tensors(sizes, F32)
         batch.steps = [torch.ones((), device="cuda") for _ in range(sizes.tensors)]
@@ -80,7 +80,7 @@ def _update(rule: Rule, rest: Rest, dtype: torch.dtype, sizes: Sizes) -> Case:
     for param, grad in zip(params, _tensors(sizes, F32), strict=True):
         param.grad = grad
     kind = torch.optim.AdamW if rule is Rule.ADAM else functools.partial(torch.optim.SGD, momentum=0.9)
-    moved = _bytes(batch.grads) + 2 * _bytes(batch.weights, batch.rests, batch.first_moments, batch.second_moments)
+    moved = _bytes(batch.grads) + 2 * _bytes(batch.weights, batch.low_bits, batch.first_moments, batch.second_moments)
     return Case(lambda: _triton.update(batch, settings, total), kind(params, 1e-4, fused=True).step, moved)
 
 
@@ -119,10 +119,10 @@ def _cross_entropy(has_backward: bool, sizes: Sizes) -> Case:
 
 
 CASES: dict[str, Callable[[Sizes], Case]] = {
-    "update: Adam, bf16 and spare bits": functools.partial(_update, Rule.ADAM, Rest.SPARE, BF16),
-    "update: Adam, fp16 and a master": functools.partial(_update, Rule.ADAM, Rest.WHOLE, F16),
-    "update: Adam, fp32": functools.partial(_update, Rule.ADAM, Rest.NONE, F32),
-    "update: SGD, bf16 and spare bits": functools.partial(_update, Rule.MOMENTUM, Rest.SPARE, BF16),
+    "update: Adam, bf16 and spare bits": functools.partial(_update, Rule.ADAM, LowBits.SPARE, BF16),
+    "update: Adam, fp16 and a master": functools.partial(_update, Rule.ADAM, LowBits.WHOLE, F16),
+    "update: Adam, fp32": functools.partial(_update, Rule.ADAM, LowBits.NONE, F32),
+    "update: SGD, bf16 and spare bits": functools.partial(_update, Rule.MOMENTUM, LowBits.SPARE, BF16),
     "unscale: check bf16": functools.partial(_unscale, Mode.READ, BF16),
     "unscale: fp32 in place": functools.partial(_unscale, Mode.WRITE, F32),
     "unscale: fp16 to fp32": functools.partial(_unscale, Mode.WRITE, F16),

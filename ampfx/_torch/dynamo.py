@@ -43,7 +43,7 @@ def let_sizes_vary(tensor: torch.Tensor) -> None:
 
 # Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise
 # refuse.
-undone_later: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+allow_side_effects: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
 mark_static: Callable[..., None] = torch._dynamo.mark_static
 graph_break: Callable[..., None] = torch._dynamo.graph_break
 
@@ -119,7 +119,7 @@ def traced_stack() -> list[Any]:
     return list(TracingContext.extract_stack())
 
 
-def folded(function: _Function) -> _Function:
+def constant_folded(function: _Function) -> _Function:
     """While tracing, Dynamo calls this function on its constant arguments instead of tracing it."""
 
     def traced(*args: Any) -> Any:

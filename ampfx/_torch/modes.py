@@ -29,7 +29,7 @@ no_function_modes = torch._C.DisableTorchFunction
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
-def plainly(function: _Function) -> _Function:
+def no_grad_no_modes(function: _Function) -> _Function:
     """Run ampfx's own tensor work without gradients, and out of reach of the scope and of Dynamo."""
 
     @functools.wraps(function)
@@ -62,7 +62,7 @@ def transforms_ops() -> bool:
 
 
 @contextlib.contextmanager
-def out_of_sight() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """For a trial run, with gradients, that no mode and no checkpoint may notice."""
     with (
         no_dispatch_modes(),

@@ -11,7 +11,7 @@ import torch
 
 from ampfx._dtypes import CASTABLE, FP16, FP32
 from ampfx._errors import ArgumentError, brief, warn
-from ampfx._torch.dynamo import captured_below, folded
+from ampfx._torch.dynamo import captured_below, constant_folded
 from ampfx.amp._state import STATE
 from ampfx.capture._region import fp32
 from ampfx.rules._catalog import KINDS, Kind, op_name, op_of
@@ -21,7 +21,7 @@ from ampfx.rules._policy import policy_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _HALF, _FLOAT, _PROMOTE = "half", "float", "promote"
-_is_fp32_region = folded(lambda key: policy_of(key).fp32_reason is not None)
+_is_fp32_region = constant_folded(lambda key: policy_of(key).fp32_reason is not None)
 
 
 def disable_casts() -> fp32:

@@ -18,8 +18,8 @@ from ampfx.amp._state import STATE
 from ampfx.passes.step._step_graph import on_device
 from ampfx.rules._modes import outside_any_scope
 from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._grad_scales import LEDGER
-from ampfx.training._leaves import reach_of
+from ampfx.training._grad_scales import GRAD_SCALES
+from ampfx.training._leaves import leaves_of
 from ampfx.training._optimizer_hooks import check_optimizer, params_of, with_wrapped
 from ampfx.training._registry import distinct
 from ampfx.training._step import Stepper
@@ -59,7 +59,7 @@ def _hookable(optimizer: Any) -> list[Any]:
 
 def attach(optimizers: list[Any], *, anew: bool = False) -> None:
     for optimizer in optimizers:
-        if anew or optimizer not in STATE.scaler._members.optimizers:
+        if anew or optimizer not in STATE.scaler._registry.optimizers:
             STATE.scaler.attach(optimizer)
         for each in _hookable(optimizer):
             if each not in _PENDING:
@@ -94,7 +94,7 @@ def scale_loss(
         )
     named, scaler = as_optimizers(optimizers), STATE.scaler
     scaled = _begin(loss, named, loss_id)
-    leaves = [] if delay_unscale or scaler._scale.is_one else reach_of([loss]).leaves
+    leaves = [] if delay_unscale or scaler._scale.is_one else leaves_of([loss]).leaves
     try:
         yield scaled
     finally:
@@ -102,11 +102,11 @@ def scale_loss(
             _PENDING[each].unchecked = loss_id
     if not delay_unscale:
         # Without a reduction, only this rank would see its overflow. The next reduction shows it to all.
-        is_local = any(each.replicas is not None and not each.replicas.syncing for each in scaler._members.models)
+        is_local = any(each.replicas is not None and not each.replicas.syncing for each in scaler._registry.models)
         if not (delay_overflow_check or is_local):
             _check(named, loss_id)
         if not scaler._scale.is_one:
-            LEDGER.unscale(distinct(leaves, scaler._members.parameters()))
+            GRAD_SCALES.unscale(distinct(leaves, scaler._registry.parameters()))
 
 
 @outside_any_scope
@@ -129,11 +129,11 @@ def _check(optimizers: list[Any], loss_id: int) -> None:
     """Unscale these optimizers' gradients, and act on what is found."""
     scaler, totals = STATE.scaler, []
     for optimizer in optimizers:
-        group = scaler._members.group_with_strays(params_of(optimizer))
+        group = scaler._registry.group_with_strays(params_of(optimizer))
         totals.append(Stepper(optimizer, scaler._scale, group, math.inf, ()).check())
     # One wait for the device, however many optimizers there are.
     overflowed = bool(totals) and not math.isfinite(sum(on_device(each, totals[0].device) for each in totals))
-    scaler._members.repair_statistics()
+    scaler._registry.repair_statistics()
     for each in (each for optimizer in optimizers for each in _hookable(optimizer)):
         _PENDING[each] = _Pending(skips=_PENDING[each].skips or overflowed)
     own = STATE.loss_scalers[loss_id]

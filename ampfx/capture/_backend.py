@@ -20,7 +20,7 @@ from ampfx.capture._call import unasked_fp32
 from ampfx.capture._scope import builds_gradients
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.masters._master_weight import exact_weight, master_of
-from ampfx.passes._node_info import all_graphs, checkpointed, draws_numbers, note
+from ampfx.passes._node_info import all_graphs, checkpointed, draws_numbers, info
 from ampfx.passes._pipeline import run_passes
 from ampfx.rules._catalog import Kind
 from ampfx.rules._modes import current_scope, only_scope
@@ -38,7 +38,7 @@ class PlannedGraph:
         self.run: Callable[..., Any] = graph.forward
         self.is_compiled = False
         self.backend_failure: str | None = None
-        notes = [note(node) for part in all_graphs(graph) for node in part.graph.nodes]
+        notes = [info(node) for part in all_graphs(graph) for node in part.graph.nodes]
         self._draws = any(draws_numbers(node) for part in all_graphs(graph) for node in part.graph.nodes)
         matmuls = [own for own in notes if own.op.kind is Kind.ALLOW]
         self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
@@ -48,17 +48,17 @@ class PlannedGraph:
         self._weight_uses = [
             (position, _uses(node))
             for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
-            if isinstance(value := note(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
+            if isinstance(value := info(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
         ]
         placeholders = graph.graph.find_nodes(op="placeholder")
-        self._masters_read = [position for position, node in enumerate(placeholders) if note(node).reads_master]
+        self._masters_read = [position for position, node in enumerate(placeholders) if info(node).reads_master]
         for part in all_graphs(graph):
             for node in part.graph.nodes:
                 # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
                 stack = [
                     int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack") or () if key[:1].isdigit()
                 ]
-                note(node).module = next((names[key] for key in reversed(stack) if key in names), "")
+                info(node).module = next((names[key] for key in reversed(stack) if key in names), "")
 
     def __call__(self, *args: Any) -> Any:
         scope = current_scope()

@@ -21,12 +21,12 @@ from ampfx.rules._extensions import is_castable
 from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 from ampfx.rules._policy import Policy
-from ampfx.training._running_stats import Statistics
+from ampfx.training._running_stats import RunningStats
 
 if TYPE_CHECKING:
     from ampfx.capture._backend import PlannedGraph
     from ampfx.capture._scope import Scope
-    from ampfx.model._model_state import Installation
+    from ampfx.model._model_state import ModelState
 
 OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
 OUTER_TRACER_WARNING = (
@@ -35,7 +35,7 @@ OUTER_TRACER_WARNING = (
 )
 
 
-class LooseOp(NamedTuple):
+class UncapturedOp(NamedTuple):
     """An op that ran outside a graph."""
 
     module: torch.nn.Module | None
@@ -49,7 +49,7 @@ class LooseOp(NamedTuple):
 class Recorder(Protocol):
     """Follows a call op by op, for `explain` and its kin."""
 
-    def after_op(self, op: Op, ran: LooseOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
+    def after_op(self, op: Op, ran: UncapturedOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
         """`ran` is None for an op that the lists say nothing of, such as a view."""
 
     def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any: ...
@@ -58,7 +58,7 @@ class Recorder(Protocol):
 RECORDING: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("ampfx", default=None)
 
 
-def loose_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scope) -> LooseOp:
+def uncaptured_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scope) -> UncapturedOp:
     tensors, casts = tensors_in(args, kwargs), 0
     promotes = (decision.dtype is FP32 and promotes_itself(op, tensors)) or (
         destination(op, args, kwargs) is not None and op.name in _lists.PROMOTES_ITSELF
@@ -71,14 +71,14 @@ def loose_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scop
         operands = tensors[:1] if op.kind is Kind.BATCHNORM else tensors
         casts = sum(tensor.dtype in CASTABLE and tensor.dtype is not decision.dtype for tensor in operands)
     why = "it is outside the model" if scope.call is None else scope.call.why_outside(scope)
-    return LooseOp(scope.module, op, decision, casts, running_line(), why)
+    return UncapturedOp(scope.module, op, decision, casts, running_line(), why)
 
 
 @dataclasses.dataclass
 class Call:
-    model: Installation
+    model: ModelState
     failures_before: int
-    statistics: Statistics | None = None
+    statistics: RunningStats | None = None
     matmuls_in_half: int = 0
     unasked_fp32: str | None = None
     """The reason that a matmul ran in fp32 although nobody asked for that."""
@@ -100,7 +100,7 @@ class Call:
             self.model.notices.once("backend", graph.backend_failure)
 
     def why_outside(self, scope: Scope) -> str:
-        return self.model.tracer.why_outside() if scope.capturing else scope.not_captured or "it was not captured"
+        return self.model.manager.why_outside() if scope.capturing else scope.not_captured or "it was not captured"
 
     def warn(self, is_whole_model: bool) -> None:
         """After the call has returned."""
@@ -110,7 +110,7 @@ class Call:
                 f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but "
                 "not the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
             )
-        for compiled in list(self.model.tracer.own_compiles):
+        for compiled in list(self.model.manager.own_compiles):
             self.model.note_own_compile(compiled)
         if is_whole_model and self.unasked_fp32 is not None and not self.matmuls_in_half:
             self.model.notices.once(

@@ -13,9 +13,9 @@ from ampfx._torch.tensors import base_of
 from ampfx.kernels.layers._rnn_weights import with_flat_weights
 from ampfx.kernels.layers.convolution._second_derivative import with_fp32_second_derivative
 from ampfx.rules import _lists
-from ampfx.rules._apply import AT_ONCE, apply, with_fp32_inside
+from ampfx.rules._apply import EAGERLY, apply, with_fp32_inside
 from ampfx.rules._catalog import Kind, Op
-from ampfx.rules._decide import Decision, Origin, cast_target, decide, is_fed
+from ampfx.rules._decide import Decision, Origin, cast_target, decide, depends_on_parameter
 from ampfx.rules._operands import Args, Kwargs, tensors_in
 from ampfx.rules._policy import Policy
 from ampfx.rules._provenance import main_operands, narrows_by_hand, widens_by_hand
@@ -30,10 +30,10 @@ def _in_its_place(policy: Policy, decision: Decision, op: Op, function: Any, arg
         return chosen
     if op.name == "multi_head_attention_forward":
         return emulated_attention(chosen)
-    return lambda *args, **kwargs: with_fp32_inside(AT_ONCE, decision.dtype, op, chosen, args, kwargs)
+    return lambda *args, **kwargs: with_fp32_inside(EAGERLY, decision.dtype, op, chosen, args, kwargs)
 
 
-class LocalRules:
+class EagerRules:
     """One for each model call, because it remembers which tensors their author widened."""
 
     def __init__(self, source_line: Callable[[], str], *, in_graph: bool = False) -> None:
@@ -51,7 +51,7 @@ class LocalRules:
             function = _in_its_place(policy, decision, op, function, args, kwargs)
         if op.name in _lists.RECURRENT and decision.dtype is not None and not self._in_graph:
             args = with_flat_weights(op.name, decision.dtype, args)
-        result = apply(AT_ONCE, policy, decision, op, function, args, kwargs)
+        result = apply(EAGERLY, policy, decision, op, function, args, kwargs)
         if op.kind is Kind.CAST:
             if getattr(result, "dtype", None) is FP32 and widens_by_hand(op, args, kwargs, self._source_line):
                 self._remember(result)
@@ -75,9 +75,9 @@ class LocalRules:
             tensors = tensors_in(args, kwargs)
             if self._widened and all(self._is_widened(tensors[at]) for at in main_operands(op, tensors)):
                 return Origin.BY_HAND
-            return Origin.MODEL if any(map(is_fed, tensors)) else Origin.DATA
+            return Origin.MODEL if any(map(depends_on_parameter, tensors)) else Origin.DATA
         if op.kind in (Kind.CAST, Kind.FACTORY) and cast_target(op, args, kwargs) is policy.half:
             if narrows_by_hand(op, self._source_line):
                 return Origin.BY_HAND
-            return Origin.MODEL if op.kind is Kind.CAST and is_fed(args[0]) else Origin.DATA
+            return Origin.MODEL if op.kind is Kind.CAST and depends_on_parameter(args[0]) else Origin.DATA
         return Origin.MODEL

@@ -37,8 +37,8 @@ _LOGGING_FOLDER = os.path.dirname(logging.__file__) + os.sep
 _NUMBERS = itertools.count()
 
 
-def _start(entry: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return entry.invoke(module, args, kwargs)
+def _start(wrapper: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return wrapper.invoke(module, args, kwargs)
 
 
 def _new_start(name: str) -> Callable[..., Any]:
@@ -49,7 +49,7 @@ def _new_start(name: str) -> Callable[..., Any]:
     return types.FunctionType(code, {"__name__": "ampfx_capture", "__builtins__": __builtins__})
 
 
-class Tracer:
+class CaptureManager:
     """One for each transformed model."""
 
     def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
@@ -150,11 +150,11 @@ def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
     # Below, one of DataParallel's threads would wait for Dynamo's lock while it holds logging's, which a capture needs.
     if code.co_filename.startswith(_LOGGING_FOLDER):
         return leave_frame(and_below=True)
-    if is_own_file(code.co_filename) or scope is None or scope.tracer is None:
+    if is_own_file(code.co_filename) or scope is None or scope.manager is None:
         return leave_frame()
     if in_function_forward():
         return leave_frame(and_below=True)
-    return scope.tracer.convert(code, scope, convert)
+    return scope.manager.convert(code, scope, convert)
 
 
 def _first_line(text: str) -> str:

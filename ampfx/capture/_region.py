@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx._torch.dynamo import captured_below, folded, never_captured
+from ampfx._torch.dynamo import captured_below, constant_folded, never_captured
 from ampfx.capture._scope import Scope
 from ampfx.rules._modes import current_scope, set_key
 from ampfx.rules._policy import Policy, fp32_key, key_of
@@ -19,7 +19,7 @@ REGION = "it is inside ampfx.fp32()"
 _OUTSIDE_A_MODEL = key_of(Policy(FP32, fp32_reason=REGION))
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_region_key = folded(lambda key: fp32_key(key, REGION))
+_region_key = constant_folded(lambda key: fp32_key(key, REGION))
 
 
 class fp32:  # noqa: N801

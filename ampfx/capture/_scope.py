@@ -24,8 +24,8 @@ from ampfx._torch.autograd import (
 from ampfx._torch.dynamo import is_compiled_code, never_captured
 from ampfx._torch.modes import autocast_depth, running_function_asks_for_fp32
 from ampfx._torch.tensors import base_of, tree_leaves
-from ampfx.capture._call import Call, Recorder, loose_op
-from ampfx.capture._eager_rules import LocalRules
+from ampfx.capture._call import Call, Recorder, uncaptured_op
+from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._traced import trace_call
 from ampfx.masters._master_weight import master_of
 from ampfx.rules._catalog import Kind, op_of
@@ -56,7 +56,7 @@ class Scope(BaseScope):
     # Defaults live on the class, which keeps the constructor cheap to run and to trace.
     capturing = False
     """Dynamo is watching the frames below, or has been switched off in them."""
-    tracer: Any = None
+    manager: Any = None
     not_captured: str | None = None
     """Why the running method was not given to Dynamo at all."""
     single_op = False
@@ -68,7 +68,7 @@ class Scope(BaseScope):
     """The innermost module whose method was entered outside a graph."""
     outer_hooks: Any = None
     blocks_at_first_op = 0
-    _rules: LocalRules | None = None
+    _rules: EagerRules | None = None
     _functions: dict[int, Resume] | None = None
 
     @never_captured
@@ -100,7 +100,7 @@ class Scope(BaseScope):
             self.hook_functions(tree_leaves(args[:1]))
             return func(*args, **kwargs)
         policy = policy_of(self.look())
-        rules = self._rules = self._rules or LocalRules(_running_text)
+        rules = self._rules = self._rules or EagerRules(_running_text)
         decision = rules.decide(policy, op, func, args, kwargs)
         if decision.dtype is not None:
             if self.call is not None:
@@ -111,7 +111,7 @@ class Scope(BaseScope):
                         master.count_uses(1)
         result = rules.run(policy, decision, op, func, args, kwargs)
         if self.recorder is not None:
-            self.recorder.after_op(op, loose_op(op, decision, args, kwargs, self), args, kwargs, result)
+            self.recorder.after_op(op, uncaptured_op(op, decision, args, kwargs, self), args, kwargs, result)
         return result
 
     def look(self) -> int:

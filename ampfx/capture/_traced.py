@@ -20,17 +20,17 @@ from torch.fx import GraphModule
 from ampfx._dtypes import CASTABLE, FP32, HALF, fit
 from ampfx._sources import Source, users_line
 from ampfx._torch.dynamo import (
-    folded,
+    allow_side_effects,
+    constant_folded,
     graph_break,
     traced_stack,
     traced_through_compile,
     tracing_custom_function,
-    undone_later,
 )
 from ampfx._torch.modes import function_modes, pop_function_mode, push_function_mode
 from ampfx._torch.ops import HigherOrderOperator, flex_attention_op
-from ampfx.capture._eager_rules import LocalRules
-from ampfx.passes._node_info import add_note, all_graphs, call_target
+from ampfx.capture._eager_rules import EagerRules
+from ampfx.passes._node_info import add_info, all_graphs, call_target
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, op_of
 from ampfx.rules._modes import author_key, only_scope
@@ -64,7 +64,7 @@ class Capture:
     ops: int = 0
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
-    rules: LocalRules = dataclasses.field(default_factory=lambda: LocalRules(_traced_line, in_graph=True))
+    rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(_traced_line, in_graph=True))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -93,7 +93,7 @@ def _traced_line() -> str:
     return users_line(Source(frame.filename, frame.lineno) for frame in reversed(traced_stack())).text
 
 
-@folded
+@constant_folded
 def leaves_to_its_compiler(compiled: Any) -> bool:
     """Whether to end the graph at code that has its own `torch.compile`, which Dynamo would trace through and undo."""
     capture = running_capture()
@@ -103,14 +103,14 @@ def leaves_to_its_compiler(compiled: Any) -> bool:
     return True
 
 
-@folded
+@constant_folded
 def _flex_dtype(key: int) -> torch.dtype:
     """FlexAttention is attention like any other, and its kernel wants one dtype."""
     policy = policy_of(key)
     return FP32 if policy.fp32_reason or "scaled_dot_product_attention" in policy.deny else policy.half
 
 
-@folded
+@constant_folded
 def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, types: tuple[type, ...]) -> tuple[int, int]:
     """How to trace a call, and its token. `true_at` is the position of its last argument if that is True, else -1."""
     capture, op = running_capture(), op_of(function)
@@ -147,7 +147,7 @@ def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, type
 def scoped_call(token: int, /, *args: Any, **kwargs: Any) -> Any:
     function, key = _CALLS[token]
     capture, policy, op = running_capture(), policy_of(key), op_of(function)
-    rules = LocalRules(str) if capture is None else capture.rules
+    rules = EagerRules(str) if capture is None else capture.rules
     with only_scope(None):
         return rules.run(policy, rules.decide(policy, op, function, args, kwargs), op, function, args, kwargs)
 
@@ -158,7 +158,7 @@ def provisional_cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return tensor.to(dtype)
 
 
-_fit = folded(lambda dtype, value: fit(dtype, value))
+_fit = constant_folded(lambda dtype, value: fit(dtype, value))
 
 
 def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
@@ -195,9 +195,9 @@ def _in_scope(scope: Any, body: Any) -> Any:
     """A mode is off inside the call that it handles, and so in the body of a checkpoint or a `torch.cond`."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        undone_later(_push, scope)
+        allow_side_effects(_push, scope)
         result = body(*args, **kwargs)
-        undone_later(_pop)
+        allow_side_effects(_pop)
         return result
 
     return run
@@ -232,6 +232,6 @@ def unwrap(graph: GraphModule, policy: Policy) -> None:
                 plain.meta = node.meta
                 node.replace_all_uses_with(plain)
                 part.graph.erase_node(node)
-                add_note(plain, policy_of(key))
+                add_info(plain, policy_of(key))
             else:
-                add_note(node, policy)
+                add_info(node, policy)

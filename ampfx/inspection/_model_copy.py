@@ -13,16 +13,16 @@ import torch
 from ampfx._errors import ArgumentError
 from ampfx._torch.tensors import tree_map
 from ampfx.model._keep_fp32 import NAMED
-from ampfx.model._method_wrapper import Entry
-from ampfx.model._model_state import Installation
-from ampfx.model._module_state import Override, Site, site_of
+from ampfx.model._method_wrapper import MethodWrapper
+from ampfx.model._model_state import ModelState
+from ampfx.model._module_state import ModuleOverride, ModuleState, state_of
 from ampfx.training._ranks import is_sharded
 
 _PLAIN = (type(None), bool, int, float, str, torch.nn.Module)
 
 
-def installations_of(root: torch.nn.Module, caller: str) -> list[Installation]:
-    found = list(dict.fromkeys(site.model for site in map(site_of, root.modules()) if site is not None))
+def model_states_of(root: torch.nn.Module, caller: str) -> list[ModelState]:
+    found = list(dict.fromkeys(state.model for state in map(state_of, root.modules()) if state is not None))
     if not found:
         raise ArgumentError(
             f"{caller} shows what transform did, but this {type(root).__name__} has not been transformed. "
@@ -33,13 +33,13 @@ def installations_of(root: torch.nn.Module, caller: str) -> list[Installation]:
 
 def options_of(root: torch.nn.Module) -> dict[str, Any]:
     """The keywords of `transform` that say which ops are half, as this model has them; none if it is plain."""
-    site = site_of(root)
-    if site is None:
+    state = state_of(root)
+    if state is None:
         return {}
-    options = site.model.options
+    options = state.model.options
     kept: list[str] = []
     for name, module in root.named_modules():
-        own = site_of(module)
+        own = state_of(module)
         if own is not None and own.fp32_reason == NAMED and not any(is_inside(name, outer) for outer in kept):
             kept.append(name)
     return {
@@ -53,7 +53,7 @@ def is_inside(name: str, outer: str) -> bool:
     return not outer or name == outer or name.startswith(outer + ".")
 
 
-def twin_of(root: torch.nn.Module, caller: str) -> torch.nn.Module:
+def copy_of_model(root: torch.nn.Module, caller: str) -> torch.nn.Module:
     """A deep copy. It shares the attributes that cannot be copied, such as locks and computed tensors."""
     if any(map(is_sharded, root.parameters())):
         raise ArgumentError(
@@ -69,7 +69,7 @@ def twin_of(root: torch.nn.Module, caller: str) -> torch.nn.Module:
     known = {id(each): each for each in (*root.modules(), *root.parameters(), *root.buffers())} | memo
     for value in (value for module in root.modules() for value in vars(module).values()):
         # A copy of one of our own objects would claim the original's weights as its own.
-        if isinstance(value, (Site, Entry, Override, *_PLAIN)):
+        if isinstance(value, (ModuleState, MethodWrapper, ModuleOverride, *_PLAIN)):
             continue
         try:
             copy.deepcopy(value, dict(known))
@@ -91,7 +91,7 @@ def fresh_inputs(inputs: Any) -> Any:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """A twin's warnings would repeat the model's own."""
+    """A copy's warnings would repeat the model's own."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "ampfx:")
         yield

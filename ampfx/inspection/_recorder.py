@@ -13,9 +13,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ampfx._torch.modes import no_function_modes
 from ampfx._torch.tensors import base_of
-from ampfx.capture._call import RECORDING, LooseOp
-from ampfx.inspection._rows import Row, graph_rows, loose_attention_row, loose_row, result_of, with_attention_kernel
-from ampfx.passes._node_info import checkpointed, note, subgraphs_of
+from ampfx.capture._call import RECORDING, UncapturedOp
+from ampfx.inspection._rows import (
+    Row,
+    graph_rows,
+    result_of,
+    uncaptured_attention_row,
+    uncaptured_row,
+    with_attention_kernel,
+)
+from ampfx.passes._node_info import checkpointed, info, subgraphs_of
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 
@@ -79,15 +86,15 @@ class Recorder:
             for each in fresh:
                 self._sources[each] = self.sources_of(source)
 
-    def after_op(self, op: Op, ran: LooseOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
+    def after_op(self, op: Op, ran: UncapturedOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
         with no_function_modes():
             written = destination(op, args, kwargs)
             results = floats_in(result if written is None else written)
-            row = None if ran is None else loose_row(ran, self._names.get(id(ran.module), ""), args, results)
+            row = None if ran is None else uncaptured_row(ran, self._names.get(id(ran.module), ""), args, results)
             if ran is None or row is None:
                 self.pass_on(op, args, result)
             else:
-                self.add(loose_attention_row(row, ran, args, kwargs), op, self.operands(op, args, kwargs), results)
+                self.add(uncaptured_attention_row(row, ran, args, kwargs), op, self.operands(op, args, kwargs), results)
 
     def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any:
         self.graphs[graph] = None
@@ -105,7 +112,7 @@ class _Run(Interpreter):
     def run_node(self, node: Node) -> Any:
         if not node.op.startswith("call"):
             return super().run_node(node)
-        (args, kwargs), op, recorder = self.fetch_args_kwargs_from_env(node), note(node).op, self._recorder
+        (args, kwargs), op, recorder = self.fetch_args_kwargs_from_env(node), info(node).op, self._recorder
         if checkpointed(node) is not None:
             return _Run(recorder, args[0], self._base).run(*args[1:])
         if node in self._rows:
@@ -114,7 +121,7 @@ class _Run(Interpreter):
         result = getattr(self, node.op)(node.target, args, kwargs)
         for subgraph in subgraphs_of(node):  # Such as the branches of a `torch.cond`, which cannot be followed.
             for inner, row in graph_rows(subgraph, self._base).items():
-                recorder.add(row, note(inner).op, Operands([], []), [])
+                recorder.add(row, info(inner).op, Operands([], []), [])
         if node in self._waiting:
             recorder.add(*self._waiting.pop(node), floats_in(args[0] if op.name == "setitem" else result))
         else:

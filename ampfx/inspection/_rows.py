@@ -14,9 +14,9 @@ from ampfx._dtypes import FP32, HALF, short_name
 from ampfx._sources import Source, source_of
 from ampfx._torch.ops import flex_attention_op
 from ampfx._torch.tensors import is_plain, tree_leaves, tree_map
-from ampfx.capture._call import LooseOp
+from ampfx.capture._call import UncapturedOp
 from ampfx.kernels.layers.attention._gpu import kernel_for, scope_arguments
-from ampfx.passes._node_info import is_added_cast, is_float, is_opaque, note, planned, subgraphs_of
+from ampfx.passes._node_info import info, is_added_cast, is_float, is_opaque, planned, subgraphs_of
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import UNTOUCHED
 from ampfx.rules._operands import Args, Kwargs, tensors_in
@@ -46,7 +46,7 @@ class Row:
     """The places, among the rows, of the ops whose results it reads."""
 
 
-def loose_row(ran: LooseOp, module: str, args: Args, results: list[torch.Tensor]) -> Row | None:
+def uncaptured_row(ran: UncapturedOp, module: str, args: Args, results: list[torch.Tensor]) -> Row | None:
     dtype, reason = ran.decision.dtype, ran.decision.reason
     if dtype is None and results:
         changes = ran.op.kind is Kind.CAST and getattr(args[0], "dtype", None) is not results[0].dtype
@@ -56,7 +56,7 @@ def loose_row(ran: LooseOp, module: str, args: Args, results: list[torch.Tensor]
     return _row(module, ran.op.name + "_" * ran.op.in_place, short_name(dtype), reason, ran.source, ran.casts, ran.why)
 
 
-def loose_attention_row(row: Row, ran: LooseOp, args: Args, kwargs: Kwargs) -> Row:
+def uncaptured_attention_row(row: Row, ran: UncapturedOp, args: Args, kwargs: Kwargs) -> Row:
     """As `with_attention_kernel`, for the arguments that the model gave an op outside a graph."""
     if not _is_gpu_attention(ran.op, args, kwargs):
         return row
@@ -73,12 +73,12 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
     rows: dict[Node, Row] = {}
     counted: set[Node] = set()
     for node in graph.graph.nodes:
-        own = note(node)
+        own = info(node)
         is_one_op = not subgraphs_of(node) or own.function is flex_attention_op
         described = _describe(node) if node.op.startswith("call") and is_one_op else None
         if described is not None:
             around = [*node.all_input_nodes, result_of(node)]
-            casts = {n for n in around if n is not node and is_added_cast(n) and note(n).remark is None} - counted
+            casts = {n for n in around if n is not node and is_added_cast(n) and info(n).remark is None} - counted
             counted |= casts
             module = ".".join(filter(None, (base, own.module)))
             op, dtype, reason = described
@@ -102,14 +102,14 @@ def with_attention_kernel(row: Row, op: Op, args: Args, kwargs: Kwargs) -> Row:
 
 def result_of(node: Node) -> Node:
     """The node that holds an op's result: its own, or the one that rounds what it computed in fp32."""
-    users = list(node.users) if note(node).decision.fp32_inside else []
-    rounds = len(users) == 1 and note(users[0]).added and note(users[0]).op.name in ("to", "rounded", "copy")
+    users = list(node.users) if info(node).decision.fp32_inside else []
+    rounds = len(users) == 1 and info(users[0]).added and info(users[0]).op.name in ("to", "rounded", "copy")
     is_half = rounds and getattr(planned(users[0]), "dtype", None) is not FP32  # Not the next op's widening.
-    return users[0] if is_half and note(users[0]).remark is None else node
+    return users[0] if is_half and info(users[0]).remark is None else node
 
 
 def _describe(node: Node) -> tuple[str, str, str] | None:
-    own = note(node)
+    own = info(node)
     name = own.op.name + "_" * own.op.in_place
     result: Any = next(filter(is_float, tree_leaves(planned(node))), None)
     if own.decision.dtype in HALF and own.op.kind is Kind.FOLLOW and getattr(result, "dtype", None) is FP32:

@@ -13,7 +13,7 @@ import torch
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, nearest
 from ampfx._torch.modules import own_buffers
 from ampfx.masters._master_weight import record_of
-from ampfx.model._module_state import site_of
+from ampfx.model._module_state import state_of
 from ampfx.rules._operands import Args, Kwargs
 
 
@@ -50,8 +50,8 @@ def state_kept(model: torch.nn.Module, *, weights: bool = True) -> Iterator[None
     saved = [
         (t.data, t.detach().to("cpu", copy=True) if copy else None) for t, copy in zip(tensors, copied, strict=True)
     ]
-    installations = {site.model for site in map(site_of, model.modules()) if site is not None}
-    statistics = [(installation, dict(installation.statistics)) for installation in installations]
+    model_states = {state.model for state in map(state_of, model.modules()) if state is not None}
+    statistics = [(model_state, dict(model_state.statistics)) for model_state in model_states]
     buffers = [(module, dict(own_buffers(module))) for module in model.modules()]
     params = [(param, param.grad, param.grad_dtype) for param in tensors if isinstance(param, torch.nn.Parameter)]
     uses = [(record, record.uses) for record in map(record_of, tensors) if record is not None]
@@ -64,8 +64,8 @@ def state_kept(model: torch.nn.Module, *, weights: bool = True) -> Iterator[None
         with torch.random.fork_rng(devices=devices):
             yield
     finally:
-        for installation, before in statistics:
-            installation.statistics = before
+        for model_state, before in statistics:
+            model_state.statistics = before
         random.setstate(python_state)
         if numpy is not None:
             numpy.random.set_state(numpy_state)

@@ -9,13 +9,13 @@ import torch
 
 from ampfx._errors import ArgumentError, nearest
 from ampfx._torch.modules import unwrap_model
-from ampfx.model._module_state import site_of
+from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import default_scaler, transform
 from ampfx.training._scaler import Scaler
 
 
-class Setup:
+class TrainerSetup:
     """A level, `transform`'s options, and one scaler for all the models of a run."""
 
     def __init__(self, level: str | int, options: dict[str, Any]) -> None:
@@ -31,8 +31,8 @@ class Setup:
         self.scaler._backward.unscales_at_once = True
 
     def has_transformed(self, model: torch.nn.Module) -> bool:
-        site = site_of(unwrap_model(model))
-        return site is not None and site.model.scaler is self.scaler
+        state = state_of(unwrap_model(model))
+        return state is not None and state.model.scaler is self.scaler
 
     def transform(self, model: torch.nn.Module) -> None:
         """Once for each model, however often the trainer prepares it."""

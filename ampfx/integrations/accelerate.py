@@ -7,7 +7,7 @@ from typing import Any
 import accelerate
 import torch
 
-from ampfx.integrations._setup import Setup, refuse_own_precision
+from ampfx.integrations._setup import TrainerSetup, refuse_own_precision
 
 __all__ = ["AmpfxAccelerator"]
 
@@ -16,7 +16,7 @@ class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     """`prepare` transforms each model. `ampfx_options` are those of `ampfx.transform`; the rest are Accelerator's."""
 
     def __init__(self, level: str | int = "O1", *, ampfx_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        self._ampfx = Setup(level, ampfx_options or {})
+        self._ampfx = TrainerSetup(level, ampfx_options or {})
         super().__init__(**kwargs)
         refuse_own_precision(self.mixed_precision, 'mixed_precision="no"')
         self.scaler = self._ampfx.scaler

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ampfx._errors import warn
-from ampfx.integrations._setup import Setup
+from ampfx.integrations._setup import TrainerSetup
 
 try:
     from lightning.pytorch.plugins.precision import Precision
@@ -27,7 +27,7 @@ class AmpfxPrecision(Precision):  # type: ignore[misc]
 
     def __init__(self, level: str | int = "O1", **options: Any) -> None:
         super().__init__()
-        self._setup = Setup(level, options)
+        self._setup = TrainerSetup(level, options)
         self.scaler = self._setup.scaler
         self._holder: torch.nn.Module | None = None
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ampfx._dtypes import FP32, HALF
-from ampfx.integrations._setup import Setup, refuse_own_precision
+from ampfx.integrations._setup import TrainerSetup, refuse_own_precision
 
 __all__ = ["AmpfxTrainer"]
 
@@ -23,7 +23,7 @@ class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
     def __init__(
         self, *args: Any, level: str | int = "O1", ampfx_options: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self._ampfx = Setup(level, ampfx_options or {})
+        self._ampfx = TrainerSetup(level, ampfx_options or {})
         super().__init__(*args, **kwargs)
         self._ampfx.transform(self.model)
 

@@ -11,29 +11,29 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import BF16, FP32, HALF, MOST_HALF_SUMS
-from ampfx._torch.modes import plainly
+from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.tensors import FakeTensor, version_of
-from ampfx.kernels.step._batches import Rest, same_layout
+from ampfx.kernels.step._batches import LowBits, same_layout
 from ampfx.kernels.step._master_bits import join, split, store
 
 # An index only: modules own their records. A record holds its parameter, so an id here is never stale.
-_BY_PARAMETER: dict[int, weakref.ref[Master]] = {}
+_BY_PARAMETER: dict[int, weakref.ref[MasterWeight]] = {}
 _COPY_OF = "_ampfx_master"
 
 
-def master_of(tensor: torch.Tensor) -> Master | None:
+def master_of(tensor: torch.Tensor) -> MasterWeight | None:
     """The record of a weight that is now in half."""
     reference = _BY_PARAMETER.get(id(tensor))
     return reference() if reference is not None and tensor.dtype in HALF else None
 
 
-def record_of(tensor: torch.Tensor) -> Master | None:
+def record_of(tensor: torch.Tensor) -> MasterWeight | None:
     """A weight's record, even while `.float()` has put it out of use."""
     reference = _BY_PARAMETER.get(id(tensor))
     return None if reference is None else reference()
 
 
-def _forget(key: int, reference: weakref.ref[Master], index: dict[int, Any] = _BY_PARAMETER) -> None:
+def _forget(key: int, reference: weakref.ref[MasterWeight], index: dict[int, Any] = _BY_PARAMETER) -> None:
     if index.get(key) is reference:
         del index[key]
 
@@ -67,13 +67,13 @@ def wide_grads_hidden() -> Iterator[None]:
             param.grad = grad
 
 
-class Master:
-    """A half weight, with the rest of its fp32 value if `exact`."""
+class MasterWeight:
+    """A half weight, with the low bits of its fp32 value if `exact`."""
 
-    def __init__(self, param: torch.nn.Parameter, exact: bool, rest: torch.Tensor | None = None) -> None:
+    def __init__(self, param: torch.nn.Parameter, exact: bool, low_bits: torch.Tensor | None = None) -> None:
         self.param = param
         self.exact = exact
-        self.rest = rest
+        self.low_bits = low_bits
         """None while the half weight is the whole value, so that frozen weights loaded in half cost nothing more."""
         self.uses = 0
         """Uses in forward passes since the last backward or step."""
@@ -86,33 +86,35 @@ class Master:
     def release(self) -> None:
         _BY_PARAMETER.pop(id(self.param), None)
 
-    def valid_rest(self) -> torch.Tensor | None:
-        """The rest, after whatever was done to `param.data`."""
-        rest, param = self.rest, self.param
-        if rest is not None and (rest.device != param.device or not same_layout(rest, param)):
-            fits = rest.shape == param.shape and not rest.is_meta
-            rest = self.rest = torch.empty_like(param, dtype=rest.dtype).copy_(rest) if fits else None
-        if rest is not None and (param.dtype not in HALF or (rest.dtype is not FP32 and param.dtype is not BF16)):
-            rest = self.rest = None
-        return rest
+    def valid_low_bits(self) -> torch.Tensor | None:
+        """The low bits, after whatever was done to `param.data`."""
+        low_bits, param = self.low_bits, self.param
+        if low_bits is not None and (low_bits.device != param.device or not same_layout(low_bits, param)):
+            fits = low_bits.shape == param.shape and not low_bits.is_meta
+            low_bits = self.low_bits = torch.empty_like(param, dtype=low_bits.dtype).copy_(low_bits) if fits else None
+        if low_bits is not None and (
+            param.dtype not in HALF or (low_bits.dtype is not FP32 and param.dtype is not BF16)
+        ):
+            low_bits = self.low_bits = None
+        return low_bits
 
-    @plainly
+    @no_grad_no_modes
     def value(self) -> torch.Tensor:
         """The fp32 master, as a new tensor."""
         weight = self.param.detach()
-        return join(weight, self.valid_rest()) if weight.dtype in HALF else weight.clone()
+        return join(weight, self.valid_low_bits()) if weight.dtype in HALF else weight.clone()
 
-    @plainly
+    @no_grad_no_modes
     def assign(self, value: torch.Tensor) -> None:
         """Set weight and master in place."""
-        weight, self.rest = halve(value.detach().to(self.param.device, FP32), self.param.dtype, self.exact)
+        weight, self.low_bits = halve(value.detach().to(self.param.device, FP32), self.param.dtype, self.exact)
         self.param.copy_(weight)
         self.mark_written()
 
-    @plainly
+    @no_grad_no_modes
     def store_update(self, value: torch.Tensor) -> None:
         """As `assign`, but into the present tensors, as the kernels do, and without waiting for the device."""
-        store(value.detach(), self.param, self.rest_for_update()[1])
+        store(value.detach(), self.param, self.low_bits_for_update()[1])
         self.mark_written()
 
     def mark_written(self) -> None:
@@ -123,15 +125,17 @@ class Master:
         """In-place writes to the weight since ampfx last wrote it. Those through `.data` leave no count."""
         return version_of(self.param) - self._own_version
 
-    def rest_for_update(self) -> tuple[Rest, torch.Tensor | None]:
-        """The rest as the kernels need it: present, and in the weight's layout."""
+    def low_bits_for_update(self) -> tuple[LowBits, torch.Tensor | None]:
+        """The low bits as the kernels need them: present, and in the weight's layout."""
         if not self.exact:
-            return Rest.NONE, None
-        rest = self.valid_rest()
-        if rest is None:
+            return LowBits.NONE, None
+        low_bits = self.valid_low_bits()
+        if low_bits is None:
             weight = self.param.detach()
-            rest = self.rest = torch.zeros_like(weight, dtype=torch.int16) if weight.dtype is BF16 else weight.float()
-        return (Rest.WHOLE if rest.dtype is FP32 else Rest.SPARE), rest
+            low_bits = self.low_bits = (
+                torch.zeros_like(weight, dtype=torch.int16) if weight.dtype is BF16 else weight.float()
+            )
+        return (LowBits.WHOLE if low_bits.dtype is FP32 else LowBits.SPARE), low_bits
 
     def exported(self, state: dict[str, Any], key: str) -> torch.Tensor:
         """The master for a state dict. Tied weights get one tensor."""
@@ -166,7 +170,7 @@ class Master:
     def __reduce__(self) -> tuple[Any, ...]:
         from ampfx._saved import load_master
 
-        return load_master, (1, self.param, self.exact, self.rest)
+        return load_master, (1, self.param, self.exact, self.low_bits)
 
 
 def set_grad(leaf: torch.Tensor, grad: torch.Tensor | None) -> None:
@@ -177,14 +181,14 @@ def set_grad(leaf: torch.Tensor, grad: torch.Tensor | None) -> None:
 
 
 def halve(value: torch.Tensor, dtype: torch.dtype, exact: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """An fp32 tensor as a half weight and its rest. Neither shares memory with it."""
+    """An fp32 tensor as a half weight and its low bits. Neither shares memory with it."""
     if not exact or value.is_meta:
         return value.to(dtype), None
     readable = not isinstance(value, FakeTensor)
     if dtype is BF16:
-        weight, rest = split(value)
+        weight, low_bits = split(value)
         # Spare bits cannot carry what rounds to zero; such a tensor keeps a whole master.
         if not readable or not ((weight == 0) & (value != 0)).any():
-            return weight, rest if not readable or rest.any() else None
+            return weight, low_bits if not readable or low_bits.any() else None
     weight = value.to(dtype)
     return weight, None if readable and torch.equal(weight.float(), value) else value.clone()

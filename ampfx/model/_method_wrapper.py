@@ -1,6 +1,6 @@
 """The ways into a transformed model: `forward` and the public methods of each of its modules.
 
-An `Entry` is an attribute of the instance, so the module's class, hooks and state-dict keys stay as they were.
+A `MethodWrapper` is an attribute of the instance, so the module's class, hooks and state-dict keys stay as they were.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ampfx._errors import warn
 from ampfx._torch.autograd import top_saved_tensor_hooks
 from ampfx._torch.dynamo import (
     captured_below,
-    folded,
+    constant_folded,
     graph_break,
     is_compiled,
     never_captured,
@@ -41,16 +41,16 @@ from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import fp32_key, policy_of
 
 if TYPE_CHECKING:
-    from ampfx.model._module_state import Site
+    from ampfx.model._module_state import ModuleState
 
 
 @functools.lru_cache(maxsize=1024)
-def entry_names(kind: type) -> tuple[str, ...]:
+def wrapped_method_names(kind: type) -> tuple[str, ...]:
     """The methods of a module class through which model code can be reached."""
     names = [] if inspect.getattr_static(kind, "forward", None) in (None, missing_forward) else ["forward"]
     for name in dir(kind):
         found = inspect.getattr_static(kind, name, None)
-        # Through an entry, a graph can end at a method that has its own torch.compile, and leave that intact.
+        # Through a wrapper, a graph can end at a method that has its own torch.compile, and leave that intact.
         is_private = name.startswith("_") and not is_compiled(found)
         if is_private or hasattr(torch.nn.Module, name) or not inspect.isfunction(found):
             continue
@@ -78,20 +78,20 @@ def _drives_the_model(kind: type, name: str) -> bool:
     return any(step.argval <= step.offset for step in jumps)
 
 
-@folded
+@constant_folded
 def _nested_key(outer: int, own: int) -> int:
     """A region in fp32 holds for the modules that are called in it."""
     return outer if policy_of(outer).fp32_reason else own
 
 
-@folded
+@constant_folded
 def _warn_of_outer_compiler(level: str) -> None:
     if level in ("O1", "O2"):
         warn(OUTER_TRACER_WARNING)
 
 
-_autocast_depth = folded(lambda: autocast_depth())
-_must_be_one_graph = folded(lambda: tracing_one_graph())
+_autocast_depth = constant_folded(lambda: autocast_depth())
+_must_be_one_graph = constant_folded(lambda: tracing_one_graph())
 
 
 @functools.lru_cache(maxsize=8192)
@@ -99,31 +99,31 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(types.MethodType(function, object()))
 
 
-class Entry:
-    def __init__(self, site: Site, name: str, inner: Callable[..., Any] | None) -> None:
-        self.site = site
+class MethodWrapper:
+    def __init__(self, state: ModuleState, name: str, inner: Callable[..., Any] | None) -> None:
+        self.state = state
         self.name = name
         self.inner = inner
         """The instance attribute that was here before, if there was one."""
         # Models inspect their own methods as they run. Dynamo can follow that only through plain attributes.
-        self.__wrapped__ = inner or types.MethodType(getattr(type(site.module), name), site.module)
+        self.__wrapped__ = inner or types.MethodType(getattr(type(state.module), name), state.module)
         with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-            self.__signature__ = inspect.signature(inner) if inner else _signature(getattr(type(site.module), name))
+            self.__signature__ = inspect.signature(inner) if inner else _signature(getattr(type(state.module), name))
 
     @captured_below
     def invoke(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if self.inner is not None:
             return self.inner(*args, **kwargs)
-        return getattr(type(self.site.module), self.name)(module, *args, **kwargs)
+        return getattr(type(self.state.module), self.name)(module, *args, **kwargs)
 
     @captured_below
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.run(self.site.module, args, kwargs)
+        return self.run(self.state.module, args, kwargs)
 
     @captured_below
     def run(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """Call the method of this entry's own module, or of one of DataParallel's replicas of it."""
-        if not self.site.attached:
+        """Call the method of this wrapper's own module, or of one of DataParallel's replicas of it."""
+        if not self.state.attached:
             return self.invoke(module, args, kwargs)
         scope = current_scope()
         if torch.compiler.is_dynamo_compiling():
@@ -132,7 +132,7 @@ class Entry:
             if is_compiled_in_place(module) and leaves_to_its_compiler(type(module)):
                 graph_break(msg=OWN_COMPILE)
             outer = scope.key
-            key = outer if outer == self.site.key else _nested_key(outer, self.site.key)
+            key = outer if outer == self.state.key else _nested_key(outer, self.state.key)
             if key == outer:
                 return self.invoke(module, args, kwargs)
             set_key(scope, key)
@@ -160,21 +160,21 @@ class Entry:
         if not torch.compiler.is_exporting() and not _must_be_one_graph():
             # The call is then made outside that graph, with all its duties, and the compiler starts again inside it.
             graph_break(msg="a model that ampfx has transformed")
-        _warn_of_outer_compiler(self.site.model.options.level)
-        with Scope(self.site.key, in_model=True, depth=_autocast_depth()):
+        _warn_of_outer_compiler(self.state.model.options.level)
+        with Scope(self.state.key, in_model=True, depth=_autocast_depth()):
             result = self.invoke(module, args, kwargs)
-        dtype = self.site.model.options.output_dtype
+        dtype = self.state.model.options.output_dtype
         return result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
 
     @never_captured
     def _begin(self, module: torch.nn.Module, region: Scope | None) -> tuple[Scope, list[str]]:
-        model, key = self.site.model, self.site.key
-        model.before_call(self.site)
+        model, key = self.state.model, self.state.key
+        model.before_call(self.state)
         start_call()
         scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=autocast_depth())
-        scope.call = Call(model, failures_before=model.tracer.mark())
+        scope.call = Call(model, failures_before=model.manager.mark())
         scope.recorder = RECORDING.get()
-        scope.call.statistics = model.statistics_below(self.site, module)
+        scope.call.statistics = model.statistics_below(self.state, module)
         hooks = top_saved_tensor_hooks(False)
         scope.outer_hooks = hooks and hooks[1]  # A checkpoint around the model recomputes by calling it again.
         autocast = autocast_devices() if any_autocast_enabled() else []
@@ -184,19 +184,19 @@ class Entry:
     @never_captured
     def _fail(self, scope: Scope) -> None:
         assert scope.call is not None
-        self.site.model.tracer.forget_since(scope.call.failures_before)
+        self.state.model.manager.forget_since(scope.call.failures_before)
         if scope.call.statistics is not None:
             scope.call.statistics.repair()
 
     @never_captured
     def _end(self, module: torch.nn.Module, scope: Scope, result: Any) -> Any:
-        call, model = scope.call, self.site.model
+        call, model = scope.call, self.state.model
         assert call is not None
         if call.statistics is not None:
-            model.keep_finite(self.site, module, call.statistics)
+            model.keep_finite(self.state, module, call.statistics)
         if scope.saw_functions:
             scope.hook_functions(reachable_tensors(result))
-        call.warn(self.site.is_root and self.name == "forward")
+        call.warn(self.state.is_root and self.name == "forward")
         dtype = model.options.output_dtype
         converted = result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
         if scope.recorder is not None:
@@ -210,42 +210,42 @@ class Entry:
         try:
             return self.invoke(module, args, kwargs) if start is None else start(self, module, args, kwargs)
         finally:
-            scope.key, scope.module, scope.capturing, scope.tracer, scope.not_captured, scope.single_op = before
+            scope.key, scope.module, scope.capturing, scope.manager, scope.not_captured, scope.single_op = before
 
     @never_captured
     def _enter(
         self, module: torch.nn.Module, scope: Scope, has_tracer: bool, args: Args, kwargs: Kwargs
     ) -> tuple[Any, Any, Args, Kwargs]:
-        site, start = self.site, None
-        before = scope.key, scope.module, scope.capturing, scope.tracer, scope.not_captured, scope.single_op
-        scope.key, scope.module = _nested_key(scope.look(), site.key), module
-        if module is not site.module:
+        state, start = self.state, None
+        before = scope.key, scope.module, scope.capturing, scope.manager, scope.not_captured, scope.single_op
+        scope.key, scope.module = _nested_key(scope.look(), state.key), module
+        if module is not state.module:
             mark_weights(module)
-        if site.is_script:
+        if state.is_script:
             args, kwargs = convert_outputs((args, kwargs), torch.float32)
         if not scope.capturing:
-            scope.single_op = site.is_single_op and not site.is_root
+            scope.single_op = state.is_single_op and not state.is_root
             scope.not_captured = self._why_not_captured(scope, args, kwargs)
             if has_tracer:
                 if scope.not_captured is None and before[1] is None:
-                    start = site.model.tracer.start_for_outer_compiler(type(site.module), self.name)
-                    site.model.note_outer_tracer()
+                    start = state.model.manager.start_for_outer_compiler(type(state.module), self.name)
+                    state.model.note_outer_tracer()
                 scope.not_captured = OUTER_TRACER
             elif scope.not_captured is None:
-                start = site.model.tracer.start_for(type(site.module), self.name)
-                scope.capturing, scope.tracer = start is not None, site.model.tracer
+                start = state.model.manager.start_for(type(state.module), self.name)
+                scope.capturing, scope.manager = start is not None, state.model.manager
                 scope.not_captured = None if start else "Dynamo is switched off, or does not support this Python"
         return before, start, args, kwargs
 
     def _why_not_captured(self, scope: Scope, args: Args, kwargs: Kwargs) -> str | None:
-        site = self.site
-        if not site.model.options.capture:
+        state = self.state
+        if not state.model.options.capture:
             return "capture=False"
-        if scope.single_op or site.is_script:
+        if scope.single_op or state.is_script:
             return "a single op was called directly"
         if self.name == "forward":
             return None
-        if self.inner is not None or _drives_the_model(type(site.module), self.name):  # type: ignore[arg-type]
+        if self.inner is not None or _drives_the_model(type(state.module), self.name):  # type: ignore[arg-type]
             return f"{self.name} loops or is inherited; only the forwards that it calls are captured"
         if not reachable_tensors((args, kwargs), depth=3):
             return f"{self.name} was given no tensor; only the forwards that it calls are captured"
@@ -259,7 +259,7 @@ class Entry:
     def __reduce__(self) -> tuple[Any, ...]:
         from ampfx._saved import load_entry
 
-        return load_entry, (1, self.site, self.name, self.inner)
+        return load_entry, (1, self.state, self.name, self.inner)
 
     def __repr__(self) -> str:
-        return f"<ampfx entry to {type(self.site.module).__name__}.{self.name}>"
+        return f"<ampfx wrapper of {type(self.state.module).__name__}.{self.name}>"

@@ -14,39 +14,39 @@ from ampfx._dtypes import FP16, FP32, HALF, short_name
 from ampfx._errors import Notices, UsageError
 from ampfx._torch.modules import is_fully_sharded, running_ddp
 from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING
-from ampfx.capture._manager import Tracer
-from ampfx.model._module_state import Site, site_of
+from ampfx.capture._manager import CaptureManager
+from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
 from ampfx.rules._policy import Policy, key_of
 from ampfx.training._backward import scaled_backward_is_running
 from ampfx.training._optimizer_hooks import watch_all_optimizers
 from ampfx.training._ranks import Replicas, is_distributed, is_sharded
-from ampfx.training._running_stats import Statistics, has_statistics
+from ampfx.training._running_stats import RunningStats, has_running_stats
 from ampfx.training._scaler import Scaler
 
 FSDP_FIX = 'Use "O1", whose fp32 shards are masters already; a MixedPrecisionPolicy makes the gathered weights half.'
 _MANY_EDITS = 5  # Fewer are an initialisation or a clamp.
 
 
-class Installation:
+class ModelState:
     def __init__(self, options: Options, scaler: Scaler) -> None:
         self.options = options
         self.scaler = scaler
         self.key = key_of(_policy(options))
         self.notices = Notices()
         self.replicas: Replicas | None = None
-        self.statistics: dict[Any, Statistics] = {}
-        self._sites: weakref.WeakKeyDictionary[Site, None] = weakref.WeakKeyDictionary()
+        self.statistics: dict[Any, RunningStats] = {}
+        self._module_states: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
         self._checked = False
         self._warned_of_compile = False
         self._backward_hooks: list[Any] | None = None
-        scaler._members.models[self] = None
+        scaler._registry.models[self] = None
         if options.half_weights:
             watch_all_optimizers()
 
     @functools.cached_property
-    def tracer(self) -> Tracer:
-        return Tracer(self.options.backend, self.options.disable_passes)
+    def manager(self) -> CaptureManager:
+        return CaptureManager(self.options.backend, self.options.disable_passes)
 
     @property
     def needs_scaling(self) -> bool:
@@ -60,35 +60,35 @@ class Installation:
     def minds_fallbacks(self) -> bool:
         return self.options.capture and self.options.level in ("O1", "O2") and "fallback" not in self.notices.messages
 
-    def add_site(self, site: Site) -> None:
-        self._sites[site] = None
+    def add_module_state(self, state: ModuleState) -> None:
+        self._module_states[state] = None
 
-    def remove_site(self, site: Site) -> None:
-        self._sites.pop(site, None)
-        if not self._sites:
-            self.scaler._members.models.pop(self, None)
+    def remove_module_state(self, state: ModuleState) -> None:
+        self._module_states.pop(state, None)
+        if not self._module_states:
+            self.scaler._registry.models.pop(self, None)
             for hook in self._backward_hooks or ():
                 hook.remove()
 
     def modules(self) -> Iterator[torch.nn.Module]:
-        return (site.module for site in self._sites)
+        return (state.module for state in self._module_states)
 
-    def _roots(self) -> list[Site]:
-        return [site for site in self._sites if site.is_root] or list(self._sites)
+    def _roots(self) -> list[ModuleState]:
+        return [state for state in self._module_states if state.is_root] or list(self._module_states)
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return (pair for site in self._roots()[:1] for pair in site.module.named_parameters())
+        return (pair for state in self._roots()[:1] for pair in state.module.named_parameters())
 
     def adopt_half_weights(self) -> None:
         for root in self._roots():
             for module in root.module.modules():
-                site = site_of(module)
+                state = state_of(module)
                 halves = [name for name, param in module.named_parameters(recurse=False) if param.dtype in HALF]
-                if halves and site is None:
-                    site = Site(module, self, None, is_root=False, masters={})
-                    site.attach()
+                if halves and state is None:
+                    state = ModuleState(module, self, None, is_root=False, masters={})
+                    state.attach()
                 for name in halves:
-                    site.adopt(name)  # type: ignore[union-attr]
+                    state.adopt(name)  # type: ignore[union-attr]
                     watch_all_optimizers()
 
     def warn_if_slow(self, device: torch.device) -> None:
@@ -127,7 +127,7 @@ class Installation:
             self._warned_of_compile = True
             self.notices.once(topic, message)
 
-    def before_call(self, site: Site) -> None:
+    def before_call(self, state: ModuleState) -> None:
         """Checks that can only be made when the model runs: it may have been moved or wrapped since the transform."""
         if not self._checked:
             params = [param for module in self.modules() for param in module.parameters(recurse=False)]
@@ -147,7 +147,7 @@ class Installation:
             if self.replicas is None or self.replicas.wrapper() is not wrapper:
                 self.replicas = (
                     Replicas(wrapper, self.notices)
-                    if any(module is site.module for module in wrapper.modules())
+                    if any(module is state.module for module in wrapper.modules())
                     else self.replicas
                 )
             syncing = wrapper.require_backward_grad_sync
@@ -156,10 +156,10 @@ class Installation:
         if self._backward_hooks is None and self.needs_scaling and torch.is_grad_enabled():
             self._watch_backward()
         if self.options.master_weights and "by hand" not in self.notices.messages:
-            self._check_for_updates_by_hand(site)
+            self._check_for_updates_by_hand(state)
 
-    def _check_for_updates_by_hand(self, site: Site) -> None:
-        sample = [master for master in site.sample_masters if master.param.dtype in HALF]
+    def _check_for_updates_by_hand(self, state: ModuleState) -> None:
+        sample = [master for master in state.sample_masters if master.param.dtype in HALF]
         if sample and all(master.edits_by_hand >= _MANY_EDITS for master in sample):
             self.notices.once(
                 "by hand",
@@ -183,20 +183,22 @@ class Installation:
 
         self._backward_hooks = [param.register_post_accumulate_grad_hook(check) for param in watched.values()]
 
-    def statistics_below(self, site: Site, module: torch.nn.Module) -> Statistics | None:
+    def statistics_below(self, state: ModuleState, module: torch.nn.Module) -> RunningStats | None:
         """The statistics before a forward. A recomputation may have spoilt them since the last one."""
-        if not site.norms_below:
+        if not state.norms_below:
             return None
-        if _owns_statistics(site, module) and site in self.statistics:
-            self.statistics.pop(site).repair()
-        return Statistics(site.norms_below if module is site.module else filter(has_statistics, module.modules()))
+        if _owns_statistics(state, module) and state in self.statistics:
+            self.statistics.pop(state).repair()
+        return RunningStats(
+            state.norms_below if module is state.module else filter(has_running_stats, module.modules())
+        )
 
-    def keep_finite(self, site: Site, module: torch.nn.Module, statistics: Statistics) -> None:
+    def keep_finite(self, state: ModuleState, module: torch.nn.Module, statistics: RunningStats) -> None:
         """Repair after this forward, and again at the next forward or step."""
         if statistics:
             statistics.repair()
-            if _owns_statistics(site, module):
-                self.statistics[site] = statistics
+            if _owns_statistics(state, module):
+                self.statistics[state] = statistics
 
     def __reduce__(self) -> tuple[Any, ...]:
         from ampfx._saved import load_model, options_to_dict
@@ -204,9 +206,9 @@ class Installation:
         return load_model, (1, options_to_dict(self.options), self.scaler)
 
 
-def _owns_statistics(site: Site, module: torch.nn.Module) -> bool:
+def _owns_statistics(state: ModuleState, module: torch.nn.Module) -> bool:
     """Of DataParallel's replicas, only the one on the model's own device shares its buffers."""
-    return module is site.module or next(module.buffers()).device == next(site.module.buffers()).device
+    return module is state.module or next(module.buffers()).device == next(state.module.buffers()).device
 
 
 def _policy(options: Options) -> Policy:

@@ -45,9 +45,9 @@ def _converted(value: Any, dtype: torch.dtype, convert: Any, parameters: bool) -
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         if isinstance(value, list) and type(value) is not list:
-            twin = copy.copy(value)
-            twin[:] = items
-            return twin
+            copied = copy.copy(value)
+            copied[:] = items
+            return copied
         return value._make(items) if hasattr(value, "_make") else type(value)(items)
     if isinstance(value, (dict, collections.UserDict)):
         changed = {key: new for key, old in value.items() if (new := convert(old)) is not old}

@@ -1,7 +1,7 @@
 """The shallow copies of a transformed model that `nn.DataParallel` makes for every call.
 
-A module and its entries refer to each other, so a copy with entries of its own would keep its weights on the device
-until the next garbage collection. A replica borrows the original's entries instead, through methods of its class.
+A module and its wrappers refer to each other, so a copy with wrappers of its own would keep its weights on the device
+until the next garbage collection. A replica borrows the original's wrappers instead, through methods of its class.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from ampfx._torch.tensors import ordinary_alias, pass_as_parameter
 from ampfx.masters._master_weight import link_copy
 
 if TYPE_CHECKING:
-    from ampfx.model._method_wrapper import Entry
+    from ampfx.model._method_wrapper import MethodWrapper
 
 _ORIGINAL, _UNMARKED = "_ampfx_original", "_ampfx_unmarked"
 
@@ -30,10 +30,10 @@ class _Replica(torch.nn.Module):
         """The model's own hook, which may fill a registry, is not told of this class."""
 
 
-def borrow_entries(replica: torch.nn.Module, original: torch.nn.Module, entries: dict[str, Entry]) -> None:
-    """Have a replica run its own weights through the original's entries."""
-    replica.__class__ = _replica_class(type(replica), tuple(entries))  # type: ignore[arg-type]
-    vars(replica).update({"_ampfx_entries": entries, _ORIGINAL: original, _UNMARKED: True})
+def borrow_wrappers(replica: torch.nn.Module, original: torch.nn.Module, wrappers: dict[str, MethodWrapper]) -> None:
+    """Have a replica run its own weights through the original's wrappers."""
+    replica.__class__ = _replica_class(type(replica), tuple(wrappers))  # type: ignore[arg-type]
+    vars(replica).update({"_ampfx_wrappers": wrappers, _ORIGINAL: original, _UNMARKED: True})
 
 
 def original_of(module: torch.nn.Module) -> torch.nn.Module:
@@ -52,7 +52,7 @@ def _replica_class(kind: type, names: tuple[str, ...]) -> type:
 
 def _method(name: str, inherited: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._ampfx_entries[name].run(self, args, kwargs)
+        return self._ampfx_wrappers[name].run(self, args, kwargs)
 
     # Without the attributes, by which Dynamo would skip a compiled method's wrapper, and this one with it.
     return captured_below(functools.update_wrapper(method, inherited, updated=()))

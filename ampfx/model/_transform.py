@@ -12,8 +12,8 @@ from ampfx._dtypes import FP16
 from ampfx._errors import ArgumentError, ArgumentTypeError, UsageError, brief
 from ampfx._torch.modules import own_parameters, unwrap_model
 from ampfx.model._keep_fp32 import fp32_modules
-from ampfx.model._model_state import FSDP_FIX, Installation
-from ampfx.model._module_state import Site, site_of
+from ampfx.model._model_state import FSDP_FIX, ModelState
+from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import resolve
 from ampfx.model._weights import NewWeights
 from ampfx.training._ranks import is_inside_ddp, is_sharded
@@ -89,21 +89,21 @@ def transform(
         raise UsageError(f"{options.level} stores weights in half, but FSDP2 already holds this model's. {FSDP_FIX}")
     weights = NewWeights(root, options, kept)
     _refuse_under_ddp(root, weights, f"transform at {options.level}", "Call transform first, and then wrap the model.")
-    installation = Installation(options, scaler or default_scaler(options.level, options.dtype))
-    _warn(installation, root, weights, device)  # Before any change: a warning may be set to raise.
+    model_state = ModelState(options, scaler or default_scaler(options.level, options.dtype))
+    _warn(model_state, root, weights, device)  # Before any change: a warning may be set to raise.
 
     _detach(root)
     masters = weights.write()
     for module in root.modules():
         own = {name: masters[id(param)] for name, param in own_parameters(module).items() if id(param) in masters}
-        Site(module, installation, kept.get(module), module is root, own).attach()
-    return model, installation.scaler
+        ModuleState(module, model_state, kept.get(module), module is root, own).attach()
+    return model, model_state.scaler
 
 
 def restore(model: _Model) -> _Model:
     """Make a transformed model the plain fp32 model again, in place, from its master weights, and return it."""
     root = root_of(model, "restore")
-    if any(site_of(module) is not None for module in root.modules()):
+    if any(state_of(module) is not None for module in root.modules()):
         weights = NewWeights(root, None, {})
         _refuse_under_ddp(
             root, weights, "restore", "Restore a copy.deepcopy of the inner module, or delete the wrapper first."
@@ -129,8 +129,8 @@ def default_scaler(level: str, dtype: torch.dtype) -> Scaler:
 
 
 def _detach(root: torch.nn.Module) -> None:
-    for site in filter(None, map(site_of, root.modules())):
-        site.detach()
+    for state in filter(None, map(state_of, root.modules())):
+        state.detach()
 
 
 def _refuse_under_ddp(root: torch.nn.Module, weights: NewWeights, action: str, fix: str) -> None:
@@ -142,12 +142,12 @@ def _refuse_under_ddp(root: torch.nn.Module, weights: NewWeights, action: str, f
         )
 
 
-def _warn(installation: Installation, root: torch.nn.Module, weights: NewWeights, device: torch.device) -> None:
+def _warn(model_state: ModelState, root: torch.nn.Module, weights: NewWeights, device: torch.device) -> None:
     if not _hardware.may_move(device):  # Otherwise the first call will tell.
-        installation.warn_if_slow(device)
-    if installation.options.level == "O0":
+        model_state.warn_if_slow(device)
+    if model_state.options.level == "O0":
         return
-    notices = installation.notices
+    notices = model_state.notices
     if weights.left_fp32:
         notices.once(
             "range",

@@ -8,11 +8,11 @@ import torch
 
 from ampfx._dtypes import CASTABLE, FP32, HALF, short_name
 from ampfx._errors import ArgumentError
-from ampfx._torch.modes import plainly
+from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import BatchNorm
 from ampfx._torch.tensors import FakeTensor
 from ampfx.kernels.layers._rnn_weights import flatten_parameters
-from ampfx.masters._master_weight import Master, halve, record_of, set_grad
+from ampfx.masters._master_weight import MasterWeight, halve, record_of, set_grad
 from ampfx.model._keep_fp32 import keeps_fp32_weights
 from ampfx.model._options import Options
 
@@ -20,13 +20,13 @@ from ampfx.model._options import Options
 class Change(NamedTuple):
     tensor: torch.Tensor
     data: torch.Tensor
-    rest: torch.Tensor | None = None
+    low_bits: torch.Tensor | None = None
 
 
 class NewWeights:
     """With no options, the plain fp32 weights."""
 
-    @plainly
+    @no_grad_no_modes
     def __init__(self, model: torch.nn.Module, options: Options | None, kept: dict[torch.nn.Module, str]) -> None:
         self._model = model
         self._exact = options is not None and options.master_weights
@@ -59,9 +59,9 @@ class NewWeights:
         record = record_of(param)
         value = record.value() if record is not None and param.dtype in HALF else param.detach().float()
         if half is not None:
-            weight, rest = halve(value, half, self._exact)
+            weight, low_bits = halve(value, half, self._exact)
             if value.is_meta or isinstance(value, FakeTensor) or not (weight.isinf() & value.isfinite()).any():
-                self.changes.append(Change(param, weight, rest))
+                self.changes.append(Change(param, weight, low_bits))
                 return
             self.left_fp32.append(f"{name} (beyond {short_name(half)}'s range)")
         if param.dtype is not FP32:
@@ -71,15 +71,15 @@ class NewWeights:
     def changes_a_dtype(self) -> bool:
         return any(change.data.dtype is not change.tensor.dtype for change in self.changes)
 
-    @plainly
-    def write(self) -> dict[int, Master]:
+    @no_grad_no_modes
+    def write(self) -> dict[int, MasterWeight]:
         """Returns the records of the half weights, by the id of their parameter."""
         for param in self._model.parameters():
             record = record_of(param)
             if record is not None:
                 record.release()
         masters = {}
-        for tensor, data, rest in self.changes:
+        for tensor, data, low_bits in self.changes:
             if not isinstance(tensor, torch.nn.Parameter):
                 tensor.data = data
                 continue
@@ -89,7 +89,7 @@ class NewWeights:
                 tensor.grad_dtype = data.dtype
             set_grad(tensor, None if grad is None else grad.float())
             if data.dtype in HALF:
-                masters[id(tensor)] = Master(tensor, self._exact, rest)
+                masters[id(tensor)] = MasterWeight(tensor, self._exact, low_bits)
         for module in self._model.modules() if self.changes else ():
             if isinstance(module, torch.nn.RNNBase):
                 flatten_parameters(module)

@@ -35,11 +35,11 @@ class Narrowing(enum.IntEnum):
 
 
 @dataclasses.dataclass
-class Note:
+class NodeInfo:
     policy: Policy
     op: Op = _NO_OP
     function: Any = None
-    fed: bool = False
+    depends_on_parameter: bool = False
     """A parameter feeds this value."""
     widened: bool = False
     """Its author cast this value to fp32."""
@@ -64,21 +64,21 @@ class Note:
     added: bool = False
     """ampfx wrote this node; the model's author did not."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Note:
+    def __deepcopy__(self, memo: dict[int, Any]) -> NodeInfo:
         return dataclasses.replace(self)  # Fake values belong to their mode, and are never written to.
 
 
-def note(node: Node) -> Note:
+def info(node: Node) -> NodeInfo:
     return node.meta["ampfx"]  # type: ignore[no-any-return]
 
 
-def add_note(node: Node, policy: Policy) -> None:
+def add_info(node: Node, policy: Policy) -> None:
     function = {"call_function": node.target, "call_method": getattr(torch.Tensor, str(node.target), None)}.get(node.op)
     op = _NO_OP if function is None else op_of(function)
     if op.kind is Kind.LOOKUP and op.name == "getitem" and not isinstance(traced(node.args[0]), torch.Tensor):
         op = _NO_OP  # An item of a tuple.
     # A new dict: Dynamo gives a branch's input the very `meta` of the node that is passed to it.
-    node.meta = {**node.meta, "ampfx": Note(policy, op, function, value=example_value(node))}
+    node.meta = {**node.meta, "ampfx": NodeInfo(policy, op, function, value=example_value(node))}
 
 
 def traced(argument: Any) -> Any:
@@ -88,7 +88,7 @@ def traced(argument: Any) -> Any:
 
 def planned(argument: Any) -> Any:
     """An argument with the planned values in place of its nodes."""
-    return map_arg(argument, lambda node: note(node).value)
+    return map_arg(argument, lambda node: info(node).value)
 
 
 def retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -102,49 +102,53 @@ def is_float(value: Any) -> bool:
 
 def read_inputs(node: Node) -> list[Node]:
     """The nodes whose values, not only whose shape or dtype, this node reads."""
-    op, inputs = note(node).op, node.all_input_nodes
+    op, inputs = info(node).op, node.all_input_nodes
     takes_shape = op.name.startswith("new_") or op.name.endswith("_like")
     if takes_shape or op.kind is Kind.CAST or op.name.endswith("_as"):
-        others = [n for n in inputs[1:] if takes_shape or not isinstance(note(n).value, torch.Tensor)]
+        others = [n for n in inputs[1:] if takes_shape or not isinstance(info(n).value, torch.Tensor)]
         return others if takes_shape else [*inputs[:1], *others]
     return inputs
 
 
 def tensor_inputs(node: Node) -> list[Node]:
     """The tensors whose numbers this node computes on."""
-    op = note(node).op
+    op = info(node).op
     if op.kind is Kind.FACTORY or op.name.startswith("new_") or op.name.endswith("_like"):
         return []
     inputs = read_inputs(node)
-    return [n for n in inputs if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(note(n).value))]
+    return [n for n in inputs if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(info(n).value))]
 
 
 def draws_numbers(node: Node) -> bool:
     """Whether this op may use a random generator."""
-    return _RANDOM.search(note(node).op.name) is not None
+    return _RANDOM.search(info(node).op.name) is not None
 
 
 def written_by(node: Node) -> Node | None:
     """The node that this one writes to in place."""
-    found = destination(note(node).op, node.args, node.kwargs)
+    found = destination(info(node).op, node.args, node.kwargs)
     return found if isinstance(found, Node) else None
 
 
 def is_view(node: Node) -> bool:
     """Whether this node passes its first input on, rearranged or copied but with the same numbers."""
-    op = note(node).op
+    op = info(node).op
     moves = op.kind in (Kind.INERT, Kind.VIEW) or op.name == "getitem"
     if not (moves and node.op.startswith("call") and node.args and isinstance(node.args[0], Node)):
         return False
-    floats = any(map(is_float, tree_leaves(note(node).value)))
+    floats = any(map(is_float, tree_leaves(info(node).value)))
     return floats and node.args[0] in tensor_inputs(node) and not subgraphs_of(node)
 
 
 def is_written(node: Node) -> bool:
     """Whether the graph may write to this value, itself or through a view or in a checkpoint."""
     for user in node.users:
-        op, inside = note(user).op, checkpointed(user)
-        if written_by(user) is node or op.written or (op.kind is Kind.BATCHNORM and not note(node).fed):
+        op, inside = info(user).op, checkpointed(user)
+        if (
+            written_by(user) is node
+            or op.written
+            or (op.kind is Kind.BATCHNORM and not info(node).depends_on_parameter)
+        ):
             return True
         if inside is not None and any(outer is node and is_written(inner) for inner, outer in inside[1]):
             return True
@@ -155,15 +159,15 @@ def is_written(node: Node) -> bool:
 
 def is_opaque(node: Node) -> bool:
     """Whether a node runs code that the lists say nothing of. Its inputs keep the dtypes that they were traced with."""
-    if node.op != "call_function" or note(node).added or is_checkpoint_op(note(node).function):
+    if node.op != "call_function" or info(node).added or is_checkpoint_op(info(node).function):
         return node.op == "call_module"
-    home = (getattr(note(node).function, "__module__", None) or "torch").partition(".")[0]
+    home = (getattr(info(node).function, "__module__", None) or "torch").partition(".")[0]
     return bool(subgraphs_of(node)) or home not in ("torch", "_operator", "builtins", "math")
 
 
 def is_barrier(node: Node) -> bool:
     """Whether a value that is read before this node may differ, or differ in its gradient, when read after it."""
-    own = note(node)
+    own = info(node)
     renormalises = own.op.name.startswith("embedding")  # With max_norm they write to their table.
     writes = written_by(node) is not None or bool(own.op.written) or renormalises or own.op.kind is Kind.BATCHNORM
     return writes or is_grad_mode_switch(node.target) or is_opaque(node) or bool(subgraphs_of(node))
@@ -178,7 +182,7 @@ def subgraphs_of(node: Node) -> list[GraphModule]:
 
 def checkpointed(node: Node) -> tuple[GraphModule, list[tuple[Node, Any]]] | None:
     """A checkpoint's graph, and each of its placeholders with the argument that it receives."""
-    if not is_checkpoint_op(note(node).function):
+    if not is_checkpoint_op(info(node).function):
         return None
     (body,) = subgraphs_of(node)
     return body, list(zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=True))
@@ -207,9 +211,11 @@ def add_call(near: Node, function: Any, args: Args, kwargs: Kwargs, value: Any =
     node = near.graph.create_node(*call_target(function), args, kwargs)
     node.meta = {name: near.meta[name] for name in ("nn_module_stack", "stack_trace") if name in near.meta}
     node.meta["example_value"] = value
-    node.meta["ampfx"] = Note(note(near).policy, op_of(function), function, note(near).fed, value=value, added=True)
+    node.meta["ampfx"] = NodeInfo(
+        info(near).policy, op_of(function), function, info(near).depends_on_parameter, value=value, added=True
+    )
     return node
 
 
 def is_added_cast(node: Node) -> bool:
-    return note(node).added and note(node).op is _CAST
+    return info(node).added and info(node).op is _CAST

@@ -11,7 +11,7 @@ from torch.fx import Node
 from ampfx._dtypes import FP32, HALF
 from ampfx._torch.tensors import FakeTensor, size_hint
 from ampfx.kernels.runtime._fused_op import SMALLEST, has_kernels
-from ampfx.passes._node_info import add_call, is_barrier, is_float, note, planned, retyped
+from ampfx.passes._node_info import add_call, info, is_barrier, is_float, planned, retyped
 from ampfx.rules._catalog import Kind
 from ampfx.rules._operands import Args, Kwargs
 
@@ -20,9 +20,9 @@ _OPTIONS = ("alpha", "rounding_mode", "out")
 
 def name_of(node: object) -> str:
     """The op's name, if this is a node that makes a new tensor."""
-    if not isinstance(node, Node) or note(node).op.writes_first(node.args, node.kwargs):
+    if not isinstance(node, Node) or info(node).op.writes_first(node.args, node.kwargs):
         return ""
-    return note(node).op.name
+    return info(node).op.name
 
 
 def arguments(node: Node, **defaults: Any) -> list[Any]:
@@ -44,7 +44,7 @@ def operands(node: object, name: str) -> tuple[Any, Any] | None:
     """The two sides of a plain `a + b`, `a / b` or the like, in the order in which they are written."""
     if not isinstance(node, Node) or name_of(node) != name or len(node.args) != 2 or set(node.kwargs) & {*_OPTIONS}:
         return None
-    reflected = note(node).function.__name__.startswith(("__r", "rsub"))
+    reflected = info(node).function.__name__.startswith(("__r", "rsub"))
     return node.args[::-1] if reflected else node.args  # type: ignore[return-value]
 
 
@@ -59,7 +59,7 @@ def is_number(value: object) -> bool:
 
 def changes_dtype_only(node: object) -> bool:
     """Whether this is a cast between fp32 and the half types that leaves device and layout alone."""
-    if not isinstance(node, Node) or note(node).op.kind is not Kind.CAST or "memory_format" in node.kwargs:
+    if not isinstance(node, Node) or info(node).op.kind is not Kind.CAST or "memory_format" in node.kwargs:
         return False
     before, after = planned(node.args[0]), planned(node)
     return is_float(before) and is_float(after) and before.device == after.device
@@ -104,7 +104,7 @@ def is_contiguous(node: Node) -> bool:
 
 def is_channels_last(node: Node) -> bool:
     """As it was traced, or as the pass of that name has left it."""
-    return note(node).channels_last or (planned(node).ndim == 4 and memory_order(node) in ([0, 2, 3, 1], [2, 3, 1]))
+    return info(node).channels_last or (planned(node).ndim == 4 and memory_order(node) in ([0, 2, 3, 1], [2, 3, 1]))
 
 
 def is_dense_float(node: object) -> bool:
@@ -120,12 +120,12 @@ def may_be_large(*sizes: Any, least: int = SMALLEST) -> bool:
 
 def may_rewrite(node: Node, rewrite: str) -> bool:
     """Not in a region that runs in fp32, and not an op on which the user or a protecting pass has decided."""
-    own = note(node)
+    own = info(node)
     return own.policy.allows(rewrite) and not own.pinned and own.op.name not in own.policy.deny
 
 
 def may_use_cpu_kernel(node: Node, rewrite: str, *, least: int = SMALLEST) -> bool:
-    if not (is_dense_float(node) and may_rewrite(node, rewrite) and note(node).policy.eager):
+    if not (is_dense_float(node) and may_rewrite(node, rewrite) and info(node).policy.eager):
         return False
     return planned(node).is_cpu and has_kernels("cpu") and may_be_large(*planned(node).shape, least=least)
 
@@ -177,4 +177,4 @@ def call_instead(node: Node, function: Any, args: Args, kwargs: Kwargs | None = 
 
 def mark(node: Node, rewrite: str, text: str) -> None:
     """Tell `explain` what a pass did here."""
-    note(node).rewrites += ((rewrite, text),)
+    info(node).rewrites += ((rewrite, text),)

@@ -179,7 +179,7 @@ def on_fp32_kernel(op: Op, function: Any) -> Any:
     return computed_in_fp32(function, name)
 
 
-class _AtOnce(Builder):
+class _Eagerly(Builder):
     def value(self, operand: Any) -> Any:
         return operand
 
@@ -196,4 +196,4 @@ class _AtOnce(Builder):
         return not promotes_itself(op, tensors_in(args, kwargs))
 
 
-AT_ONCE = _AtOnce()
+EAGERLY = _Eagerly()

@@ -298,6 +298,6 @@ def _requested_dtype(
     return UNTOUCHED if reason is None else Decision(FP32, reason)
 
 
-def is_fed(tensor: torch.Tensor) -> bool:
+def depends_on_parameter(tensor: torch.Tensor) -> bool:
     """Whether a parameter feeds this tensor, as far as the tensor itself shows."""
     return tensor.dtype in HALF or tensor.requires_grad or isinstance(base_of(tensor), torch.nn.Parameter)

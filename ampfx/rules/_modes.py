@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ampfx._torch.dynamo import captured_below, dynamo_is_watching, never_captured, undone_later
+from ampfx._torch.dynamo import allow_side_effects, captured_below, dynamo_is_watching, never_captured
 from ampfx._torch.modes import (
     any_autocast_enabled,
     autocast_depth,
@@ -74,7 +74,7 @@ def _set_modes(modes: list[Any]) -> None:
 @never_captured
 def set_key(scope: Any, key: int) -> None:
     """Change a scope's policy. The caller changes it back."""
-    undone_later(_assign_key, scope, key)
+    allow_side_effects(_assign_key, scope, key)
 
 
 def _assign_key(scope: Any, key: int) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from ampfx._dtypes import CASTABLE
 from ampfx._errors import is_out_of_memory
-from ampfx._torch.modes import out_of_sight
+from ampfx._torch.modes import isolated
 from ampfx._torch.tensors import size_hint, tree_leaves, tree_map, value_hint
 from ampfx.rules._operands import Args, Kwargs
 
@@ -82,7 +82,7 @@ def run_trial(function: Any, device: torch.device, arguments: Callable[[], tuple
     global _out_of_memory
     dtypes = None
     with (
-        out_of_sight(),
+        isolated(),
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
         warnings.catch_warnings(),
     ):

@@ -12,11 +12,11 @@ from ampfx._dtypes import FP32, HALF
 from ampfx._torch.autograd import after_backward
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import backward_graph, on_device
-from ampfx.training._grad_scales import LEDGER
-from ampfx.training._leaves import Reach, reach_of
-from ampfx.training._loss_scale import Factors
+from ampfx.training._grad_scales import GRAD_SCALES
+from ampfx.training._leaves import BackwardLeaves, leaves_of
+from ampfx.training._loss_scale import ScaleValue
 from ampfx.training._ranks import is_distributed
-from ampfx.training._registry import Members, distinct
+from ampfx.training._registry import ScalerRegistry, distinct
 
 # The passes now running, of any scaler: a backward from one model's loss often reaches another's weights.
 _RUNNING: weakref.WeakSet[_Pass] = weakref.WeakSet()
@@ -29,51 +29,60 @@ def scaled_backward_is_running() -> bool:
 class _Pass:
     """One backward, from the moment before it writes a gradient to the moment after."""
 
-    def __init__(self, owner: Backward, reach: Reach | None, scale: Factors | None, *, unscale: bool) -> None:
+    def __init__(
+        self, owner: Backward, reached: BackwardLeaves | None, scale: ScaleValue | None, *, unscale: bool
+    ) -> None:
         self._owner, self._scale, self._unscale = owner, scale, unscale
         # DDP and FSDP write gradients of parameters that this rank's graph does not reach.
-        adds_members = reach is None or not reach.complete or is_distributed()
-        self._leaves = distinct(reach.leaves if reach else (), owner.known_leaves() if adds_members else ())
-        owner.note_reach(self._leaves, scale if reach and (reach.has_reentrant_checkpoint or not unscale) else None)
-        self._aside = LEDGER.before_backward(self._leaves, scale, unscales_at_once=unscale)
+        adds_members = reached is None or not reached.complete or is_distributed()
+        self._leaves = distinct(reached.leaves if reached else (), owner.known_leaves() if adds_members else ())
+        owner.note_leaves(
+            self._leaves, scale if reached and (reached.has_reentrant_checkpoint or not unscale) else None
+        )
+        self._aside = GRAD_SCALES.before_backward(self._leaves, scale, unscales_at_once=unscale)
         _RUNNING.add(self)
 
-    def extend(self, reach: Reach | None) -> None:
+    def extend(self, reached: BackwardLeaves | None) -> None:
         """Another scaled output joins this backward."""
         known = set(map(id, self._leaves))
-        more = distinct(reach.leaves if reach else (), () if reach and reach.complete else self._owner.known_leaves())
+        more = distinct(
+            reached.leaves if reached else (), () if reached and reached.complete else self._owner.known_leaves()
+        )
         more = [leaf for leaf in more if id(leaf) not in known]
-        self._aside |= LEDGER.before_backward(more, self._scale, unscales_at_once=self._unscale)
+        self._aside |= GRAD_SCALES.before_backward(more, self._scale, unscales_at_once=self._unscale)
         self._leaves += more
         self._owner.remember(self._leaves)
 
     def finish(self) -> None:
         _RUNNING.discard(self)
         if is_distributed():  # FSDP has swapped the modules' parameters by now.
-            self._leaves = distinct(self._leaves, self._owner.members.parameters())
+            self._leaves = distinct(self._leaves, self._owner.registry.parameters())
             self._owner.remember(self._leaves)
-        LEDGER.after_backward(self._leaves, self._aside, self._scale, unscale=self._unscale)
+        GRAD_SCALES.after_backward(self._leaves, self._aside, self._scale, unscale=self._unscale)
 
 
 class Backward:
-    def __init__(self, members: Members) -> None:
-        self.members = members
+    def __init__(self, registry: ScalerRegistry) -> None:
+        self.registry = registry
         self.unscales_at_once = False
         """A backward through `scaled` leaves true gradients too."""
         self._sharded: list[weakref.ref[torch.Tensor]] = []
         self._covered: frozenset[int] = frozenset()
-        self._scale_elsewhere: Factors | None = None
+        self._scale_elsewhere: ScaleValue | None = None
         self._pass: weakref.ref[_Pass] | None = None
 
     def known_leaves(self) -> Iterable[torch.Tensor]:
-        return [*self.members.parameters(), *(leaf for reference in self._sharded if (leaf := reference()) is not None)]
+        return [
+            *self.registry.parameters(),
+            *(leaf for reference in self._sharded if (leaf := reference()) is not None),
+        ]
 
     def remember(self, leaves: list[torch.Tensor]) -> None:
         """FSDP's shards are not among a module's parameters between forward and backward."""
         self._sharded = [weakref.ref(leaf) for leaf in leaves if hasattr(leaf, "device_mesh")]
         self._covered = frozenset(map(id, leaves)) if self._scale_elsewhere else self._covered
 
-    def note_reach(self, leaves: list[torch.Tensor], scale_elsewhere: Factors | None) -> None:
+    def note_leaves(self, leaves: list[torch.Tensor], scale_elsewhere: ScaleValue | None) -> None:
         self._scale_elsewhere = scale_elsewhere
         self._covered = frozenset(map(id, leaves)) if scale_elsewhere else frozenset()
 
@@ -81,25 +90,25 @@ class Backward:
         """An optimizer is new. If the last backward may have reached its weights unseen, their gradients are scaled."""
         if self._scale_elsewhere is not None:
             unseen = [param for param in params if param.grad is not None and id(param) not in self._covered]
-            LEDGER.mark(unseen, self._scale_elsewhere)
+            GRAD_SCALES.mark(unseen, self._scale_elsewhere)
             self._covered |= frozenset(map(id, unseen))
 
-    def run(self, loss: torch.Tensor, scale: Factors | None, options: dict[str, Any]) -> None:
-        if scale is None and LEDGER.is_empty and not (self.members.may_have_half_weights() or is_distributed()):
-            self.note_reach([], None)
+    def run(self, loss: torch.Tensor, scale: ScaleValue | None, options: dict[str, Any]) -> None:
+        if scale is None and GRAD_SCALES.is_empty and not (self.registry.may_have_half_weights() or is_distributed()):
+            self.note_leaves([], None)
             loss.backward(**options)  # There is nothing to unscale, and nothing to widen.
             return
-        reach = None
+        reached = None
         if scale is not None:
-            reach = reach_of([loss])
+            reached = leaves_of([loss])
             inputs = options.get("inputs")
             if inputs is not None:
                 inputs = options["inputs"] = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
                 for tensor in inputs:
                     if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
                         tensor.retain_grad()  # As backward itself would.
-                        reach.leaves.append(tensor)
-        running = _Pass(self, reach, scale, unscale=True)
+                        reached.leaves.append(tensor)
+        running = _Pass(self, reached, scale, unscale=True)
         try:
             if scale is None:
                 loss.backward(**options)
@@ -113,20 +122,20 @@ class Backward:
         finally:
             running.finish()
 
-    def scaled(self, output: torch.Tensor, scale: Factors | None) -> torch.Tensor:
-        """`output * scale`. A backward through it leaves scaled gradients, and the ledger knows of them."""
+    def scaled(self, output: torch.Tensor, scale: ScaleValue | None) -> torch.Tensor:
+        """`output * scale`. A backward through it leaves scaled gradients, which `GRAD_SCALES` tracks."""
         wide = output.to(FP32) if output.dtype in HALF else output
         result = wide.clone() if scale is None else wide * on_device(scale.scale, output.device)
         if result.requires_grad:
-            reach = None if scale is None else reach_of([result])
-            result.register_hook(lambda gradient: self._begin(reach, scale))
+            reached = None if scale is None else leaves_of([result])
+            result.register_hook(lambda gradient: self._begin(reached, scale))
         return result
 
-    def _begin(self, reach: Reach | None, scale: Factors | None) -> None:
+    def _begin(self, reached: BackwardLeaves | None, scale: ScaleValue | None) -> None:
         running = self._pass() if self._pass else None
         if running is not None and running in _RUNNING:  # Several scaled outputs meet in one backward.
-            running.extend(reach)
+            running.extend(reached)
             return
-        running = _Pass(self, reach, scale, unscale=self.unscales_at_once)
+        running = _Pass(self, reached, scale, unscale=self.unscales_at_once)
         self._pass = weakref.ref(running)
         after_backward(running.finish)

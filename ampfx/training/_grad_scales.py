@@ -10,21 +10,21 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import FP32, HALF
-from ampfx._torch.modes import plainly
+from ampfx._torch.modes import no_grad_no_modes
 from ampfx.kernels.step._batches import Mode, is_dense, same_layout
 from ampfx.kernels.step._table import upload
 from ampfx.masters._master_weight import master_of, set_grad
 from ampfx.passes.step._step_graph import on_device
-from ampfx.training._loss_scale import Factors
+from ampfx.training._loss_scale import ScaleValue
 from ampfx.training._ranks import is_sharded, replicas_of
-from ampfx.training._unscale_batches import Work
+from ampfx.training._unscale_batches import UnscaleBatches
 
 
-class Ledger:
+class GradScaleTracker:
     """A `.grad` is true unless it is marked here with the scale that it carries. No tensor is kept alive."""
 
     def __init__(self) -> None:
-        self._scaled: dict[int, tuple[weakref.ref[torch.Tensor], Factors]] = {}
+        self._scaled: dict[int, tuple[weakref.ref[torch.Tensor], ScaleValue]] = {}
         self._measured: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, int]] = {}
         """What unscaling found in a gradient. Clipping by value could hide an overflow from the step."""
 
@@ -39,21 +39,21 @@ class Ledger:
                 if entry[0]() is None:
                     table.pop(key, None)
 
-    def mark(self, leaves: Iterable[torch.Tensor], scale: Factors) -> None:
+    def mark(self, leaves: Iterable[torch.Tensor], scale: ScaleValue) -> None:
         self._scaled.update({id(leaf): (weakref.ref(leaf), scale) for leaf in leaves})
 
-    def _take_mark(self, leaf: torch.Tensor) -> Factors | None:
+    def _take_mark(self, leaf: torch.Tensor) -> ScaleValue | None:
         mark = self._scaled.pop(id(leaf), None)
         return mark[1] if mark is not None and mark[0]() is leaf else None
 
-    @plainly
+    @no_grad_no_modes
     def before_backward(
-        self, leaves: Sequence[torch.Tensor], scale: Factors | None, *, unscales_at_once: bool
+        self, leaves: Sequence[torch.Tensor], scale: ScaleValue | None, *, unscales_at_once: bool
     ) -> dict[int, torch.Tensor]:
         """Make the present gradients fit to be added to at this scale. Returns those set aside instead, unscaled."""
         self._forget_dead()
         aside: dict[int, torch.Tensor] = {}
-        work, ratios = Work(), {}
+        batches, ratios = UnscaleBatches(), {}
         for leaf in leaves:
             grad, master = leaf.grad, master_of(leaf)
             carried = self._take_mark(leaf) if self._scaled else None
@@ -76,15 +76,15 @@ class Ledger:
                     if carried is not scale:
                         if id(carried) not in ratios:
                             ratios[id(carried)] = _ratio(scale, carried)
-                        work.add(leaf, Mode.WRITE, leaf.grad, leaf.grad, ratios[id(carried)])  # type: ignore[arg-type]
+                        batches.add(leaf, Mode.WRITE, leaf.grad, leaf.grad, ratios[id(carried)])  # type: ignore[arg-type]
             if replicas is not None:
                 leaf.grad_dtype = leaf.dtype
-        work.run()
+        batches.run()
         return aside
 
-    @plainly
+    @no_grad_no_modes
     def after_backward(
-        self, leaves: Sequence[torch.Tensor], aside: dict[int, torch.Tensor], scale: Factors | None, *, unscale: bool
+        self, leaves: Sequence[torch.Tensor], aside: dict[int, torch.Tensor], scale: ScaleValue | None, *, unscale: bool
     ) -> None:
         """Add what was set aside. Other new gradients are unscaled if asked, and marked if not."""
         masters = [master for master in map(master_of, leaves) if master is not None]
@@ -93,34 +93,34 @@ class Ledger:
                 replicas.reduce_earlier(aside)
         for master in masters:
             master.finish_backward()
-        work = Work()
+        batches = UnscaleBatches()
         for leaf in leaves:
             earlier = aside.get(id(leaf))
             if leaf.grad is None and earlier is not None:
                 set_grad(leaf, earlier)
             elif leaf.grad is not None and (earlier is not None or (unscale and scale is not None)):
-                _add_unscaling(work, leaf, earlier, scale or Factors.one(leaf.device))
+                _add_unscaling(batches, leaf, earlier, scale or ScaleValue.one(leaf.device))
             elif scale is not None and not unscale:
                 self.mark([leaf], scale)
-        self._remember(work)
+        self._remember(batches)
 
-    @plainly
+    @no_grad_no_modes
     def unscale(self, params: Sequence[torch.Tensor]) -> None:
-        work = Work()
+        batches = UnscaleBatches()
         for param in params:
             scale = self._take_mark(param)
             if scale is not None and param.grad is not None:
-                _add_unscaling(work, param, None, scale)
-        self._remember(work)
+                _add_unscaling(batches, param, None, scale)
+        self._remember(batches)
 
-    def _remember(self, work: Work) -> None:
-        for owners, squares in zip(work.owners, work.run(), strict=True):
+    def _remember(self, batches: UnscaleBatches) -> None:
+        for owners, squares in zip(batches.owners, batches.run(), strict=True):
             for at, owner in enumerate(owners):
                 self._measured[id(owner)] = weakref.ref(owner.grad), squares, at  # type: ignore[arg-type]
 
-    def step_work(self, params: Sequence[torch.Tensor]) -> tuple[Work, torch.Tensor | None]:
+    def step_work(self, params: Sequence[torch.Tensor]) -> tuple[UnscaleBatches, torch.Tensor | None]:
         """A step's pass over its gradients, and a number that is NaN if unscaling has already met an overflow."""
-        work = Work()
+        batches = UnscaleBatches()
         earlier: dict[int, tuple[torch.Tensor, list[int]]] = {}
         one = None
         for param in params:
@@ -136,29 +136,31 @@ class Ledger:
             elif type(grad) is not torch.Tensor and is_sharded(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
                 param.grad = grad = grad.redistribute(placements=param.placements)  # type: ignore[attr-defined]
             if scale is not None:
-                _add_unscaling(work, param, None, scale)
+                _add_unscaling(batches, param, None, scale)
             else:
-                one = one or Factors.one(grad.device)
-                work.add(param, Mode.READ, grad, grad, one.inverse)
+                one = one or ScaleValue.one(grad.device)
+                batches.add(param, Mode.READ, grad, grad, one.inverse)
         flag = None
         for squares, rows in earlier.values():
             chosen = squares if len(rows) == len(squares) else squares[upload(array.array("q", rows), squares.device)]
             found_here = chosen.sum() * 0
             flag = found_here if flag is None else flag + on_device(found_here, flag.device)
-        return work, flag
+        return batches, flag
 
 
 # These are facts about tensors, not about a scaler: one scaler may step what another's backward reached.
-LEDGER = Ledger()
+GRAD_SCALES = GradScaleTracker()
 
 
-def _ratio(wanted: Factors | None, carried: Factors | None) -> torch.Tensor:
+def _ratio(wanted: ScaleValue | None, carried: ScaleValue | None) -> torch.Tensor:
     if wanted is None or carried is None:
         return wanted.scale if wanted is not None else carried.inverse  # type: ignore[union-attr]
     return wanted.scale * on_device(carried.inverse, wanted.scale.device)
 
 
-def _add_unscaling(work: Work, leaf: torch.Tensor, earlier: torch.Tensor | None, scale: Factors) -> None:
+def _add_unscaling(
+    batches: UnscaleBatches, leaf: torch.Tensor, earlier: torch.Tensor | None, scale: ScaleValue
+) -> None:
     """Arrange that `leaf.grad` becomes `earlier + leaf.grad / scale`, in fp32 for a weight of ours."""
     grad = leaf.grad
     assert grad is not None
@@ -166,14 +168,14 @@ def _add_unscaling(work: Work, leaf: torch.Tensor, earlier: torch.Tensor | None,
     dense = grad.layout is torch.strided and type(grad) is torch.Tensor and is_dense(grad) and not grad.is_complex()
     if not grad.requires_grad:
         if earlier is None and not widens:
-            return work.add(leaf, Mode.WRITE, grad, grad, scale.inverse)
+            return batches.add(leaf, Mode.WRITE, grad, grad, scale.inverse)
         fits = earlier is None or (
             earlier.dtype is FP32 and not (earlier.requires_grad or earlier.is_sparse) and same_layout(earlier, grad)
         )
         if dense and fits:
             target = torch.empty_like(grad, dtype=FP32) if earlier is None else earlier
             set_grad(leaf, target)
-            return work.add(leaf, Mode.WRITE if earlier is None else Mode.ADD, grad, target, scale.inverse)
+            return batches.add(leaf, Mode.WRITE if earlier is None else Mode.ADD, grad, target, scale.inverse)
     with torch.enable_grad():  # After `create_graph=True`, the true gradient must stay differentiable.
         wide = grad.float() if grad.dtype in HALF else grad
         true = wide * on_device(scale.inverse, grad.device)
@@ -182,4 +184,4 @@ def _add_unscaling(work: Work, leaf: torch.Tensor, earlier: torch.Tensor | None,
         true = true if widens else true.to(grad.dtype)
     set_grad(leaf, true)
     measured = true.detach()
-    return work.add(leaf, Mode.READ, measured, measured, scale.inverse)
+    return batches.add(leaf, Mode.READ, measured, measured, scale.inverse)

@@ -10,7 +10,7 @@ import torch
 
 
 @dataclasses.dataclass
-class Reach:
+class BackwardLeaves:
     """What a backward from some tensors will write to."""
 
     leaves: list[torch.Tensor]
@@ -19,25 +19,25 @@ class Reach:
     has_reentrant_checkpoint: bool
 
 
-def reach_of(outputs: Iterable[torch.Tensor]) -> Reach:
-    reach = Reach([], complete=True, has_reentrant_checkpoint=False)
+def leaves_of(outputs: Iterable[torch.Tensor]) -> BackwardLeaves:
+    reached = BackwardLeaves([], complete=True, has_reentrant_checkpoint=False)
     stack: list[Any] = []
     for output in outputs:
         if output.grad_fn is not None:
             stack.append(output.grad_fn)
         elif output.requires_grad:
-            reach.leaves.append(output)
+            reached.leaves.append(output)
     seen = set(stack)
     while stack:
         node = stack.pop()
         edges = node.next_functions
         if not edges and hasattr(node, "variable"):
-            reach.leaves.append(node.variable)
+            reached.leaves.append(node.variable)
         elif isinstance(node, torch.autograd.function.BackwardCFunction):
-            reach.complete = False
-            reach.has_reentrant_checkpoint |= "Checkpoint" in type(node).__name__
+            reached.complete = False
+            reached.has_reentrant_checkpoint |= "Checkpoint" in type(node).__name__
         for child, _ in edges:
             if child is not None and child not in seen:
                 seen.add(child)
                 stack.append(child)
-    return reach
+    return reached

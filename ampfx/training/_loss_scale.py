@@ -22,7 +22,7 @@ _CPU = torch.device("cpu")
 _SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # A scale and its inverse are normal fp32 numbers.
 
 
-class Factors:
+class ScaleValue:
     """One value of the scale. It is never written to, so its identity stands for its value."""
 
     def __init__(self, state: torch.Tensor) -> None:
@@ -30,15 +30,15 @@ class Factors:
         self.scale, self.inverse = state[SCALE], state[INVERSE]
 
     @classmethod
-    def of(cls, scale: float, clean_steps: int, device: torch.device) -> Factors:
+    def of(cls, scale: float, clean_steps: int, device: torch.device) -> ScaleValue:
         rounded = array.array("f", [scale])[0]
         with no_dispatch_modes(), torch.inference_mode(False):
             return cls(upload(array.array("f", [rounded, 1 / rounded, clean_steps]), device))
 
     @staticmethod
     @functools.cache
-    def one(device: torch.device) -> Factors:
-        return Factors.of(1.0, 0, device)
+    def one(device: torch.device) -> ScaleValue:
+        return ScaleValue.of(1.0, 0, device)
 
 
 class LossScale:
@@ -46,18 +46,18 @@ class LossScale:
         self.rule = rule
         self.dynamic = dynamic
         self.is_one = not dynamic and scale == 1
-        self._current = Factors.of(scale, clean_steps, _CPU)
+        self._current = ScaleValue.of(scale, clean_steps, _CPU)
         self._first_state = self._current.state
         self._pending: torch.Tensor | None = None
         self._held = False
         self.since_change: torch.Tensor | None = None
         """The sum of the totals of the steps since the scale last changed."""
 
-    def current(self, device: torch.device | None = None) -> Factors:
+    def current(self, device: torch.device | None = None) -> ScaleValue:
         """The scale in force. It moves to the first accelerator that it meets, and stays there."""
         state = self._current.state
         if device is not None and device.type != "cpu" and state.is_cpu:
-            self._current = Factors(on_device(state, device))
+            self._current = ScaleValue(on_device(state, device))
         return self._current
 
     def propose(self, since_change: torch.Tensor, state: torch.Tensor) -> None:
@@ -65,7 +65,7 @@ class LossScale:
 
     def commit(self) -> None:
         if self._pending is not None and not self._held:
-            self._current, self._pending, self.since_change = Factors(self._pending), None, None
+            self._current, self._pending, self.since_change = ScaleValue(self._pending), None, None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

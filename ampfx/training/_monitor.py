@@ -36,7 +36,7 @@ class StepResult:
         return f"StepResult(skipped={self.skipped}, grad_norm={self.grad_norm:.6g})"
 
 
-class Reading:
+class AsyncScalar:
     """A number on its way from the device."""
 
     def __init__(self, total: torch.Tensor) -> None:
@@ -66,7 +66,7 @@ class Outcome:
     """What a step leaves behind, in case it turns out to have been skipped."""
 
     optimizer: weakref.ref[Any]
-    total: Reading
+    total: AsyncScalar
     owners: list[list[Any]]
     squares: list[torch.Tensor]
     losses: Sequence[torch.Tensor]
@@ -88,7 +88,7 @@ class Outcome:
         return all(bool(loss.isfinite().all()) for loss in self.losses)
 
 
-class Watch:
+class StepMonitor:
     def __init__(self) -> None:
         self.taken = 0
         self.skipped = 0

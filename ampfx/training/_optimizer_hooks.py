@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ampfx._dtypes import FP32, HALF
 from ampfx._errors import ArgumentTypeError, UsageError, brief
 from ampfx._hardware import widest_dtype
-from ampfx._torch.modes import plainly
+from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import place_step_hooks, runs_step_hooks
 from ampfx._torch.tensors import tree_map
 from ampfx.masters._master_weight import any_masters, master_of
@@ -21,11 +21,11 @@ from ampfx.passes.step._step_graph import Shape, step_graph
 from ampfx.rules._modes import outside_any_scope
 from ampfx.training import _update_plan
 from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._fp32_shadow import StandIns
+from ampfx.training._fp32_shadow import Fp32Shadow
 
 _HOOKED = "_ampfx_hooked"
 _CHECKED = "_ampfx_checked"
-_STAND_INS = "_ampfx_stand_ins"
+_FP32_SHADOW = "_ampfx_stand_ins"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -136,7 +136,7 @@ def _prepare_step(optimizer: Any) -> None:
 
 @outside_any_scope
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-    """Hand the step a shadow of the optimizer: with stand-ins, or with nothing left to do after the fused update."""
+    """Hand the step a shadow of the optimizer: with fp32 weights, or with nothing left to do after the fused update."""
     is_skipped = args[0] is not optimizer  # An earlier hook has already handed the step a shadow.
     if is_skipped or all(master_of(param) is None for param in params_of(optimizer)):
         return None
@@ -150,27 +150,27 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         idle = object.__new__(type(optimizer))
         vars(idle).update(vars(optimizer), param_groups=[])
         return (idle, *args[1:]), kwargs
-    stand_ins = StandIns(optimizer)
-    vars(stand_ins.shadow)[_STAND_INS] = stand_ins
+    fp32 = Fp32Shadow(optimizer)
+    vars(fp32.shadow)[_FP32_SHADOW] = fp32
     rest = args[1:]
     if callable(closure):
         if rest:
-            rest = (stand_ins.around(closure), *rest[1:])
+            rest = (fp32.around(closure), *rest[1:])
         else:
-            kwargs = {**kwargs, "closure": stand_ins.around(closure)}
-    return (stand_ins.shadow, *rest), kwargs
+            kwargs = {**kwargs, "closure": fp32.around(closure)}
+    return (fp32.shadow, *rest), kwargs
 
 
 @outside_any_scope
 def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
-    if args[0] is not optimizer and _STAND_INS in vars(args[0]):
-        vars(args[0]).pop(_STAND_INS).commit()
+    if args[0] is not optimizer and _FP32_SHADOW in vars(args[0]):
+        vars(args[0]).pop(_FP32_SHADOW).commit()
 
 
 OWN_HOOKS = (_before_any_step, _before_step, _after_step)
 
 
-@plainly
+@no_grad_no_modes
 def _update_unchecked(optimizer: Any) -> None:
     """A plain step neither checks nor clips."""
     update = _update_plan.prepare(optimizer)

@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ampfx._dtypes import FP32
 from ampfx._errors import Notices
-from ampfx._torch.modes import plainly
+from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.ops import copy_all
 from ampfx.kernels.step._table import upload
-from ampfx.masters._master_weight import Master, master_of
+from ampfx.masters._master_weight import MasterWeight, master_of
 
 _MANY_USES = 32
 _BUCKET = 1 << 23  # Elements in one all-reduce.
@@ -65,9 +65,9 @@ class Replicas:
         self._masters = [master for master in map(master_of, params) if master is not None]
         self._share_masters()
 
-    @plainly
+    @no_grad_no_modes
     def _share_masters(self) -> None:
-        """DDP has sent rank 0's half weights to all; send the rest of their bits too."""
+        """DDP has sent rank 0's half weights to all; send their low bits too."""
         for master in self._masters:
             master.replicas = self
             if master.exact:
@@ -122,7 +122,7 @@ class Replicas:
         copy_all(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
 
 
-def replicas_of(master: Master | None) -> Replicas | None:
+def replicas_of(master: MasterWeight | None) -> Replicas | None:
     """The live DDP wrapper of a half weight."""
     if master is None or master.replicas is None:
         return None

@@ -12,14 +12,14 @@ from ampfx._dtypes import HALF
 from ampfx._torch.modules import own_parameters
 from ampfx.training._optimizer_hooks import params_of
 from ampfx.training._ranks import Replicas, is_distributed
-from ampfx.training._running_stats import Statistics
+from ampfx.training._running_stats import RunningStats
 
 
 class Model(Protocol):
     """What the scaler needs from a transformed model."""
 
     replicas: Replicas | None
-    statistics: dict[Any, Statistics]
+    statistics: dict[Any, RunningStats]
     """Batchnorm statistics from before each module's last forward, if that was since the last step."""
 
     @property
@@ -36,7 +36,7 @@ class Model(Protocol):
         """Give master weights to half parameters that were added after the transform."""
 
 
-class Members:
+class ScalerRegistry:
     def __init__(self) -> None:
         # Dicts keep their order, which the collectives of different ranks depend on.
         self.models: weakref.WeakKeyDictionary[Model, None] = weakref.WeakKeyDictionary()

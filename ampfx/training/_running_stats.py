@@ -6,18 +6,18 @@ from collections.abc import Iterable
 
 import torch
 
-from ampfx._torch.modes import plainly
+from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.ops import copy_all
 
 
-def has_statistics(module: torch.nn.Module) -> bool:
+def has_running_stats(module: torch.nn.Module) -> bool:
     return all(isinstance(getattr(module, name, None), torch.Tensor) for name in ("running_mean", "running_var"))
 
 
-class Statistics:
+class RunningStats:
     """The running statistics of some norms as they were before a forward, in one tensor for each device and dtype."""
 
-    @plainly
+    @no_grad_no_modes
     def __init__(self, norms: Iterable[torch.nn.Module]) -> None:
         groups: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
         for norm in norms:
@@ -33,7 +33,7 @@ class Statistics:
     def __bool__(self) -> bool:
         return bool(self._groups)
 
-    @plainly
+    @no_grad_no_modes
     def repair(self) -> None:
         """Put the earlier value wherever a statistic is not finite now."""
         for buffers, before, sizes in self._groups:

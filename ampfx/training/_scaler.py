@@ -17,10 +17,10 @@ from ampfx.rules._modes import outside_any_scope
 from ampfx.training import _optimizer_hooks, _scaler_state, _update_plan
 from ampfx.training._backward import Backward
 from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._grad_scales import LEDGER
-from ampfx.training._loss_scale import Factors, LossScale, check_count, check_number, check_rule, check_scale
-from ampfx.training._monitor import StepResult, Watch
-from ampfx.training._registry import Members
+from ampfx.training._grad_scales import GRAD_SCALES
+from ampfx.training._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
+from ampfx.training._monitor import StepMonitor, StepResult
+from ampfx.training._registry import ScalerRegistry
 from ampfx.training._scaler_state import ScalerState
 from ampfx.training._step import Stepper
 
@@ -64,9 +64,9 @@ class Scaler:
                 "Use, for example, torch.distributed.group.WORLD."
             )
         self._group = process_group
-        self._members = Members()
-        self._backward = Backward(self._members)
-        self._watch = Watch()
+        self._registry = ScalerRegistry()
+        self._backward = Backward(self._registry)
+        self._monitor = StepMonitor()
         self._losses: collections.deque[torch.Tensor] = collections.deque(maxlen=_LOSSES_KEPT)
         self._stepped = False
 
@@ -96,7 +96,7 @@ class Scaler:
         scaled = [self.scale(output) for output in outputs]
         return tuple(scaled) if isinstance(outputs, tuple) else scaled
 
-    def _begin(self, loss: torch.Tensor) -> Factors | None:
+    def _begin(self, loss: torch.Tensor) -> ScaleValue | None:
         """The scale for a new backward; None if it is always 1."""
         if not self._scale.is_one:
             refuse_capture("a scaled backward")
@@ -113,7 +113,7 @@ class Scaler:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
         refuse_capture("scaler.unscale_")
         self.attach(optimizer)
-        LEDGER.unscale(_optimizer_hooks.params_of(optimizer))
+        GRAD_SCALES.unscale(_optimizer_hooks.params_of(optimizer))
 
     @outside_any_scope
     def step(
@@ -141,10 +141,10 @@ class Scaler:
             with torch.enable_grad():
                 closure()
             closure = None
-        group = self._group or self._members.group_with_strays(_optimizer_hooks.params_of(optimizer))
+        group = self._group or self._registry.group_with_strays(_optimizer_hooks.params_of(optimizer))
         stepper = Stepper(optimizer, self._scale, group, max_norm, self._losses)
         reason = _update_plan.why_not_fused(optimizer) if self._enabled else "the scaler is disabled"
-        self._members.optimizers[optimizer] = reason
+        self._registry.optimizers[optimizer] = reason
         if closure is not None:
             stepper.with_closure(closure, can_skip=self._enabled)
         elif reason is None:
@@ -152,11 +152,11 @@ class Scaler:
         else:
             stepper.general(can_skip=self._enabled)
         self._stepped = True
-        self._members.repair_statistics()
+        self._registry.repair_statistics()
         if self._enabled and stepper.outcome is not None:
-            self._watch.add(stepper.outcome)
-            self._watch.catch_up()
-            if self._watch.in_a_row >= self._max_skipped:
+            self._monitor.add(stepper.outcome)
+            self._monitor.catch_up()
+            if self._monitor.in_a_row >= self._max_skipped:
                 raise NonFiniteError(self._describe_failure())
         return StepResult(stepper.total, can_skip=self._enabled)
 
@@ -166,14 +166,14 @@ class Scaler:
             _optimizer_hooks.check_optimizer(optimizer)
         for optimizer in optimizers:
             params = _optimizer_hooks.params_of(optimizer)
-            is_new = optimizer not in self._members.optimizers
+            is_new = optimizer not in self._registry.optimizers
             if is_new or any(param.dtype in HALF and master_of(param) is None for param in params):
-                for model in self._members.models:
+                for model in self._registry.models:
                     model.adopt_half_weights()
             _optimizer_hooks.attach(optimizer)
             if is_new:
                 self._backward.meet(params)
-                self._members.optimizers[optimizer] = _update_plan.why_not_fused(optimizer)
+                self._registry.optimizers[optimizer] = _update_plan.why_not_fused(optimizer)
 
     @outside_any_scope
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
@@ -196,10 +196,10 @@ class Scaler:
 
         This waits for the device.
         """
-        watch = self._watch
-        watch.catch_up(wait=True)
-        culprits = self._members.names(watch.last_skipped.culprits()) if watch.last_skipped else []
-        counts = {"steps_taken": watch.taken, "steps_skipped": watch.skipped, "skipped_in_a_row": watch.in_a_row}
+        monitor = self._monitor
+        monitor.catch_up(wait=True)
+        culprits = self._registry.names(monitor.last_skipped.culprits()) if monitor.last_skipped else []
+        counts = {"steps_taken": monitor.taken, "steps_skipped": monitor.skipped, "skipped_in_a_row": monitor.in_a_row}
         return {"scale": self.get_scale(), **counts, **{f"overflow/{name}": 1 for name in culprits}}
 
     def state_dict(self) -> dict[str, Any]:
@@ -212,29 +212,29 @@ class Scaler:
             return
         state = _scaler_state.from_dict(state_dict, self._state())
         # A bf16 run's fixed scale of 1 must not switch off the scaling of an fp16 run that resumes from it.
-        if state.scale.is_one and any(model.needs_scaling for model in self._members.models):
+        if state.scale.is_one and any(model.needs_scaling for model in self._registry.models):
             state = state._replace(scale=self._scale)
         self._set_state(state)
 
     def _state(self) -> ScalerState:
-        self._watch.catch_up(wait=True)
-        return ScalerState(self._scale, self._max_skipped, self._watch.taken, self._watch.skipped)
+        self._monitor.catch_up(wait=True)
+        return ScalerState(self._scale, self._max_skipped, self._monitor.taken, self._monitor.skipped)
 
     def _set_state(self, state: ScalerState) -> None:
-        self._scale, self._max_skipped, self._watch = state.scale, state.max_skipped, Watch()
-        self._watch.taken, self._watch.skipped = state.taken, state.skipped
+        self._scale, self._max_skipped, self._monitor = state.scale, state.max_skipped, StepMonitor()
+        self._monitor.taken, self._monitor.skipped = state.taken, state.skipped
 
     def _describe_failure(self) -> str:
-        outcome, count = self._watch.last_skipped, self._watch.in_a_row
+        outcome, count = self._monitor.last_skipped, self._monitor.in_a_row
         assert outcome is not None
-        self._watch.forget_run()
+        self._monitor.forget_run()
         start = f"{count} steps in a row were not finite, and were skipped; the weights are from the last good step."
         if not outcome.loss_was_finite():
             return (
                 f"{start} The loss itself is not finite, which no loss scale can mend. Check the inputs for inf and "
                 "NaN. If the model overflows in fp16, use bf16, or name the module in keep_fp32."
             )
-        names = self._members.names(outcome.culprits())
+        names = self._registry.names(outcome.culprits())
         where = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         which = (
             f"the gradient of {where}"
@@ -255,9 +255,9 @@ class Scaler:
         self._set_state(_scaler_state.from_dict(saved["state"], self._state()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scaler:
-        twin = copy.copy(self)
-        twin._group = self._group
-        return twin
+        copied = copy.copy(self)
+        copied._group = self._group
+        return copied
 
     def __repr__(self) -> str:
         return f"Scaler(scale={self.get_scale():g}, dynamic={self._scale.dynamic}, enabled={self._enabled})"

@@ -13,7 +13,7 @@ import torch
 
 from ampfx._dtypes import FP32
 from ampfx._hardware import widest_dtype
-from ampfx._torch.modes import plainly
+from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import count_as_stepped, step_hooks
 from ampfx.kernels.step._batches import Mode
 from ampfx.kernels.step._reference import clip_factor
@@ -21,12 +21,12 @@ from ampfx.masters._master_weight import master_of
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import Shape, on_device, step_graph
 from ampfx.training import _update_plan
-from ampfx.training._grad_scales import LEDGER
+from ampfx.training._grad_scales import GRAD_SCALES
 from ampfx.training._loss_scale import LossScale
-from ampfx.training._monitor import Outcome, Reading
+from ampfx.training._monitor import AsyncScalar, Outcome
 from ampfx.training._optimizer_hooks import OWN_HOOKS, params_of
 from ampfx.training._ranks import is_distributed, total_over_ranks
-from ampfx.training._unscale_batches import Work
+from ampfx.training._unscale_batches import UnscaleBatches
 
 
 class _NotFiniteError(Exception):
@@ -55,7 +55,7 @@ class Stepper:
         optimizer = self._optimizer
         before, after = ([hook for hook in hooks if hook not in OWN_HOOKS] for hooks in step_hooks(optimizer))
         if before:
-            LEDGER.unscale(self._params)
+            GRAD_SCALES.unscale(self._params)
         for hook in before:
             hook(optimizer, (optimizer,), {})
         self._measure(fused=True)
@@ -100,16 +100,20 @@ class Stepper:
             assert undo is not None
             undo()
 
-    @plainly
+    @no_grad_no_modes
     def _measure(self, *, fused: bool = False) -> None:
         """Run the step's graph."""
-        work, flag = LEDGER.step_work(self._params)
+        batches, flag = GRAD_SCALES.step_work(self._params)
         update = _update_plan.prepare(self._optimizer, self._max_norm) if fused else _update_plan.Update([])
         device = (
-            work.batches[0].device if work.batches else self._params[0].device if self._params else torch.device("cpu")
+            batches.batches[0].device
+            if batches.batches
+            else self._params[0].device
+            if self._params
+            else torch.device("cpu")
         )
         ranks = is_distributed()
-        counts = bool(work.batches) or (ranks and self._group is not None)
+        counts = bool(batches.batches) or (ranks and self._group is not None)
 
         def combine(squares: list[torch.Tensor]) -> torch.Tensor:
             parts = [on_device(part, device) for part in squares] or [
@@ -118,44 +122,51 @@ class Stepper:
             joined = parts[0] if len(parts) == 1 else torch.cat(parts)
             earlier = None if flag is None else on_device(flag, device)
             if ranks:
-                owners = [owner for batch in work.owners for owner in batch]
+                owners = [owner for batch in batches.owners for owner in batch]
                 return total_over_ranks(joined, earlier, owners, self._params, self._group)
             return joined.sum() if earlier is None else joined.sum() + earlier
 
         scale = self._scale
         state = scale.current(device).state if scale.dynamic and counts else None
         shape = Shape(
-            work.devices, tuple(batch.device for batch in update.batches), None if state is None else state.device
+            batches.devices, tuple(batch.device for batch in update.batches), None if state is None else state.device
         )
         squares, self.total, since_change, next_state = compiled(step_graph, shape).forward(
-            work.batches, work.factors, combine, update.batches, update.settings, state, scale.rule, scale.since_change
+            batches.batches,
+            batches.factors,
+            combine,
+            update.batches,
+            update.settings,
+            state,
+            scale.rule,
+            scale.since_change,
         )
         _update_plan.mark_written(update)
         if next_state is not None:
             scale.propose(since_change, next_state)
         if counts:
-            reading = Reading(self.total)
-            self.outcome = Outcome(weakref.ref(self._optimizer), reading, work.owners, squares, list(self._losses))
+            reading = AsyncScalar(self.total)
+            self.outcome = Outcome(weakref.ref(self._optimizer), reading, batches.owners, squares, list(self._losses))
             # Where the answer is already here, a skipped first step leaves no state. Elsewhere it leaves zeros.
             if update.new_states and self.total.is_cpu and not math.isfinite(reading.poll() or 0.0):
                 for param in update.new_states:
                     del self._optimizer.state[param]
 
-    @plainly
+    @no_grad_no_modes
     def _clip(self) -> None:
         if self._max_norm == math.inf:
             return
-        work, factor = Work(), clip_factor(self.total, self._max_norm).to(FP32)
+        batches, factor = UnscaleBatches(), clip_factor(self.total, self._max_norm).to(FP32)
         for param in self._params:
             master = master_of(param)
             if master is not None:
                 master.widen_grad()
             if param.grad is not None:
-                work.add(param, Mode.WRITE, grad := param.grad.detach(), grad, factor)
-        work.run()
+                batches.add(param, Mode.WRITE, grad := param.grad.detach(), grad, factor)
+        batches.run()
 
 
-@plainly
+@no_grad_no_modes
 def _snapshot(optimizer: Any, params: list[torch.Tensor]) -> Callable[[], None]:
     """A function that puts weights and optimizer state back as they are now."""
     weights = [master.value() if (master := master_of(param)) else param.clone() for param in params]
@@ -169,7 +180,7 @@ def _snapshot(optimizer: Any, params: list[torch.Tensor]) -> Callable[[], None]:
         for key, state in getattr(optimizer, "state", {}).items()
     }
 
-    @plainly
+    @no_grad_no_modes
     def undo() -> None:
         for param, weight in zip(params, weights, strict=True):
             master = master_of(param)

@@ -22,7 +22,7 @@ def numbers_of(grad: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(grad.conj() if grad.is_conj() else grad) if grad.is_complex() else grad
 
 
-class Work:
+class UnscaleBatches:
     """Gradients to multiply, check and measure, each with the leaf that owns it."""
 
     def __init__(self) -> None:

@@ -12,8 +12,8 @@ from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._errors import UsageError
 from ampfx._torch.modules import has_own_step
 from ampfx._torch.tensors import FakeTensor, local_part
-from ampfx.kernels.step._batches import Rest, Rule, Settings, Weights, is_dense, same_layout
-from ampfx.masters._master_weight import Master, master_of
+from ampfx.kernels.step._batches import LowBits, Rule, Settings, Weights, is_dense, same_layout
+from ampfx.masters._master_weight import MasterWeight, master_of
 
 _Class = TypeVar("_Class", bound=type)
 _FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}
@@ -27,7 +27,7 @@ class Update:
     settings: list[Settings]
     batches: list[Weights] = dataclasses.field(default_factory=list)
     params: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    masters: list[Master] = dataclasses.field(default_factory=list)
+    masters: list[MasterWeight] = dataclasses.field(default_factory=list)
     new_states: list[torch.Tensor] = dataclasses.field(default_factory=list)
     """The parameters whose state was made for this step."""
 
@@ -104,10 +104,10 @@ def prepare(optimizer: Any, max_norm: float = math.inf) -> Update:
             device = weight.device
             if not same_layout(grad, weight):
                 grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
-            kind, rest = Rest.NONE, None
+            kind, low_bits = LowBits.NONE, None
             if weight.dtype in HALF:
                 update.masters.append(master := master_of(param))  # type: ignore[arg-type]
-                kind, rest = master.rest_for_update()  # type: ignore[union-attr]
+                kind, low_bits = master.low_bits_for_update()  # type: ignore[union-attr]
             key = rule, kind, device, weight.dtype, grad.dtype
             batch = batches.get(key)
             if batch is None:
@@ -116,8 +116,8 @@ def prepare(optimizer: Any, max_norm: float = math.inf) -> Update:
             batch.grads.append(grad)
             batch.groups.append(index)
             update.params.append(param)
-            if rest is not None:
-                batch.rests.append(rest)
+            if low_bits is not None:
+                batch.low_bits.append(low_bits)
             if rule is not Rule.SGD:
                 _add_state(update, batch, optimizer.state[param], param, weight, device)
     update.batches = list(batches.values())

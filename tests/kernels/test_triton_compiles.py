@@ -8,7 +8,7 @@ import torch
 from kit import BF16, F16, F32
 
 from ampfx.kernels.step import _samples
-from ampfx.kernels.step._batches import Gradients, Mode, Rest, Rule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, Settings, Weights
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
@@ -30,11 +30,11 @@ STREAMING = [
     ("unscale", (Mode.WRITE, F32, F32), 1, 1),
     ("unscale", (Mode.WRITE, F16, F32), 1, 1),
     ("unscale", (Mode.ADD, F16, F32), 2, 1),
-    ("update", (Rule.ADAM, Rest.NONE, F32, F32), 4, 3),
-    ("update", (Rule.ADAM, Rest.SPARE, BF16, BF16), 5, 4),
-    ("update", (Rule.ADAM, Rest.WHOLE, F16, F32), 5, 4),
-    ("update", (Rule.MOMENTUM, Rest.SPARE, BF16, F32), 4, 3),
-    ("update", (Rule.SGD, Rest.NONE, F16, F16), 2, 1),
+    ("update", (Rule.ADAM, LowBits.NONE, F32, F32), 4, 3),
+    ("update", (Rule.ADAM, LowBits.SPARE, BF16, BF16), 5, 4),
+    ("update", (Rule.ADAM, LowBits.WHOLE, F16, F32), 5, 4),
+    ("update", (Rule.MOMENTUM, LowBits.SPARE, BF16, F32), 4, 3),
+    ("update", (Rule.SGD, LowBits.NONE, F16, F16), 2, 1),
 ]
 
 
@@ -145,6 +145,6 @@ def test_launches_do_not_grow_with_tensors_or_groups(count, monkeypatch):
     monkeypatch.setattr(_triton, "launch", lambda program, *args, **options: launches.append(program.__name__))
     tensors = [torch.zeros(3) for _ in range(count)]
     _triton.unscale(Gradients(Mode.READ, tensors, tensors), torch.ones(()))
-    batch = Weights(Rule.ADAM, Rest.NONE, tensors, tensors, [], tensors, tensors, tensors, list(range(count)))
+    batch = Weights(Rule.ADAM, LowBits.NONE, tensors, tensors, [], tensors, tensors, tensors, list(range(count)))
     _triton.update(batch, [Settings(lr=0.1)] * count, torch.zeros((), dtype=torch.float64))
     assert launches == ["unscale", "sum_blocks", "advance", "update"]

@@ -77,7 +77,7 @@ def saving_everything():
 def test_it_acts_inside_a_checkpoint(name, kind, monkeypatch):
     options = {} if kind == "plain" else {"context_fn": saving_everything}
     if kind.endswith("references"):
-        monkeypatch.setattr("ampfx.kernels.runtime._fused_op.Operation.kernels_for", lambda self, args: None)
+        monkeypatch.setattr("ampfx.kernels.runtime._fused_op.FusedOp.kernels_for", lambda self, args: None)
     inner, x = EXAMPLES[name]()
     for module in inner.modules():
         module.momentum = 0.0  # Recomputation would count a batch twice.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from kit import BF16, F16, F32
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ampfx.capture._eager_rules import LocalRules
+from ampfx.capture._eager_rules import EagerRules
 from ampfx.rules import _lists
 from ampfx.rules._catalog import DENY_FP16_REASONS, DENY_REASONS, KINDS, Kind, _find, op_of
 from ampfx.rules._policy import Policy
@@ -109,7 +109,7 @@ CALLS = {
 class Dtypes(torch.overrides.TorchFunctionMode):
     def __init__(self, half):
         super().__init__()
-        self.policy, self.rules = Policy(half), LocalRules(str, in_graph=True)
+        self.policy, self.rules = Policy(half), EagerRules(str, in_graph=True)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         call = op_of(func), func, args, kwargs or {}

@@ -12,12 +12,12 @@ from ampfx._dtypes import FP16, short_name
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
 from ampfx._hardware import without_tf32
 from ampfx._torch.tensors import is_plain_memory
-from ampfx.inspection._model_copy import fresh_inputs, options_of, quietly, twin_of
+from ampfx.inspection._model_copy import copy_of_model, fresh_inputs, options_of, quietly
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection.diagnose._diagnosis import Cause, Diagnosis, NonFinite, compared
 from ampfx.inspection.diagnose._repair import Repair, first_failure, largest_of
-from ampfx.inspection.diagnose._trial import Bench, Trial
-from ampfx.model._module_state import site_of
+from ampfx.inspection.diagnose._trial import SampleRunner, Trial
+from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._outputs import reachable_tensors
 from ampfx.model._transform import root_of
@@ -58,8 +58,8 @@ def diagnose(
             "loss=lambda output: output.loss."
         )
 
-    def call(twin: torch.nn.Module) -> Any:
-        function, own_args, own_kwargs = sample_call(twin, fresh_inputs(args), fresh_inputs(kwargs), method)
+    def call(model_copy: torch.nn.Module) -> Any:
+        function, own_args, own_kwargs = sample_call(model_copy, fresh_inputs(args), fresh_inputs(kwargs), method)
         return function(*own_args, **own_kwargs)
 
     return diagnose_call(root, call, loss, level, dtype, inputs=(args, kwargs))
@@ -76,29 +76,29 @@ def diagnose_call(
     tell: Callable[[str], object] = str,
 ) -> Diagnosis:
     """`call(model)` runs the sample, and `tell` hears of each stage."""
-    level, site = parse_level(level), site_of(root)
+    level, state = parse_level(level), state_of(root)
     if level == "O0":
         raise ArgumentError('diagnose compares a half level with fp32, but "O0" is fp32. Use "O1", "O2" or "O3".')
     device = next((param.device for param in root.parameters()), torch.device("cpu"))
-    half = parse_dtype(site.model.options.dtype if dtype is None and site is not None else dtype, device)
+    half = parse_dtype(state.model.options.dtype if dtype is None and state is not None else dtype, device)
     is_scaled = half is FP16 and level != "O3"
     scale = Scaler().get_scale() if is_scaled else 1.0
-    if is_scaled and site is not None and site.model.needs_scaling:
-        scale = site.model.scaler.get_scale()
+    if is_scaled and state is not None and state.model.needs_scaling:
+        scale = state.model.scaler.get_scale()
 
     options = options_of(root)
     # The fp32 run has torch's dropout, and both must draw the same masks.
     options |= {"dtype": half, "disable_passes": {*options.get("disable_passes", ()), "fast_dropout"}}
     with quietly(), state_kept(root, weights=False), torch.inference_mode(False):
-        bench = Bench(twin_of(root, "diagnose"), call, loss)
-        repair = Repair(bench.twin, options.pop("keep_fp32", []), half)
+        runner = SampleRunner(copy_of_model(root, "diagnose"), call, loss)
+        repair = Repair(runner.model_copy, options.pop("keep_fp32", []), half)
         tell("running in fp32")
-        bench.prepare("O0", [], capture=False)
+        runner.prepare("O0", [], capture=False)
         with without_tf32():
-            plain = bench.run(1.0)
+            plain = runner.run(1.0)
         tell(f"capturing and running in {short_name(half)}")
-        bench.prepare(level, repair.kept, **options)
-        first = bench.run(scale)
+        runner.prepare(level, repair.kept, **options)
+        first = runner.run(scale)
 
         found = _first_nonfinite(first, plain, half, root, inputs)
         last, advised = first, scale
@@ -111,8 +111,8 @@ def diagnose_call(
             for left in reversed(range(_MOST_CHECKS if (repair.kept, advised) != (tried, scale) or found else 0)):
                 tell("checking the repair")
                 if repair.kept != tried:
-                    bench.prepare(level, tried := list(repair.kept), **options)
-                last = bench.run(advised)
+                    runner.prepare(level, tried := list(repair.kept), **options)
+                last = runner.run(advised)
                 if _is_sound(last, plain) or not left:
                     break
                 if is_scaled and last.result_is_finite and first_failure(last, plain) is None and left > 1:

@@ -131,7 +131,7 @@ class Probe(Recorder):
     def _watch_backward(self, reading: Reading, result: torch.Tensor) -> None:
         index = len(self.readings)
 
-        def note(numbers: Numbers) -> None:
+        def info(numbers: Numbers) -> None:
             reading.gradient_peak = max(reading.gradient_peak, numbers.peak)
             if self.backward_origin is None and not numbers.is_finite:
                 self.backward_origin = index
@@ -139,12 +139,12 @@ class Probe(Recorder):
         def arrives(grad: torch.Tensor | None) -> None:
             if grad is not None:
                 reading.gradient = measure(grad)
-                note(reading.gradient)
+                info(reading.gradient)
 
         def computed(grads: Sequence[torch.Tensor | None], _: Any) -> None:
             for grad in grads:
                 if grad is not None and grad.is_floating_point():
-                    note(measure(grad, sampled=False))
+                    info(measure(grad, sampled=False))
 
         result.register_hook(arrives)
         stack = [result.grad_fn]

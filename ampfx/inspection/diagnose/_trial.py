@@ -1,4 +1,4 @@
-"""One measured run of a model's twin at one level, forward and backward."""
+"""One measured run of a copy of the model at one level, forward and backward."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ampfx._dtypes import FP32
 from ampfx._errors import ArgumentError, brief
 from ampfx._torch.modes import autocast_depth
 from ampfx.capture._scope import Scope
-from ampfx.inspection._model_copy import installations_of
+from ampfx.inspection._model_copy import model_states_of
 from ampfx.inspection._rows import Row
 from ampfx.inspection._sample import state_kept
 from ampfx.inspection.diagnose._probe import Probe, Reading, measure
@@ -23,7 +23,7 @@ from ampfx.model._outputs import reachable_tensors
 from ampfx.model._transform import transform
 from ampfx.rules._modes import only_scope
 from ampfx.rules._policy import Policy, key_of
-from ampfx.training._leaves import reach_of
+from ampfx.training._leaves import leaves_of
 from ampfx.training._scaler import Scaler
 
 _IN_THE_LOSS = key_of(Policy(FP32, fp32_reason="it is in the loss, outside the model"))
@@ -67,25 +67,25 @@ def _grouped(rows: list[Row], fields: tuple[str, ...]) -> dict[tuple[str, ...], 
 
 
 @dataclasses.dataclass
-class Bench:
-    """The twin, and how to run the sample through it."""
+class SampleRunner:
+    """A copy of the model, and how to run the sample through it."""
 
-    twin: torch.nn.Module
+    model_copy: torch.nn.Module
     call: Callable[[torch.nn.Module], Any]
     loss: Callable[[Any], torch.Tensor] | None
 
     def prepare(self, level: str, keep_fp32: list[str], **options: Any) -> None:
         transform(
-            self.twin, level, keep_fp32=list(map(glob.escape, keep_fp32)), scaler=Scaler(enabled=False), **options
+            self.model_copy, level, keep_fp32=list(map(glob.escape, keep_fp32)), scaler=Scaler(enabled=False), **options
         )
 
     def run(self, scale: float) -> Trial:
-        probe = Probe(self.twin)
+        probe = Probe(self.model_copy)
         trial = Trial(
-            probe.rows, probe.readings, scale, installations_of(self.twin, "diagnose")[0].options.level == "O3"
+            probe.rows, probe.readings, scale, model_states_of(self.model_copy, "diagnose")[0].options.level == "O3"
         )
         with (
-            state_kept(self.twin, weights=False),
+            state_kept(self.model_copy, weights=False),
             torch.inference_mode(False),
             torch.set_grad_enabled(self.loss is not None),
         ):
@@ -107,7 +107,7 @@ class Bench:
 
     def _forward(self, probe: Probe, trial: Trial) -> torch.Tensor | None:
         with probe.recording():
-            output = self.call(self.twin)
+            output = self.call(self.model_copy)
         loss = None if self.loss is None else self._loss_of(output, probe)
         trial.loss = None if loss is None else loss.item()
         for result in reachable_tensors(output) if loss is None else [loss]:
@@ -141,7 +141,9 @@ class Bench:
 
     def _backward(self, loss: torch.Tensor, probe: Probe, trial: Trial) -> None:
         # The loss may have weights of its own, or read the original model's.
-        leaves = {id(leaf): (leaf, leaf.grad) for leaf in (*reach_of([loss]).leaves, *self.twin.parameters())}.values()
+        leaves = {
+            id(leaf): (leaf, leaf.grad) for leaf in (*leaves_of([loss]).leaves, *self.model_copy.parameters())
+        }.values()
         try:
             for leaf, _ in leaves:
                 leaf.grad = None

@@ -10,14 +10,14 @@ import torch
 
 from ampfx._dtypes import short_name
 from ampfx._hardware import uses_tf32
-from ampfx.inspection._model_copy import installations_of
+from ampfx.inspection._model_copy import model_states_of
 from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._rows import Row
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection.explain._plan import Plan
 from ampfx.inspection.explain._step import kernels_in, step_graphs, step_notes
 from ampfx.kernels.runtime._fused_op import NOTICES
-from ampfx.model._module_state import site_of
+from ampfx.model._module_state import state_of
 from ampfx.model._transform import root_of
 from ampfx.rules import _lists
 
@@ -36,23 +36,23 @@ def explain(
     Weights, buffers, gradients and the random state are left as they were. `print` the result for a table.
     """
     root = root_of(model, "explain")
-    installations_of(root, "explain")
+    model_states_of(root, "explain")
     function, args, kwargs = sample_call(root, args, kwargs, method)
     return explain_call(root, lambda: function(*args, **kwargs))
 
 
 def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
-    installations, recorder = installations_of(root, "explain"), Recorder(root)
+    model_states, recorder = model_states_of(root, "explain"), Recorder(root)
     with state_kept(root), recorder.recording():
         call()
     weights: collections.Counter[str] = collections.Counter()
     for param in root.parameters():
         weights[short_name(param.dtype)] += param.numel()
-    options, scaler = installations[0].options, installations[0].scaler
+    options, scaler = model_states[0].options, model_states[0].scaler
     devices = tuple(dict.fromkeys(param.device for param in root.parameters())) or (torch.device("cpu"),)
     step = step_graphs(scaler, devices)
-    notes = [text for each in installations for topic, text in each.notices.messages.items() if topic != "fallback"]
-    if site_of(root) is None:
+    notes = [text for each in model_states for topic, text in each.notices.messages.items() if topic != "fallback"]
+    if state_of(root) is None:
         notes.append("only part of this model has been transformed. The rest runs as it is, and is not listed.")
     notes += NOTICES.messages.values()
     notes += _tf32_notes(recorder.rows, devices)

@@ -54,7 +54,7 @@ def step_notes(scaler: Scaler, devices: tuple[torch.device, ...]) -> list[str]:
         notes += [message for topic, message in kernels.notices.messages.items() if topic != "missing"]
         if kernels.missing:
             notes.append(f"the step runs on the {kernels.name} kernels: {kernels.missing}")
-    for optimizer, last_reason in scaler._members.optimizers.items():
+    for optimizer, last_reason in scaler._registry.optimizers.items():
         reason = last_reason or why_not_fused(optimizer)
         if reason is not None:
             notes.append(

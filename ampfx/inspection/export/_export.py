@@ -14,11 +14,11 @@ from torch.fx import GraphModule
 from ampfx._errors import ArgumentError, UsageError
 from ampfx._torch.dynamo import let_sizes_vary
 from ampfx._torch.tensors import tree_leaves
-from ampfx.inspection._model_copy import fresh_inputs, installations_of, options_of, quietly, twin_of
+from ampfx.inspection._model_copy import copy_of_model, fresh_inputs, model_states_of, options_of, quietly
 from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection.export._standalone import Captured, standalone
-from ampfx.model._module_state import site_of
+from ampfx.model._module_state import state_of
 from ampfx.model._options import Options
 from ampfx.model._transform import root_of, transform
 from ampfx.rules._operands import Args, Kwargs
@@ -54,9 +54,9 @@ def export(
     model's present mode, and the branches that the sample took. The model stays as it is.
     """
     root = root_of(model, "export")
-    installations_of(root, "export")
-    site = site_of(root)
-    if site is None:
+    model_states_of(root, "export")
+    state = state_of(root)
+    if state is None:
         raise ArgumentError(
             f"export needs a whole transformed model, but only part of this {type(root).__name__} is. Transform all of "
             "it, or export that part."
@@ -65,32 +65,36 @@ def export(
     _check_leaves((args, kwargs), "inputs")
     with quietly(), state_kept(root, weights=False), torch.inference_mode(False), torch.enable_grad():
         with contextlib.suppress(UsageError):  # Some code is one graph only while its sizes are plain numbers.
-            return _exported(_twin(root, site.model.options), args, kwargs, method, site.model.options, sizes_vary=True)
-        return _exported(_twin(root, site.model.options), args, kwargs, method, site.model.options, sizes_vary=False)
+            return _exported(
+                _transformed_copy(root, state.model.options), args, kwargs, method, state.model.options, sizes_vary=True
+            )
+        return _exported(
+            _transformed_copy(root, state.model.options), args, kwargs, method, state.model.options, sizes_vary=False
+        )
 
 
-def _twin(root: torch.nn.Module, own: Options) -> torch.nn.Module:
+def _transformed_copy(root: torch.nn.Module, own: Options) -> torch.nn.Module:
     options = options_of(root)
     options |= {"capture": True, "keep_fp32": list(map(glob.escape, options["keep_fp32"]))}
     options["disable_passes"] |= {"emulate_fp16", "emulate_bf16", "widen_depthwise"}  # They suit this CPU alone.
     options |= {name: getattr(own, name) for name in ("dtype", "keep_batchnorm_fp32", "master_weights")}
-    return transform(twin_of(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)[0]
+    return transform(copy_of_model(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)[0]
 
 
 def _exported(
-    twin: torch.nn.Module, args: Args, kwargs: Kwargs, method: str, own: Options, *, sizes_vary: bool
+    model_copy: torch.nn.Module, args: Args, kwargs: Kwargs, method: str, own: Options, *, sizes_vary: bool
 ) -> GraphModule:
-    function, args, kwargs = sample_call(twin, fresh_inputs(args), fresh_inputs(kwargs), method)
+    function, args, kwargs = sample_call(model_copy, fresh_inputs(args), fresh_inputs(kwargs), method)
     for tensor in tree_leaves((args, kwargs)) if sizes_vary else ():
         if isinstance(tensor, torch.Tensor):
             let_sizes_vary(tensor)
-    collector = _Collector(twin)
-    with state_kept(twin), collector.recording():
+    collector = _Collector(model_copy)
+    with state_kept(model_copy), collector.recording():
         result = function(*args, **kwargs)
-    _check_one_graph(twin, collector)
+    _check_one_graph(model_copy, collector)
     _check_leaves(result, "outputs")
-    names = _names(getattr(twin, method), len(args))
-    return standalone(twin, collector.captured, (names, args, kwargs), result, own.output_dtype)
+    names = _names(getattr(model_copy, method), len(args))
+    return standalone(model_copy, collector.captured, (names, args, kwargs), result, own.output_dtype)
 
 
 def _names(method: Any, count: int) -> list[str]:
@@ -111,8 +115,8 @@ def _check_leaves(value: Any, what: str) -> None:
             )
 
 
-def _check_one_graph(twin: torch.nn.Module, collector: _Collector) -> None:
-    stop = installations_of(twin, "export")[0].tracer.first_stop
+def _check_one_graph(model_copy: torch.nn.Module, collector: _Collector) -> None:
+    stop = model_states_of(model_copy, "export")[0].manager.first_stop
     if stop is not None:
         place, why = f"{stop[0]} ({stop[0].text})", stop[1]
     elif collector.rows:

@@ -20,7 +20,7 @@ from ampfx._torch.ops import traceable_assert
 from ampfx._torch.tensors import tree_leaves
 from ampfx.kernels.layers._embedding import embedding_in_torch_ops, embedding_with_fp32_gradient
 from ampfx.kernels.layers.attention._gpu import half_bias, queries_for_bias
-from ampfx.passes._node_info import checkpointed, note, traced
+from ampfx.passes._node_info import checkpointed, info, traced
 from ampfx.rules._operands import Args, Kwargs
 
 _INLINED = {
@@ -37,12 +37,14 @@ class Captured(NamedTuple):
 
 
 class _Builder:
-    def __init__(self, twin: torch.nn.Module) -> None:
+    def __init__(self, model_copy: torch.nn.Module) -> None:
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
         self.known: dict[int, Any] = {}
         """The node for each real value of the call, by its id."""
-        self._names = {id(tensor): name for name, tensor in (*twin.named_parameters(), *twin.named_buffers())}
+        self._names = {
+            id(tensor): name for name, tensor in (*model_copy.named_parameters(), *model_copy.named_buffers())
+        }
         self._grad_enabled = True
         self._tracer = GraphAppendingTracer(self.graph)
 
@@ -97,7 +99,7 @@ class _Builder:
             return None
 
         def operand(source: Node) -> Any:
-            is_cut = not self._grad_enabled and isinstance(note(source).value, torch.Tensor)
+            is_cut = not self._grad_enabled and isinstance(info(source).value, torch.Tensor)
             return self.graph.call_method("detach", (made[source],)) if is_cut else made.get(source)
 
         args, kwargs = map_arg(node.args, operand), map_arg(node.kwargs, operand)
@@ -109,21 +111,21 @@ class _Builder:
         if node.target in _INLINED:
             return _INLINED[node.target](*self.proxies(args), **self.proxies(kwargs)).node  # type: ignore[operator]
         if getattr(node.target, "__module__", "").partition(".")[0] == "ampfx":
-            raise UsageError(f"export writes torch ops alone, but {note(node).op.name} has no such form. Leave it out.")
+            raise UsageError(f"export writes torch ops alone, but {info(node).op.name} has no such form. Leave it out.")
         copy = self.graph.create_node(node.op, node.target, args, kwargs, name=node.name)
         copy.stack_trace = node.stack_trace
         return copy
 
 
 def standalone(
-    twin: torch.nn.Module,
+    model_copy: torch.nn.Module,
     runs: list[Captured],
     call: tuple[list[str], Args, Kwargs],
     result: Any,
     output_dtype: torch.dtype | None,
 ) -> GraphModule:
     """`call` is the names of the positional arguments, those arguments, and the keywords."""
-    builder, (names, args, kwargs), given = _Builder(twin), call, {}
+    builder, (names, args, kwargs), given = _Builder(model_copy), call, {}
     graph, named = builder.graph, {**dict(zip(names, args, strict=True)), **kwargs}
     leaves = [(name, leaf) for name, value in named.items() for leaf in tree_leaves(value)]
     placeholders = [graph.placeholder(re.sub(r"\W", "_", f"{name}_{at}")) for at, (name, _) in enumerate(leaves)]
@@ -149,5 +151,5 @@ def standalone(
     ]
     graph.output(outputs)
     call_with_containers(graph, list(named), args, kwargs, result)
-    module = GraphModule(builder.attributes, graph, type(twin).__name__)
-    return module.train(twin.training)
+    module = GraphModule(builder.attributes, graph, type(model_copy).__name__)
+    return module.train(model_copy.training)

@@ -13,7 +13,7 @@ import torch
 
 from ampfx import _hardware
 from ampfx._dtypes import BF16, CASTABLE, FP32
-from ampfx._torch.modes import no_dispatch_modes, plainly, transforms_ops
+from ampfx._torch.modes import no_dispatch_modes, no_grad_no_modes, transforms_ops
 from ampfx._torch.modules import rnn_weights
 from ampfx._torch.ops import copy_all, cudnn_flatten_weights, cudnn_runs_rnns
 from ampfx._torch.tensors import is_plain_memory, storage_id
@@ -44,7 +44,7 @@ def with_flat_weights(name: str, dtype: torch.dtype, args: tuple[Any, ...]) -> t
     return args if layout is None else (*args[:at], list(_Flatten.apply(layout, dtype, *weights)), *args[at + 1 :])
 
 
-@plainly
+@no_grad_no_modes
 def flatten_parameters(rnn: torch.nn.RNNBase) -> None:
     """`rnn.flatten_parameters()`, for bf16 too."""
     rnn.flatten_parameters()

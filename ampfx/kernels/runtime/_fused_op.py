@@ -17,7 +17,7 @@ import torch
 
 from ampfx._errors import Notices, brief, is_out_of_memory
 from ampfx._torch.dynamo import graph_break, never_captured
-from ampfx._torch.modes import count_dispatch_modes, no_dispatch_modes, out_of_sight, transforms_ops
+from ampfx._torch.modes import count_dispatch_modes, isolated, no_dispatch_modes, transforms_ops
 from ampfx._torch.tensors import is_plain
 
 SMALLEST = 1 << 15
@@ -37,7 +37,7 @@ def has_kernels(device_type: str) -> bool:
         return False
 
 
-class Operation:
+class FusedOp:
     """`samples(*args)` gives small arguments of the same dtypes, on which a kernel is tried before its first use."""
 
     def __init__(
@@ -52,7 +52,9 @@ class Operation:
         self.unread = unread
         """The arguments on whose numbers the wanted gradients do not depend. Backward gets them as meta tensors."""
         self._chosen: dict[tuple[Any, ...], Any] = {}
-        self._function: Any = type(f"ampfx_{name}", (_Fused,), {})  # Profiles and anomaly reports show this name.
+        self._function: Any = type(
+            f"ampfx_{name}", (_FusedFunction,), {}
+        )  # Profiles and anomaly reports show this name.
 
     def __call__(self, *args: Any) -> torch.Tensor:
         kernels = self.kernels_for(args)
@@ -88,7 +90,7 @@ class Operation:
             return None, None
         try:
             kernels = importlib.import_module(f"ampfx.kernels.layers.{self.name}._{_LIBRARIES[device.type]}")
-            with out_of_sight():
+            with isolated():
                 self.check(kernels, self.samples(*args))
         except Exception as error:  # Compilers raise many kinds.
             if is_out_of_memory(error):  # That is no fault of the kernel's, so the next call checks again.
@@ -100,7 +102,7 @@ class Operation:
         """Raise if the kernels' result or gradients differ from the reference's by more than a rounding."""
         inputs = [arg for arg in args if isinstance(arg, torch.Tensor) and arg.requires_grad]
         results = self._function.apply(self, kernels, *args), self.reference(*args)
-        grad = wave(results[1].shape, results[1], 7).detach()
+        grad = sample_tensor(results[1].shape, results[1], 7).detach()
         got, want = ([result, *torch.autograd.grad(result, inputs, grad)] for result in results)
         for one, other in zip(got, want, strict=True):
             if (
@@ -110,7 +112,7 @@ class Operation:
                 raise ArithmeticError("its result differs from the reference's")
 
 
-def wave(shape: Sequence[int], like: torch.Tensor, phase: int) -> torch.Tensor:
+def sample_tensor(shape: Sequence[int], like: torch.Tensor, phase: int) -> torch.Tensor:
     """A sample in the dtype and on the device of a tensor, which draws no random numbers."""
     places = torch.arange(phase, phase + torch.Size(shape).numel(), device=like.device, dtype=torch.float32)
     return places.square().sin().view(shape).to(like.dtype).requires_grad_()
@@ -142,9 +144,9 @@ def _unwatched(kernel: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any
     return [None if result is None else result.detach() for result in results]
 
 
-class _Fused(torch.autograd.Function):
+class _FusedFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operation: Operation, kernels: Any, *args: Any) -> torch.Tensor:
+    def forward(ctx: Any, operation: FusedOp, kernels: Any, *args: Any) -> torch.Tensor:
         result, *kept = _unwatched(kernels.forward, *args)
         saved = [arg if isinstance(arg, torch.Tensor) else None for arg in args]
         ctx.operation, ctx.kernels = operation, kernels

@@ -29,12 +29,12 @@ from numba.extending import intrinsic, register_jitable
 from ampfx._dtypes import BF16, FP16, FP32
 from ampfx._torch.ops import torch_library
 
-SINGLE, HALF, BRAIN = range(3)
+AS_FP32, AS_FP16, AS_BF16 = range(3)
 NEXT_BLOCK, BLOCKS, ROWS, CELLS, OWNERS, SERIAL, FIRST_EXTRA = range(7)
 
 _TRIPLE, _, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 CONVERTS_FP16 = "+f16c" in FEATURES or _TRIPLE.startswith(("aarch64", "arm64"))
-_KINDS = {FP32: SINGLE, FP16: HALF, BF16: BRAIN}
+_KINDS = {FP32: AS_FP32, FP16: AS_FP16, BF16: AS_BF16}
 _BLOCKS_PER_THREAD = 4  # With fewer, waking a thread costs more than it saves.
 
 inlined = register_jitable(forceinline=True, error_model="numpy")

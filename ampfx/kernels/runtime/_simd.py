@@ -1,6 +1,6 @@
 """A vector of fp32 numbers for Numba programs, one machine register wide.
 
-LLVM's own vectoriser gives up on short rows and on calls of `exp`, and a layer's rows are often 32 or 64 long. `Lanes`
+LLVM's own vectoriser gives up on short rows and on calls of `exp`, and a layer's rows are often 32 or 64 long. `Simd`
 take `+ - * /`, also with a number on either side. A loop over a row reads:
 
     for at in range(0, width, LANES):
@@ -19,10 +19,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from ampfx.kernels.runtime._numba_jobs import BRAIN, CONVERTS_FP16, FEATURES, HALF, SINGLE
+from ampfx.kernels.runtime._numba_jobs import AS_BF16, AS_FP16, AS_FP32, CONVERTS_FP16, FEATURES
 
-LANES = 16 if "+avx512f" in FEATURES else 8
-BOOLEAN = 3
+SIMD_WIDTH = 16 if "+avx512f" in FEATURES else 8
+AS_MASK = 3
 """A kind beside those of the floating dtypes. It loads as an attention mask: 0 for True, and -inf for False."""
 
 _I1, _I8, _I16, _I32, _I64 = map(ir.IntType, (1, 8, 16, 32, 64))
@@ -30,21 +30,21 @@ _F32 = ir.FloatType()
 
 
 def _vector(element: Any) -> Any:
-    return ir.VectorType(element, LANES)
+    return ir.VectorType(element, SIMD_WIDTH)
 
 
 def _all(element: Any, value: float) -> Any:
-    return ir.Constant(_vector(element), [ir.Constant(element, value)] * LANES)
+    return ir.Constant(_vector(element), [ir.Constant(element, value)] * SIMD_WIDTH)
 
 
-class _Lanes(types.Type):  # type: ignore[misc]
+class _SimdType(types.Type):  # type: ignore[misc]
     pass
 
 
-Lanes = _Lanes("ampfx_lanes")
+Simd = _SimdType("ampfx_lanes")
 
 
-@register_model(_Lanes)
+@register_model(_SimdType)
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, _vector(_F32))
@@ -57,20 +57,20 @@ def _repeated(builder: Any, number: Any) -> Any:
 
 def _operands(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
     return [
-        value if kind == Lanes else _repeated(builder, context.cast(builder, value, kind, types.float32))
+        value if kind == Simd else _repeated(builder, context.cast(builder, value, kind, types.float32))
         for kind, value in zip(signature.args, args, strict=True)
     ]
 
 
 def _arithmetic(symbol: Any, instruction: str) -> None:
     def typer(one: Any, other: Any) -> Any:
-        return Lanes if Lanes in (one, other) else None
+        return Simd if Simd in (one, other) else None
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return getattr(builder, instruction)(*_operands(context, builder, signature, args), flags=("contract",))
 
     type_callable(symbol)(lambda context: typer)
-    for pair in ((_Lanes, _Lanes), (_Lanes, types.Number), (types.Number, _Lanes)):
+    for pair in ((_SimdType, _SimdType), (_SimdType, types.Number), (types.Number, _SimdType)):
         lower_builtin(symbol, *pair)(generate)
 
 
@@ -79,7 +79,7 @@ for _name, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), (
     _arithmetic(getattr(operator, "i" + _name), _instruction)
 
 
-def _on_lanes(emit: Callable[..., Any]) -> Any:
+def _on_vectors(emit: Callable[..., Any]) -> Any:
     return lambda context, builder, signature, args: emit(builder, *_operands(context, builder, signature, args))
 
 
@@ -90,31 +90,31 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 @intrinsic
 def splat(typing: Any, number: Any) -> Any:
-    return Lanes(number), _on_lanes(lambda builder, value: value)
+    return Simd(number), _on_vectors(lambda builder, value: value)
 
 
 @intrinsic
 def if_below(typing: Any, one: Any, other: Any, then: Any, otherwise: Any) -> Any:
     """`then if one < other else otherwise`, lane by lane."""
-    emit = _on_lanes(lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y))
-    return Lanes(one, other, then, otherwise), emit
+    emit = _on_vectors(lambda builder, a, b, x, y: builder.select(builder.fcmp_ordered("<", a, b), x, y))
+    return Simd(one, other, then, otherwise), emit
 
 
 @intrinsic
 def magnitude(typing: Any, value: Any) -> Any:
-    return Lanes(value), _on_lanes(lambda builder, x: _call(builder, f"llvm.fabs.v{LANES}f32", x.type, x))
+    return Simd(value), _on_vectors(lambda builder, x: _call(builder, f"llvm.fabs.v{SIMD_WIDTH}f32", x.type, x))
 
 
 def _folded(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-    for step in (1 << power for power in range(LANES.bit_length() - 1)):
-        partners = ir.Constant(_vector(_I32), [lane ^ step for lane in range(LANES)])
+    for step in (1 << power for power in range(SIMD_WIDTH.bit_length() - 1)):
+        partners = ir.Constant(_vector(_I32), [lane ^ step for lane in range(SIMD_WIDTH)])
         value = combine(value, builder.shuffle_vector(value, value, partners))
     return builder.extract_element(value, _I32(0))
 
 
 @intrinsic
 def total(typing: Any, value: Any) -> Any:
-    return types.float32(value), _on_lanes(lambda builder, x: _folded(builder, x, builder.fadd))
+    return types.float32(value), _on_vectors(lambda builder, x: _folded(builder, x, builder.fadd))
 
 
 @intrinsic
@@ -122,7 +122,7 @@ def largest(typing: Any, value: Any) -> Any:
     def emit(builder: Any, x: Any) -> Any:
         return _folded(builder, x, lambda a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 
-    return types.float32(value), _on_lanes(emit)
+    return types.float32(value), _on_vectors(emit)
 
 
 @intrinsic
@@ -131,7 +131,7 @@ def exp(typing: Any, value: Any) -> Any:
 
     def emit(builder: Any, x: Any) -> Any:
         def fma(a: Any, b: Any, c: Any) -> Any:
-            return _call(builder, f"llvm.fmuladd.v{LANES}f32", x.type, a, b, c)
+            return _call(builder, f"llvm.fmuladd.v{SIMD_WIDTH}f32", x.type, a, b, c)
 
         rounder = _all(_F32, 1.5 * 2**23)  # Adding it leaves the nearest whole number in the low bits.
         shifted = fma(x, _all(_F32, 1 / math.log(2)), rounder)
@@ -144,11 +144,11 @@ def exp(typing: Any, value: Any) -> Any:
         result = builder.fmul(series, builder.bitcast(exponent, x.type))
         return builder.select(builder.fcmp_ordered("<", x, _all(_F32, -87)), _all(_F32, 0), result)
 
-    return Lanes(value), _on_lanes(emit)
+    return Simd(value), _on_vectors(emit)
 
 
 def _places() -> Any:
-    return ir.Constant(_vector(_I32), list(range(LANES)))
+    return ir.Constant(_vector(_I32), list(range(SIMD_WIDTH)))
 
 
 @intrinsic
@@ -158,7 +158,7 @@ def positions(typing: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.sitofp(builder.add(_repeated(builder, builder.trunc(args[0], _I32)), _places()), _vector(_F32))
 
-    return Lanes(types.int64), generate
+    return Simd(types.int64), generate
 
 
 @intrinsic
@@ -181,37 +181,37 @@ def survivors(typing: Any, seed: Any, at: Any, threshold: Any) -> Any:
         bits = mixed(builder.xor(mixed(builder.add(place, low(seed))), high))
         return builder.select(builder.icmp_unsigned(">=", bits, low(threshold)), _all(_F32, 1), _all(_F32, 0))
 
-    return Lanes(types.int64, types.int64, types.int64), generate
+    return Simd(types.int64, types.int64, types.int64), generate
 
 
-_STORED_AS = {SINGLE: _F32, BRAIN: _I16, BOOLEAN: _I8, **({HALF: _I16} if CONVERTS_FP16 else {})}
+_STORED_AS = {AS_FP32: _F32, AS_BF16: _I16, AS_MASK: _I8, **({AS_FP16: _I16} if CONVERTS_FP16 else {})}
 
 
 def _widened(builder: Any, stored: Any, kind: int) -> Any:
-    if kind == BRAIN:
+    if kind == AS_BF16:
         return builder.bitcast(builder.shl(builder.zext(stored, _vector(_I32)), _all(_I32, 16)), _vector(_F32))
-    if kind == HALF:
+    if kind == AS_FP16:
         return builder.fpext(builder.bitcast(stored, _vector(ir.HalfType())), _vector(_F32))
-    if kind == BOOLEAN:
+    if kind == AS_MASK:
         return builder.select(builder.icmp_unsigned("!=", stored, _all(_I8, 0)), _all(_F32, 0), _all(_F32, -math.inf))
     return stored
 
 
 def _narrowed(builder: Any, value: Any, kind: int) -> Any:
-    if kind == BRAIN:
+    if kind == AS_BF16:
         bits = builder.bitcast(value, _vector(_I32))
         odd = builder.and_(builder.lshr(bits, _all(_I32, 16)), _all(_I32, 1))
         rounded = builder.lshr(builder.add(builder.add(bits, _all(_I32, 0x7FFF)), odd), _all(_I32, 16))
         is_nan = builder.fcmp_unordered("uno", value, value)
         return builder.trunc(builder.select(is_nan, _all(_I32, 0x7FC0), rounded), _vector(_I16))
-    return builder.bitcast(builder.fptrunc(value, _vector(ir.HalfType())), _vector(_I16)) if kind == HALF else value
+    return builder.bitcast(builder.fptrunc(value, _vector(ir.HalfType())), _vector(_I16)) if kind == AS_FP16 else value
 
 
 def _access(builder: Any, args: Any, kinds: list[int], emit: Callable[[int, Any, Any], None]) -> None:
     """Branch on the kind and on whether the row ends here. `emit` gets the kind, a pointer and the tail's mask."""
     address, kind, at, end = args[:4]
     left, done = builder.sub(end, at), builder.append_basic_block()
-    for each in sorted(kinds, key=lambda each: each != BRAIN):
+    for each in sorted(kinds, key=lambda each: each != AS_BF16):
         case, others = builder.append_basic_block(), builder.append_basic_block()
         # With weights, LLVM keeps these as branches. A jump through a table would cost more than the access.
         builder.cbranch(builder.icmp_signed("==", kind, _I64(each)), case, others).set_weights([9, 1])
@@ -219,7 +219,7 @@ def _access(builder: Any, args: Any, kinds: list[int], emit: Callable[[int, Any,
         element = _STORED_AS[each]
         pointer = builder.gep(builder.inttoptr(address, element.as_pointer()), [at])
         pointer = builder.bitcast(pointer, _vector(element).as_pointer())
-        with builder.if_else(builder.icmp_signed(">=", left, _I64(LANES)), likely=True) as (whole, tail):
+        with builder.if_else(builder.icmp_signed(">=", left, _I64(SIMD_WIDTH)), likely=True) as (whole, tail):
             with whole:
                 emit(each, pointer, None)
             with tail:
@@ -231,7 +231,7 @@ def _access(builder: Any, args: Any, kinds: list[int], emit: Callable[[int, Any,
 
 
 def _masked(verb: str, kind: int) -> str:
-    return f"llvm.masked.{verb}.v{LANES}{_STORED_AS[kind].intrinsic_name}.p0"
+    return f"llvm.masked.{verb}.v{SIMD_WIDTH}{_STORED_AS[kind].intrinsic_name}.p0"
 
 
 @intrinsic
@@ -252,7 +252,7 @@ def load(typing: Any, address: Any, kind: Any, at: Any, end: Any, fill: Any) -> 
         _access(builder, args, list(_STORED_AS), emit)
         return builder.load(result)
 
-    return Lanes(types.int64, types.int64, types.int64, types.int64, types.float32), generate
+    return Simd(types.int64, types.int64, types.int64, types.int64, types.float32), generate
 
 
 @intrinsic
@@ -267,10 +267,10 @@ def store(typing: Any, address: Any, kind: Any, at: Any, end: Any, value: Any) -
             else:
                 _call(builder, _masked("store", kind), ir.VoidType(), stored, pointer, _I32(1), mask)
 
-        _access(builder, args, [kind for kind in _STORED_AS if kind != BOOLEAN], emit)
+        _access(builder, args, [kind for kind in _STORED_AS if kind != AS_MASK], emit)
         return context.get_dummy_value()
 
-    return types.none(types.int64, types.int64, types.int64, types.int64, Lanes), generate
+    return types.none(types.int64, types.int64, types.int64, types.int64, Simd), generate
 
 
 def _scratch(builder: Any, address: Any, at: Any) -> Any:
@@ -279,21 +279,21 @@ def _scratch(builder: Any, address: Any, at: Any) -> Any:
 
 @intrinsic
 def get(typing: Any, address: Any, at: Any) -> Any:
-    """`load` for fp32 memory that is padded to whole lanes."""
-    return Lanes(types.int64, types.int64), lambda context, builder, signature, args: builder.load(
+    """`load` for fp32 memory that is padded to whole vectors."""
+    return Simd(types.int64, types.int64), lambda context, builder, signature, args: builder.load(
         _scratch(builder, *args), align=1
     )
 
 
 @intrinsic
 def put(typing: Any, address: Any, at: Any, value: Any) -> Any:
-    """`store` for fp32 memory that is padded to whole lanes."""
+    """`store` for fp32 memory that is padded to whole vectors."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.store(args[2], _scratch(builder, *args[:2]), align=1)
         return context.get_dummy_value()
 
-    return types.none(types.int64, types.int64, Lanes), generate
+    return types.none(types.int64, types.int64, Simd), generate
 
 
 @intrinsic
@@ -302,8 +302,8 @@ def element(typing: Any, address: Any, kind: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address, kind, index = args
-        narrow = builder.select(builder.icmp_signed("==", kind, _I64(BOOLEAN)), _I64(0), _I64(1))
-        shift = builder.select(builder.icmp_signed("==", kind, _I64(SINGLE)), _I64(2), narrow)
+        narrow = builder.select(builder.icmp_signed("==", kind, _I64(AS_MASK)), _I64(0), _I64(1))
+        shift = builder.select(builder.icmp_signed("==", kind, _I64(AS_FP32)), _I64(2), narrow)
         return builder.add(address, builder.shl(index, shift))
 
     return types.int64(types.int64, types.int64, types.int64), generate

@@ -24,7 +24,7 @@ class Rule(enum.IntEnum):
     ADAM = 2
 
 
-class Rest(enum.IntEnum):
+class LowBits(enum.IntEnum):
     """How the bits that a half weight lacks are kept."""
 
     NONE = 0
@@ -87,10 +87,10 @@ class Weights:
     """The tensors of one weight are dense and share its layout. Lists that the rule does not need are empty."""
 
     rule: Rule
-    rest: Rest
+    low_bits_kind: LowBits
     weights: list[torch.Tensor] = dataclasses.field(default_factory=list)
     grads: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    rests: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    low_bits: list[torch.Tensor] = dataclasses.field(default_factory=list)
     first_moments: list[torch.Tensor] = dataclasses.field(default_factory=list)
     second_moments: list[torch.Tensor] = dataclasses.field(default_factory=list)
     steps: list[torch.Tensor] = dataclasses.field(default_factory=list)
@@ -102,8 +102,8 @@ class Weights:
         return self.weights[0].device
 
     @property
-    def variant(self) -> tuple[Rule, Rest, torch.dtype, torch.dtype]:
-        return self.rule, self.rest, self.weights[0].dtype, self.grads[0].dtype
+    def variant(self) -> tuple[Rule, LowBits, torch.dtype, torch.dtype]:
+        return self.rule, self.low_bits_kind, self.weights[0].dtype, self.grads[0].dtype
 
 
 class Kernels(Protocol):

@@ -71,12 +71,12 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
 def _update_chunk(
     batch: Weights, chunk: list[int], group: Settings, factor: torch.Tensor, found_inf: torch.Tensor | None
 ) -> None:
-    weights, rests = _as_rows(batch.weights, chunk), _as_rows(batch.rests, chunk)
+    weights, low_parts = _as_rows(batch.weights, chunk), _as_rows(batch.low_bits, chunk)
     sizes, is_half = list(map(len, weights)), weights[0].dtype is not FP32
     masters: Sequence[torch.Tensor] = weights
     if is_half:  # There are no foreach ops on bits, so those work on one joined tensor.
-        weight, rest = torch.cat(weights), torch.cat(rests) if rests else None
-        master = join(weight, rest)
+        weight, low_bits = torch.cat(weights), torch.cat(low_parts) if low_parts else None
+        master = join(weight, low_bits)
         masters = master.split(sizes)
     grads = torch.cat(_as_rows(batch.grads, chunk)).float().mul_(factor).split(sizes)
     if group.l2:
@@ -92,7 +92,7 @@ def _update_chunk(
         options = {"momentum": momentum, "nesterov": bool(group.nesterov), "found_inf": found_inf}
         fused_sgd(masters, grads, first, lr=group.lr, **options)
     if is_half:  # After a skipped step this writes back what was read.
-        store(master, weight, rest)
+        store(master, weight, low_bits)
         copy_all(weights, weight.split(sizes))
-        if rest is not None:
-            copy_all(rests, rest.split(sizes))
+        if low_bits is not None:
+            copy_all(low_parts, low_bits.split(sizes))

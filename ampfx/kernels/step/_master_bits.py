@@ -1,6 +1,6 @@
-"""A master weight as a half weight and the rest of its bits, in torch ops.
+"""A master weight as a half weight and its low bits, in torch ops.
 
-The half weight is the truth. The rest only adds low bits, so an edit by hand wins, to half a unit in the last place.
+The half weight is the truth. The low bits only refine it, so an edit by hand wins, to half a unit in the last place.
 """
 
 from __future__ import annotations
@@ -19,24 +19,24 @@ def split(master: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return high.to(torch.int16).view(BF16), bits.to(torch.int16)
 
 
-def join(weight: torch.Tensor, rest: torch.Tensor | None) -> torch.Tensor:
+def join(weight: torch.Tensor, low_bits: torch.Tensor | None) -> torch.Tensor:
     """The fp32 master of a weight, as a new tensor."""
-    if rest is None:
+    if low_bits is None:
         return weight.to(FP32, copy=True)
-    if rest.dtype is FP32:
-        return torch.where(rest.to(weight.dtype) == weight, rest, weight.float())
+    if low_bits.dtype is FP32:
+        return torch.where(low_bits.to(weight.dtype) == weight, low_bits, weight.float())
     high = weight.view(torch.int16).int()
     # Old spare bits must not turn a weight that was set to zero or infinity into something else.
     ordinary = ((high & 0x7FFF) != 0) & ((high & _EXPONENT) != _EXPONENT)
-    return ((high << 16) + torch.where(ordinary, rest, 0)).view(FP32)
+    return ((high << 16) + torch.where(ordinary, low_bits, 0)).view(FP32)
 
 
-def store(master: torch.Tensor, weight: torch.Tensor, rest: torch.Tensor | None) -> None:
-    """Write an fp32 value into a weight and its rest."""
-    if rest is None or rest.dtype is FP32:
+def store(master: torch.Tensor, weight: torch.Tensor, low_bits: torch.Tensor | None) -> None:
+    """Write an fp32 value into a weight and its low bits."""
+    if low_bits is None or low_bits.dtype is FP32:
         high = low = master
     else:
         high, low = split(master)
     weight.copy_(high)
-    if rest is not None:
-        rest.copy_(low)
+    if low_bits is not None:
+        low_bits.copy_(low)

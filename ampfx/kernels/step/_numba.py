@@ -48,8 +48,8 @@ def unscale(batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _update_program(rule: int, rest: int, weight: torch.dtype, grad: torch.dtype) -> Any:
-    return programs.update(int(rule), int(rest), kind_of(weight), kind_of(grad))
+def _update_program(rule: int, low_bits: int, weight: torch.dtype, grad: torch.dtype) -> Any:
+    return programs.update(int(rule), int(low_bits), kind_of(weight), kind_of(grad))
 
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:

@@ -12,14 +12,14 @@ from numba import types
 from numba.extending import intrinsic
 
 from ampfx.kernels.runtime._numba_jobs import (
+    AS_FP16,
+    AS_FP32,
     BLOCKS,
     CELLS,
     FIRST_EXTRA,
-    HALF,
     OWNERS,
     ROWS,
     SERIAL,
-    SINGLE,
     compiled,
     f32s,
     f64s,
@@ -29,7 +29,7 @@ from ampfx.kernels.runtime._numba_jobs import (
     inlined,
     take_block,
 )
-from ampfx.kernels.step._batches import CLEAN_STEPS, CLIP_EPS, INVERSE, SCALE, Mode, Rest, Rule
+from ampfx.kernels.step._batches import CLEAN_STEPS, CLIP_EPS, INVERSE, SCALE, LowBits, Mode, Rule
 from ampfx.kernels.step._table import (
     BETA1,
     BETA2,
@@ -40,10 +40,10 @@ from ampfx.kernels.step._table import (
     GRAD,
     GROUP,
     L2,
+    LOW_BITS,
     LR,
     MAX_NORM,
     NESTEROV,
-    REST,
     SECOND_MOMENT,
     SETTINGS,
     SIGN,
@@ -57,7 +57,7 @@ from ampfx.kernels.step._table import (
 BLOCK = 1 << 14  # 64 KiB of fp32: long enough to hide the set-up, short enough to share out evenly.
 
 _READ, _ADD, _SGD, _ADAM = int(Mode.READ), int(Mode.ADD), int(Rule.SGD), int(Rule.ADAM)
-_SPARE, _WHOLE = int(Rest.SPARE), int(Rest.WHOLE)
+_SPARE, _WHOLE = int(LowBits.SPARE), int(LowBits.WHOLE)
 
 f32, i32, i16 = np.float32, np.int32, np.int16
 
@@ -104,12 +104,12 @@ def _add_in_any_order(typing: Any, one: Any, other: Any) -> Any:
 
 @inlined
 def _widen(bits: Any, kind: int) -> Any:
-    return _from_fp16(bits) if kind == HALF else _from_bits(i32(i32(bits) << 16))
+    return _from_fp16(bits) if kind == AS_FP16 else _from_bits(i32(i32(bits) << 16))
 
 
 @inlined
 def _narrow(value: Any, kind: int, ties_away: bool) -> Any:
-    if kind == HALF:
+    if kind == AS_FP16:
         return _to_fp16(value)
     bits = _to_bits(value)
     rounded = i32(bits + (0x8000 if ties_away else 0x7FFF + ((bits >> 16) & 1)))
@@ -118,12 +118,12 @@ def _narrow(value: Any, kind: int, ties_away: bool) -> Any:
 
 @inlined
 def _load(address: int, at: int, kind: int) -> Any:
-    return f32s(address)[at] if kind == SINGLE else _widen(i16s(address)[at], kind)
+    return f32s(address)[at] if kind == AS_FP32 else _widen(i16s(address)[at], kind)
 
 
 @inlined
 def _store(address: int, at: int, value: Any, kind: int, ties_away: bool) -> None:
-    if kind == SINGLE:
+    if kind == AS_FP32:
         f32s(address)[at] = value
     else:
         i16s(address)[at] = _narrow(value, kind, ties_away)
@@ -227,16 +227,16 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
                 step = np.float64(f32s(cells[STEP * rows + row])[0]) + 1
                 lr = f32(group[LR] / (1 - group[BETA1] ** step))
                 correction2 = f32(1 / math.sqrt(1 - group[BETA2] ** step))
-            weight, grad, rest = cells[WEIGHT * rows + row], cells[GRAD * rows + row], cells[REST * rows + row]
+            weight, grad, low_bits = cells[WEIGHT * rows + row], cells[GRAD * rows + row], cells[LOW_BITS * rows + row]
             first, second = f32s(cells[FIRST_MOMENT * rows + row]), f32s(cells[SECOND_MOMENT * rows + row])
             for at in range(start, end):
                 master = _load(weight, at, weight_kind)
                 if rest_kind == _SPARE:
-                    high, low = i32(i16s(weight)[at]), i32(i16s(rest)[at])
+                    high, low = i32(i16s(weight)[at]), i32(i16s(low_bits)[at])
                     ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
                     master = _from_bits(i32((high << 16) + (low if ordinary else i32(0))))
                 elif rest_kind == _WHOLE:
-                    kept = f32s(rest)[at]
+                    kept = f32s(low_bits)[at]
                     master = kept if _widen(_narrow(kept, weight_kind, False), weight_kind) == master else master
 
                 g = _load(grad, at, grad_kind) * clip
@@ -254,9 +254,9 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
 
                 _store(weight, at, master, weight_kind, rest_kind == _SPARE)
                 if rest_kind == _SPARE:
-                    i16s(rest)[at] = i16(_to_bits(master))
+                    i16s(low_bits)[at] = i16(_to_bits(master))
                 elif rest_kind == _WHOLE:
-                    f32s(rest)[at] = master
+                    f32s(low_bits)[at] = master
 
     return compiled(program, rule, rest_kind, weight_kind, grad_kind)
 

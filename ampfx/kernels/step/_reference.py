@@ -75,7 +75,7 @@ def clip(batch: Weights, settings: list[Settings], total: torch.Tensor) -> list[
 
 
 def read_masters(batch: Weights) -> list[torch.Tensor]:
-    return [join(weight, batch.rests[at] if batch.rests else None) for at, weight in enumerate(batch.weights)]
+    return [join(weight, batch.low_bits[at] if batch.low_bits else None) for at, weight in enumerate(batch.weights)]
 
 
 def apply_rule(
@@ -105,9 +105,9 @@ def write_weights(batch: Weights, stepped: list[Stepped], total: torch.Tensor) -
     """Write masters, half weights and optimizer state, unless the step is skipped."""
     finite = total.isfinite()
     for at, result in enumerate(stepped):
-        old = [column[at] for column in (batch.weights, batch.rests) if column]
+        old = [column[at] for column in (batch.weights, batch.low_bits) if column]
         new = [torch.empty_like(tensor) for tensor in old]
-        store(result.master, new[0], new[1] if batch.rests else None)
+        store(result.master, new[0], new[1] if batch.low_bits else None)
         for column, moment in (
             (batch.first_moments, result.first_moment),
             (batch.second_moments, result.second_moment),
@@ -122,10 +122,12 @@ def write_weights(batch: Weights, stepped: list[Stepped], total: torch.Tensor) -
 
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
-    columns = batch.weights, batch.grads, batch.rests, batch.first_moments, batch.second_moments, batch.steps
+    columns = batch.weights, batch.grads, batch.low_bits, batch.first_moments, batch.second_moments, batch.steps
     for at in range(len(batch.weights)):  # One weight at a time, so that the temporaries stay small.
-        weights, grads, rests, first, second, steps = (column[at : at + 1] for column in columns)
-        one = Weights(batch.rule, batch.rest, weights, grads, rests, first, second, steps, batch.groups[at : at + 1])
+        weights, grads, low_bits, first, second, steps = (column[at : at + 1] for column in columns)
+        one = Weights(
+            batch.rule, batch.low_bits_kind, weights, grads, low_bits, first, second, steps, batch.groups[at : at + 1]
+        )
         write_weights(one, apply_rule(one, settings, read_masters(one), clip(one, settings, total)), total)
 
 

@@ -10,7 +10,7 @@ import torch
 from ampfx._dtypes import FP32
 from ampfx._hardware import widest_dtype
 from ampfx.kernels.step import _reference
-from ampfx.kernels.step._batches import Gradients, Kernels, Mode, Rest, Rule, ScaleRule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, Kernels, LowBits, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._master_bits import join, store
 
 _SIZES = (4099, 3)  # Whole blocks, a tail, and a second tensor.
@@ -45,11 +45,11 @@ def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, pois
         sources[0][1500] += poison
         in_place = mode is not Mode.ADD and source_dtype is target_dtype
         return Gradients(mode, sources, sources if in_place else _values(device, 2, target_dtype)), scale[1]
-    rule, rest, weight_dtype, grad_dtype = variant
-    batch = Weights(rule, rest, _values(device, 1, weight_dtype), _values(device, 2, grad_dtype), groups=[0, 0])
-    if rest is not Rest.NONE:
-        batch.rests = _values(device, 0, torch.int16 if rest is Rest.SPARE else FP32)
-        for master, weight, low in zip(_values(device, 1), batch.weights, batch.rests, strict=True):
+    rule, low_bits, weight_dtype, grad_dtype = variant
+    batch = Weights(rule, low_bits, _values(device, 1, weight_dtype), _values(device, 2, grad_dtype), groups=[0, 0])
+    if low_bits is not LowBits.NONE:
+        batch.low_bits = _values(device, 0, torch.int16 if low_bits is LowBits.SPARE else FP32)
+        for master, weight, low in zip(_values(device, 1), batch.weights, batch.low_bits, strict=True):
             store(master, weight, low)
     if rule is not Rule.SGD:
         batch.first_moments = _values(device, 3)
@@ -66,7 +66,9 @@ def _results(kernels: Kernels, operation: str, inputs: tuple[Any, ...]) -> list[
     result, batch = getattr(kernels, operation)(*inputs), inputs[0]
     if isinstance(batch, Weights):
         masters = (
-            [join(*pair) for pair in zip(batch.weights, batch.rests, strict=True)] if batch.rests else batch.weights
+            [join(*pair) for pair in zip(batch.weights, batch.low_bits, strict=True)]
+            if batch.low_bits
+            else batch.weights
         )
         return [*masters, *batch.first_moments, *batch.second_moments, *batch.steps]
     return [result, *batch.targets] if isinstance(batch, Gradients) else [result]

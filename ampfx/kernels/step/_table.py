@@ -17,7 +17,7 @@ from ampfx.kernels.step._batches import Gradients, Settings, Weights
 
 SIZE, FIRST_BLOCK = 0, 1
 SOURCE, TARGET = 2, 3
-WEIGHT, GRAD, REST, FIRST_MOMENT, SECOND_MOMENT, STEP, GROUP = range(2, 9)
+WEIGHT, GRAD, LOW_BITS, FIRST_MOMENT, SECOND_MOMENT, STEP, GROUP = range(2, 9)
 
 SETTINGS = len(Settings._fields)
 LR, SIGN, L2, DECAY, BETA1, BETA2, EPS, NESTEROV, MAX_NORM = range(SETTINGS)
@@ -65,7 +65,7 @@ def gradient_table(batch: Gradients, block: int) -> Table:
 
 
 def weight_table(batch: Weights, block: int) -> Table:
-    columns = batch.weights, batch.grads, batch.rests, batch.first_moments, batch.second_moments, batch.steps
+    columns = batch.weights, batch.grads, batch.low_bits, batch.first_moments, batch.second_moments, batch.steps
     return _table(columns, batch.groups, block)
 
 

@@ -53,7 +53,7 @@ def unscale(batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
     device = batch.device
-    rule, rest, weight_dtype, grad_dtype = batch.variant
+    rule, low_bits, weight_dtype, grad_dtype = batch.variant
     table = weight_table(batch, UPDATE_BLOCK)
     coefficients = torch.empty(table.rows * programs.COEFFICIENTS.value, dtype=FP32, device=device)
     launch(
@@ -78,7 +78,7 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
         total,
         table.rows,
         int(rule),
-        int(rest),
+        int(low_bits),
         _STORED_AS[weight_dtype],
         _STORED_AS[grad_dtype],
         UPDATE_BLOCK,

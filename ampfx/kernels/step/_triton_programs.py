@@ -10,15 +10,15 @@ import triton.language as tl
 
 from ampfx.kernels.runtime._triton import narrow, widen
 from ampfx.kernels.step import _batches, _table
-from ampfx.kernels.step._batches import Mode, Rest, Rule
+from ampfx.kernels.step._batches import LowBits, Mode, Rule
 
 READ, ADD = tl.constexpr(int(Mode.READ)), tl.constexpr(int(Mode.ADD))
 SGD, ADAM = tl.constexpr(int(Rule.SGD)), tl.constexpr(int(Rule.ADAM))
-SPARE, WHOLE = tl.constexpr(int(Rest.SPARE)), tl.constexpr(int(Rest.WHOLE))
+SPARE, WHOLE = tl.constexpr(int(LowBits.SPARE)), tl.constexpr(int(LowBits.WHOLE))
 SCALE, INVERSE, CLEAN_STEPS = map(tl.constexpr, (_batches.SCALE, _batches.INVERSE, _batches.CLEAN_STEPS))
 SIZE, FIRST_BLOCK, SOURCE, TARGET = map(tl.constexpr, (_table.SIZE, _table.FIRST_BLOCK, _table.SOURCE, _table.TARGET))
-WEIGHT, GRAD, REST, STEP, GROUP = map(
-    tl.constexpr, (_table.WEIGHT, _table.GRAD, _table.REST, _table.STEP, _table.GROUP)
+WEIGHT, GRAD, LOW_BITS, STEP, GROUP = map(
+    tl.constexpr, (_table.WEIGHT, _table.GRAD, _table.LOW_BITS, _table.STEP, _table.GROUP)
 )
 FIRST_MOMENT, SECOND_MOMENT = map(tl.constexpr, (_table.FIRST_MOMENT, _table.SECOND_MOMENT))
 LR, SIGN, L2, DECAY, BETA1, BETA2, EPS, NESTEROV, MAX_NORM = map(tl.constexpr, range(_table.SETTINGS))
@@ -164,7 +164,7 @@ def advance(
 def _update_block(
     weight: tl.tensor,
     grad: tl.tensor,
-    rest: tl.tensor,
+    low_bits: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
     at: tl.tensor,
@@ -181,10 +181,10 @@ def _update_block(
     if REST_KIND == SPARE:
         high = stored.to(tl.int32)
         ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
-        low = tl.where(ordinary, _load(rest, at, mask, tl.int16, FULL).to(tl.int32), 0)
+        low = tl.where(ordinary, _load(low_bits, at, mask, tl.int16, FULL).to(tl.int32), 0)
         master = ((high << 16) + low).to(tl.float32, bitcast=True)
     elif REST_KIND == WHOLE:
-        kept = _load(rest, at, mask, tl.float32, FULL)
+        kept = _load(low_bits, at, mask, tl.float32, FULL)
         master = tl.where(widen(narrow(kept, WEIGHT_TYPE, False)) == master, kept, master)
 
     g = widen(_load(grad, at, mask, GRAD_TYPE, FULL)) * tl.load(numbers + SIGN)
@@ -206,9 +206,9 @@ def _update_block(
 
     _store(weight, at, mask, narrow(master, WEIGHT_TYPE, REST_KIND == SPARE), FULL)
     if REST_KIND == SPARE:
-        _store(rest, at, mask, master.to(tl.int32, bitcast=True).to(tl.int16), FULL)
+        _store(low_bits, at, mask, master.to(tl.int32, bitcast=True).to(tl.int16), FULL)
     elif REST_KIND == WHOLE:
-        _store(rest, at, mask, master, FULL)
+        _store(low_bits, at, mask, master, FULL)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -230,18 +230,34 @@ def update(
         row, numbers = cells + owner, coefficients + owner * COEFFICIENTS
         size = tl.load(row + SIZE * rows)
         start = (block - tl.load(row + FIRST_BLOCK * rows)) * BLOCK
-        weight, grad, rest = tl.load(row + WEIGHT * rows), tl.load(row + GRAD * rows), tl.load(row + REST * rows)
+        weight, grad, low_bits = (
+            tl.load(row + WEIGHT * rows),
+            tl.load(row + GRAD * rows),
+            tl.load(row + LOW_BITS * rows),
+        )
         first, second = tl.load(row + FIRST_MOMENT * rows), tl.load(row + SECOND_MOMENT * rows)
         at = start + tl.arange(0, BLOCK)
-        if (start + BLOCK <= size) & ((weight | grad | rest | first | second) % 16 == 0):
+        if (start + BLOCK <= size) & ((weight | grad | low_bits | first | second) % 16 == 0):
             _update_block(
-                weight, grad, rest, first, second, at, at < size, numbers, RULE, REST_KIND, WEIGHT_TYPE, GRAD_TYPE, True
+                weight,
+                grad,
+                low_bits,
+                first,
+                second,
+                at,
+                at < size,
+                numbers,
+                RULE,
+                REST_KIND,
+                WEIGHT_TYPE,
+                GRAD_TYPE,
+                True,
             )
         else:
             _update_block(
                 weight,
                 grad,
-                rest,
+                low_bits,
                 first,
                 second,
                 at,

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from ampfx._torch.modes import out_of_sight
-from ampfx.passes._node_info import note, planned
+from ampfx._torch.modes import isolated
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import add_before, is_dense_float, is_number, mark, may_fuse, name_of, replace, sole_user
 
 _CORES = ("erf", "tanh", "sigmoid")
@@ -30,7 +30,7 @@ _TOLERANCE = 1e-5  # Admits constants cut to six digits. The two GELUs differ by
 
 def fuse_gelu(graph: GraphModule) -> None:
     for core in [node for node in graph.graph.nodes if name_of(node) in _CORES]:
-        with out_of_sight():
+        with isolated():
             found = next(
                 filter(None, (_match(x, last) for last in _results(core) for x in _sources(core, _REACH))), None
             )
@@ -76,5 +76,5 @@ def _evaluate(node: Node, values: dict[Node, torch.Tensor], reach: int) -> bool:
     if name_of(node) == "tensor" and node.args and is_number(node.args[0]) and len(node.users) == 1:
         values[node] = torch.tensor(node.args[0], dtype=planned(node).dtype, device="cpu")
     elif reach and name_of(node) in _SMOOTH and all(_evaluate(n, values, reach - 1) for n in node.all_input_nodes):
-        values[node] = note(node).function(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
+        values[node] = info(node).function(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
     return isinstance(values.get(node), torch.Tensor)

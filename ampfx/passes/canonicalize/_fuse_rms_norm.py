@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
 from ampfx.kernels.layers.norm import rms_norm
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
@@ -48,14 +48,14 @@ def fuse_rms_norm(graph: GraphModule) -> None:
         if not may_fuse(with_weight, with_weight[-1], _NAME):
             weight, with_weight = None, parts
         last = with_weight[-1]
-        if is_contiguous(last) and note(last).fed and may_fuse(with_weight, last, _NAME):
+        if is_contiguous(last) and info(last).depends_on_parameter and may_fuse(with_weight, last, _NAME):
             result = add_before(last, F.rms_norm, (x, (planned(x).shape[-1],), weight, eps), planned(last))
-            if note(result).policy.eager:
+            if info(result).policy.eager:
                 call_instead(result, rms_norm, result.args)
             mark(result, _NAME, "it was written out by hand")
             if planned(last).dtype in HALF:  # The model's own cast stays, in case the norm runs in fp32.
                 result = add_before(last, torch.Tensor.to, (result, planned(last).dtype), planned(last))
-                note(result).added = False
+                info(result).added = False
             replace(last, result, with_weight)
 
 
@@ -80,8 +80,8 @@ def _normalised(mean: Node) -> tuple[Node, float, list[Node]] | None:
     other = next((pair[0] for pair in sides if pair is not None and pair[1] is parts[-1]), None)
     if not isinstance(other, Node):
         return None
-    (x, casts), (twin, more_casts) = _uncast(squared), _uncast(other)
-    return (x, eps, [*casts, *more_casts, *parts, user]) if x is twin else None
+    (x, casts), (scaled, more_casts) = _uncast(squared), _uncast(other)
+    return (x, eps, [*casts, *more_casts, *parts, user]) if x is scaled else None
 
 
 def _base(square: Any) -> Node | None:

@@ -15,9 +15,9 @@ from torch.fx import GraphModule, Node
 from ampfx.passes._node_info import (
     add_call,
     call_target,
+    info,
     is_float,
     is_opaque,
-    note,
     planned,
     retyped,
     subgraphs_of,
@@ -33,14 +33,14 @@ class _InGraph(Builder):
     def __init__(self, node: Node) -> None:
         self._node = node
         self._next = node
-        self.runs_eagerly = note(node).policy.eager
+        self.runs_eagerly = info(node).policy.eager
 
     def value(self, operand: Any) -> Any:
         return planned(operand)
 
     def cast(self, operand: Any, dtype: torch.dtype) -> Node:
         cast, value = self.call(torch.Tensor.to, operand, dtype), planned(operand)
-        note(cast).value = retyped(value, dtype) if is_float(value) else None
+        info(cast).value = retyped(value, dtype) if is_float(value) else None
         return cast
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Node:
@@ -50,7 +50,7 @@ class _InGraph(Builder):
 
     def finish(self, function: Any, args: Args, kwargs: Kwargs) -> Node:
         node = self._node
-        if function is not note(node).function:
+        if function is not info(node).function:
             node.op, node.target = call_target(function)
         node.args, node.kwargs = args, kwargs
         self._next = node.next
@@ -59,7 +59,7 @@ class _InGraph(Builder):
 
 def insert_casts(graph: GraphModule) -> None:
     for node in list(graph.graph.nodes):
-        own = note(node)
+        own = info(node)
         if is_opaque(node):
             for boundary in (node, *[subgraph.graph.output_node() for subgraph in subgraphs_of(node)]):
                 _restore_traced_dtypes(boundary)
@@ -69,7 +69,7 @@ def insert_casts(graph: GraphModule) -> None:
 
 def compute_in_fp32(node: Node) -> None:
     """For an op that has its casts already: widen its half operands, and round its result again."""
-    own = note(node)
+    own = info(node)
     _rewrite(node, with_fp32_inside, own.decision.dtype, own.op, own.function, node.args, dict(node.kwargs))
     own.decision = own.decision._replace(fp32_inside=True)
 
@@ -79,7 +79,7 @@ def _rewrite(node: Node, build: Callable[..., Node], *arguments: Any) -> None:
     users = list(node.users)
     result = build(_InGraph(node), *arguments)
     if result is not node:
-        note(result).value, result.meta["example_value"] = note(node).value, traced(node)
+        info(result).value, result.meta["example_value"] = info(node).value, traced(node)
         for user in users:
             user.replace_input_with(node, result)
 

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF, MOST_HALF_SUMS
-from ampfx.passes._node_info import Narrowing, is_view, note, planned, tensor_inputs
+from ampfx.passes._node_info import Narrowing, info, is_view, planned, tensor_inputs
 from ampfx.passes._origins import origin_of
 from ampfx.passes._patterns import arguments, changes_dtype_only, is_dense_float, may_rewrite, name_of
 from ampfx.rules._catalog import Kind
@@ -26,34 +26,34 @@ _REACH = 8
 
 def narrow_norms(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        if name_of(node) not in NORMS or not may_rewrite(node, "narrow_norms") or not note(node).fed:
+        if name_of(node) not in NORMS or not may_rewrite(node, "narrow_norms") or not info(node).depends_on_parameter:
             continue
         readers = _readers(node)
         if not readers or not all(map(is_dense_float, tensor_inputs(node))):
             continue
         if len(readers) <= MOST_HALF_SUMS and all(map(_reads_half, readers)):
-            note(node).narrowing = Narrowing.ALWAYS
+            info(node).narrowing = Narrowing.ALWAYS
         elif all(_reads_half(reader) or _follows(reader) for reader in readers) and _reaches_matmul(node, _REACH):
-            note(node).narrowing = Narrowing.IF_INPUT_IS_HALF
-        if name_of(node) == "rms_norm" and note(node).narrowing:
+            info(node).narrowing = Narrowing.IF_INPUT_IS_HALF
+        if name_of(node) == "rms_norm" and info(node).narrowing:
             *others, eps = arguments(node, input=None, normalized_shape=None, weight=None, eps=None)
             node.args, node.kwargs = (*others, torch.finfo(FP32).eps if eps is None else eps), {}  # Not half's epsilon.
 
 
 def _readers(node: Node) -> list[Node]:
-    users = [user for user in node.users if node in tensor_inputs(user) and note(user).op.name != "size"]
+    users = [user for user in node.users if node in tensor_inputs(user) and info(user).op.name != "size"]
     return [reader for user in users for reader in (_readers(user) if is_view(user) else [user])]
 
 
 def _reads_half(node: Node) -> bool:
     if changes_dtype_only(node):
         return planned(node).dtype in HALF and may_rewrite(node, "narrow_norms")
-    return note(node).op.kind is Kind.ALLOW and may_rewrite(node, "narrow_norms") and origin_of(node) is Origin.MODEL
+    return info(node).op.kind is Kind.ALLOW and may_rewrite(node, "narrow_norms") and origin_of(node) is Origin.MODEL
 
 
 def _follows(node: Node) -> bool:
     """Whether an op is content with half, or is another norm."""
-    is_safe = note(node).op.kind in (Kind.FOLLOW, Kind.PROMOTE, Kind.BATCHNORM) or name_of(node) in NORMS
+    is_safe = info(node).op.kind in (Kind.FOLLOW, Kind.PROMOTE, Kind.BATCHNORM) or name_of(node) in NORMS
     return is_safe and may_rewrite(node, "narrow_norms")
 
 

@@ -18,9 +18,9 @@ from ampfx._torch.tensors import tree_leaves, tree_map
 from ampfx.passes._node_info import (
     Narrowing,
     checkpointed,
+    info,
     is_float,
     is_opaque,
-    note,
     planned,
     retyped,
     subgraphs_of,
@@ -36,7 +36,7 @@ from ampfx.rules._decide import Decision, cast_target, decide
 def plan(graph: GraphModule) -> None:
     for node in graph.graph.find_nodes(op="placeholder"):
         if _reads_master(node):
-            note(node).reads_master, note(node).value = True, retyped(note(node).value, FP32)
+            info(node).reads_master, info(node).value = True, retyped(info(node).value, FP32)
     _plan(graph)
 
 
@@ -45,19 +45,19 @@ def _reads_master(node: Node) -> bool:
     inner = (
         inner for found in filter(None, map(checkpointed, node.users)) for inner, outer in found[1] if outer is node
     )
-    return note(node).reads_master or any(map(_reads_master, inner))
+    return info(node).reads_master or any(map(_reads_master, inner))
 
 
 def _plan(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        own = note(node)
+        own = info(node)
         if not node.op.startswith("call"):
             continue
         found = checkpointed(node)
         if found is not None:
             body, pairs = found
             for placeholder, argument in pairs:
-                note(placeholder).value = planned(argument)
+                info(placeholder).value = planned(argument)
             _plan(body)
             own.value = planned(body.graph.output_node().args[0])
         elif is_opaque(node):
@@ -73,7 +73,7 @@ def _plan(graph: GraphModule) -> None:
 
 def _narrowed(node: Node) -> Decision | None:
     """The decision for a norm that `narrow_norms` marked."""
-    own, operands = note(node), [planned(n) for n in tensor_inputs(node)]
+    own, operands = info(node), [planned(n) for n in tensor_inputs(node)]
     if not own.narrowing or (own.narrowing is Narrowing.IF_INPUT_IS_HALF and operands[0].dtype is not own.policy.half):
         return None
     # A GPU's layer norm and RMS norm widen by themselves. Its group norm keeps the statistics in half.
@@ -84,7 +84,7 @@ def _narrowed(node: Node) -> Decision | None:
 
 def _result(node: Node, args: Any, kwargs: Any) -> Any:
     """The traced result, in the dtype that the op gives on its planned inputs."""
-    own = note(node)
+    own = info(node)
     before = traced(node)
     if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
         return args[0][args[1]]
@@ -95,9 +95,9 @@ def _result(node: Node, args: Any, kwargs: Any) -> Any:
         return _with_dtypes(before, own.decision.signature.results)
     target = written_by(node)
     named = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)), None)
-    sources = [n for n in node.all_input_nodes if is_float(note(n).value)]
+    sources = [n for n in node.all_input_nodes if is_float(info(n).value)]
     if target is not None:
-        dtype = note(target).value.dtype
+        dtype = info(target).value.dtype
     elif own.op.kind in (Kind.CAST, Kind.FACTORY):
         unchanged = (
             args[0].dtype
@@ -110,9 +110,9 @@ def _result(node: Node, args: Any, kwargs: Any) -> Any:
     elif own.decision.dtype is not None:
         dtype = own.decision.dtype
     elif len(sources) > 1 and len(floats) == len(sources) and not isinstance(before, torch.Tensor):
-        return type(before)(retyped(leaf, note(n).value.dtype) for leaf, n in zip(before, sources, strict=True))
+        return type(before)(retyped(leaf, info(n).value.dtype) for leaf, n in zip(before, sources, strict=True))
     elif sources:
-        dtype = note(sources[0]).value.dtype
+        dtype = info(sources[0]).value.dtype
     else:
         return before
     if dtype is floats[0].dtype or dtype not in CASTABLE:

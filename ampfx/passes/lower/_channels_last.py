@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import HALF
 from ampfx.kernels.layers.convolution._faults import channels_last_fault, geometry_of
 from ampfx.kernels.layers.convolution._layout import to_channels_last, to_contiguous
-from ampfx.passes._node_info import add_call, note, planned, written_by
+from ampfx.passes._node_info import add_call, info, planned, written_by
 from ampfx.passes._patterns import (
     add_before,
     arguments,
@@ -58,13 +58,13 @@ def channels_last(graph: GraphModule) -> None:
 
     # Alone, a convolution gains less than the two changes of layout cost.
     gains = collections.Counter(
-        id(stack) for node, stack in stacks.items() if note(node).op.name in (*_CONVOLUTIONS, "max_pool2d")
+        id(stack) for node, stack in stacks.items() if info(node).op.name in (*_CONVOLUTIONS, "max_pool2d")
     )
     for node, stack in stacks.items():
         if gains[id(stack)] < 2:
             continue
-        note(node).channels_last = node in kept
-        if note(node).op.name in _CONVOLUTIONS:
+        info(node).channels_last = node in kept
+        if info(node).op.name in _CONVOLUTIONS:
             for at, operand in enumerate(node.args[:2]):
                 if operand not in kept:
                     node.update_arg(at, add_before(node, to_channels_last, (operand,), planned(operand)))
@@ -85,12 +85,12 @@ def _has_layout(node: Node) -> bool:
 
 
 def _is_worthy_convolution(node: Node) -> bool:
-    if note(node).op.name not in _CONVOLUTIONS or len(node.args) < 2 or not all(map(_is_image, (node, *node.args[:2]))):
+    if info(node).op.name not in _CONVOLUTIONS or len(node.args) < 2 or not all(map(_is_image, (node, *node.args[:2]))):
         return False
     value = planned(node)
-    if not (may_rewrite(node, _NAME) and note(node).policy.eager and value.dtype in HALF):
+    if not (may_rewrite(node, _NAME) and info(node).policy.eager and value.dtype in HALF):
         return False  # Inductor chooses layouts itself.
-    geometry = geometry_of(note(node).op.name, planned(node.args), planned(node.kwargs))
+    geometry = geometry_of(info(node).op.name, planned(node.args), planned(node.kwargs))
     if geometry is not None and channels_last_fault(geometry):
         return False
     x, weight, out = (shape_of(each) for each in (*node.args[:2], node))  # type: ignore[arg-type]
@@ -103,7 +103,7 @@ def _is_worthy_convolution(node: Node) -> bool:
 
 def _is_blind(node: Node) -> bool:
     """Whether an op gives the same numbers for any layout of its inputs, and its result's can be put right."""
-    name = note(node).op.name
+    name = info(node).op.name
     if name in _CONVOLUTIONS:
         return _is_worthy_convolution(node)
     if name == "avg_pool2d" and is_dense_float(node) and not planned(node).is_cpu:
@@ -126,14 +126,14 @@ def _is_blind(node: Node) -> bool:
 
 def _may_alias(node: Node) -> bool:
     """Whether an op can return its first input itself."""
-    if note(node).op.kind is Kind.CAST:
+    if info(node).op.kind is Kind.CAST:
         return planned(node).dtype is planned(node.args[0]).dtype
-    return written_by(node) is not None or note(node).op.name == "dropout2d"
+    return written_by(node) is not None or info(node).op.name == "dropout2d"
 
 
 def _escapes(node: Node) -> bool:
     for user in node.users:
         is_alias = _is_blind(user) and _may_alias(user) and user.args[0] is node
-        if not (_is_blind(user) or note(user).op.name == "size") or (is_alias and _escapes(user)):
+        if not (_is_blind(user) or info(user).op.name == "size") or (is_alias and _escapes(user)):
             return True
     return False

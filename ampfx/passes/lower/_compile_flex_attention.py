@@ -18,7 +18,7 @@ from ampfx._errors import brief, is_out_of_memory
 from ampfx._torch.dynamo import mark_static
 from ampfx._torch.ops import flex_attention_op
 from ampfx.kernels.runtime._fused_op import NOTICES
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import call_instead, mark
 
 _NAME = "compile_flex_attention"
@@ -30,10 +30,10 @@ def compile_flex_attention(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
         if node.target is not flex_attention_op:
             continue
-        note(node).remark = "it is attention"
-        if note(node).policy.eager and planned(node.args[0]).is_cpu:
-            note(node).remark = "it is attention; on a CPU it holds every score, unless the model compiles it"
-        elif note(node).policy.eager:
+        info(node).remark = "it is attention"
+        if info(node).policy.eager and planned(node.args[0]).is_cpu:
+            info(node).remark = "it is attention; on a CPU it holds every score, unless the model compiles it"
+        elif info(node).policy.eager:
             call_instead(node, fused_flex_attention, node.args)
             mark(node, _NAME, "compiled by Inductor")
 

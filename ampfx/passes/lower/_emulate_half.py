@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from ampfx._dtypes import BF16, FP16, short_name
 from ampfx.kernels.layers.attention import attention, differentiable_attention
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import mark
 from ampfx.passes.casts._insert_casts import compute_in_fp32
 from ampfx.rules._substitutes import EMULATIONS, emulated_attention, is_emulated
@@ -27,8 +27,8 @@ def emulate_bf16(graph: GraphModule) -> None:
 
 
 def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
-    for node in [node for node in graph.graph.nodes if note(node).decision.dtype is dtype]:
-        own = note(node)
+    for node in [node for node in graph.graph.nodes if info(node).decision.dtype is dtype]:
+        own = info(node)
         if node.target in (attention, differentiable_attention):  # These widen for themselves.
             continue
         if is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)):

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from ampfx._dtypes import HALF
 from ampfx.kernels.layers.activation import GELU, GELU_TANH, SILU, activation
 from ampfx.kernels.runtime._fused_op import SMALLEST
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     arguments,
     both_ways,
@@ -51,7 +51,7 @@ def fast_activations(graph: GraphModule) -> None:
             product.prepend(node)
             call_instead(node, activation, (x, other, name))
             mark(node, _NAME, "one CPU kernel with the product that it gates")
-            note(node).value = planned(product)
+            info(node).value = planned(product)
             replace(product, node)
         else:
             call_instead(node, activation, (x, None, name))

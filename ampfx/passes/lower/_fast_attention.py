@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from ampfx.kernels.layers.attention import attention
 from ampfx.kernels.runtime._fused_op import has_kernels
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     arguments,
     call_instead,
@@ -29,7 +29,7 @@ _NAME = "fast_attention"
 
 def fast_attention(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        function, policy = note(node).function, note(node).policy
+        function, policy = info(node).function, info(node).policy
         if function not in (F.scaled_dot_product_attention, F.multi_head_attention_forward):
             continue
         q, k, _, _, fifth = arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0)

@@ -10,15 +10,15 @@ from __future__ import annotations
 import torch.nn.functional as F
 from torch.fx import GraphModule
 
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import arguments, call_instead, is_dense_float, mark, may_be_large
 from ampfx.rules._substitutes import substitute
 
 
 def fast_dropout(graph: GraphModule) -> None:
-    for node in [node for node in graph.graph.nodes if note(node).function is F.dropout and is_dense_float(node)]:
+    for node in [node for node in graph.graph.nodes if info(node).function is F.dropout and is_dense_float(node)]:
         _, p, training, in_place = arguments(node, input=None, p=0.5, training=True, inplace=False)
-        function = substitute(note(node).policy, F.dropout, planned(node).device)
+        function = substitute(info(node).policy, F.dropout, planned(node).device)
         if function is not F.dropout and p and training and not in_place and may_be_large(*planned(node).shape):
             call_instead(node, function, node.args, dict(node.kwargs))
             mark(node, "fast_dropout", "its mask is hashed, and not kept")

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from ampfx._dtypes import FP32
 from ampfx.kernels.layers.norm import norm
-from ampfx.passes._node_info import is_written, note, planned
+from ampfx.passes._node_info import info, is_written, planned
 from ampfx.passes._patterns import (
     arguments,
     before_widening,
@@ -51,9 +51,9 @@ def fast_norms(graph: GraphModule) -> None:
         )
         affine = [None if part is None else cast_before(node, part, FP32) for part in (weight, bias)]
         eps = torch.finfo(FP32).eps if eps is None else eps
-        dtype = planned(last).dtype if note(last).added else note(node).decision.dtype
+        dtype = planned(last).dtype if info(last).added else info(node).decision.dtype
         call_instead(node, norm, (source, *affine, tuple(shape), eps, centre, dtype))
         mark(node, "fast_norms", "one CPU kernel")
-        if last is not node and note(last).added:
-            note(node).value = planned(last)
+        if last is not node and info(last).added:
+            info(node).value = planned(last)
             replace(last, node)

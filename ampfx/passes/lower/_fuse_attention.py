@@ -24,7 +24,7 @@ from ampfx.kernels.layers.attention import attention, differentiable_attention
 from ampfx.kernels.layers.attention._gpu import half_bias, has_fused_kernel, queries_for_bias
 from ampfx.kernels.layers.attention._masks import HIDES
 from ampfx.kernels.runtime._fused_op import has_kernels
-from ampfx.passes._node_info import is_written, note, planned
+from ampfx.passes._node_info import info, is_written, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
@@ -78,7 +78,7 @@ def fuse_attention(graph: GraphModule) -> None:
 
 def _product(node: Any) -> tuple[Node, Node, bool] | None:
     """A half `a @ b`, or `a @ b.mT` as an einsum, with which of the two it is."""
-    if name_of(node) not in ("matmul", "bmm", "einsum") or note(node).decision.dtype not in HALF or node.kwargs:
+    if name_of(node) not in ("matmul", "bmm", "einsum") or info(node).decision.dtype not in HALF or node.kwargs:
         return None
     if name_of(node) != "einsum":
         pair = operands(node, name_of(node))
@@ -111,7 +111,7 @@ def _ways_back(node: Node) -> list[tuple[Any, tuple[Any, ...] | None]]:
     if changes_dtype_only(node):
         return [(node.args[0], None)]
     if name_of(node) in ("masked_fill", "where") and len(node.args) == 3:
-        is_function = note(node).function is torch.where
+        is_function = info(node).function is torch.where
         scores, mask, value = (node.args[1], node.args[0], node.args[2]) if is_function else node.args
         fill, hides = _constant(value), name_of(node) == "masked_fill"
         return [(scores, ("fill", mask, hides, fill))] if fill is not None and fill <= HIDES else []
@@ -144,7 +144,7 @@ def _weights(softmax: Node) -> tuple[float, Node, list[Node]] | None:
         if product is not None:
             fits = product[0] is parts[-1] and product[1] is not parts[-1] and not product[2]
             return (p, product[1], [*parts[1:], user]) if fits else None
-        if note(user).function is F.dropout and name_of(user) and not p:
+        if info(user).function is F.dropout and name_of(user) and not p:
             _, rate, training = arguments(user, input=None, p=0.5, training=True)
             if not is_number(rate) or not 0 <= rate < 1:
                 return None
@@ -164,7 +164,7 @@ def _fills_hide(scores: _Scores) -> bool:
 
 
 def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool:
-    tensors, policy, device = (scores.q, scores.k, v), note(last).policy, planned(last).device
+    tensors, policy, device = (scores.q, scores.k, v), info(last).policy, planned(last).device
     if not all(is_dense_float(each) and shape_of(each)[:-2] == shape_of(softmax)[:-2] for each in tensors):
         return False
     if (
@@ -209,7 +209,7 @@ def _with_dense_rows(last: Node, tensor: Node) -> Node:
 def _call_sees_to_blind_rows(scores: _Scores, last: Node) -> bool:
     """Whether that is left until the graph runs, when there is nothing to do if the mask has turned out causal."""
     is_finite = any(step[0] == "add" or (step[0] == "fill" and step[3] > -math.inf) for step in scores.steps)
-    return is_finite and note(last).policy.eager and planned(last).is_cuda
+    return is_finite and info(last).policy.eager and planned(last).is_cuda
 
 
 def _mask(scores: _Scores, last: Node) -> tuple[Node, Node | None, float]:
@@ -245,11 +245,11 @@ def _fused(scores: _Scores, v: Node, last: Node, p: float) -> Node:
     tensors = [_call(last, torch.Tensor.unsqueeze, each, 0) if lacks_heads else each for each in (q, k, v)]
     tensors, mask = [_with_dense_rows(last, each) for each in tensors], mask and _with_dense_rows(last, mask)
     function = (
-        attention if p else differentiable_attention if note(last).policy.eager else F.scaled_dot_product_attention
+        attention if p else differentiable_attention if info(last).policy.eager else F.scaled_dot_product_attention
     )
     options = {"is_by_hand": True} if _call_sees_to_blind_rows(scores, last) else {}
     result = add_before(last, function, (*tensors, mask, *([p] if p else [])), value, scale=scale, **options)
-    note(result).op, note(result).decision = op_of(F.scaled_dot_product_attention), note(last).decision
+    info(result).op, info(result).decision = op_of(F.scaled_dot_product_attention), info(last).decision
     mark(result, "fuse_attention", "it was written out by hand")
     result = add_before(last, torch.Tensor.squeeze, (result, 0), value) if lacks_heads else result
     # The product was contiguous, which only a view needs.

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import FP32
 from ampfx.kernels.layers.cross_entropy import cross_entropy
 from ampfx.kernels.runtime._fused_op import has_kernels
-from ampfx.passes._node_info import is_view, is_written, note, planned, retyped, tensor_inputs
+from ampfx.passes._node_info import info, is_view, is_written, planned, retyped, tensor_inputs
 from ampfx.passes._patterns import (
     arguments,
     before_widening,
@@ -44,17 +44,17 @@ _ARGUMENTS: dict[str, Any] = {
 
 
 def fuse_cross_entropy(graph: GraphModule) -> None:
-    for node in [node for node in graph.graph.nodes if note(node).function in (F.cross_entropy, F.nll_loss)]:
+    for node in [node for node in graph.graph.nodes if info(node).function in (F.cross_entropy, F.nll_loss)]:
         logits, target, weight, average, ignored, reduce, reduction, smoothing = arguments(node, **_ARGUMENTS)
         parts = [node]
-        if note(node).function is F.nll_loss:
+        if info(node).function is F.nll_loss:
             if name_of(logits) != "log_softmax":
                 continue
             parts.append(logits)
             logits, dim = arguments(logits, input=None, dim=None)
             if dim not in (1, 1 - planned(logits).ndim):
                 continue
-        if not (is_dense_float(logits) and note(node).policy.eager and average is None and reduce is None):
+        if not (is_dense_float(logits) and info(node).policy.eager and average is None and reduce is None):
             continue
         value = planned(logits)
         if memory_order(logits)[-1:] != [1] or planned(target).is_floating_point() or not may_be_large(*value.shape):
@@ -71,7 +71,7 @@ def fuse_cross_entropy(graph: GraphModule) -> None:
         if may_fuse([*parts, *views, cast], node, _NAME):
             replace(cast, half)
             for view in views:
-                note(view).value = retyped(planned(view), planned(half).dtype)
+                info(view).value = retyped(planned(view), planned(half).dtype)
             call_instead(
                 node, cross_entropy, (logits if views else half, target, weight, ignored, reduction, smoothing)
             )

@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from ampfx.kernels.layers.rotation import rotation
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
@@ -42,7 +42,7 @@ def fuse_rotary(graph: GraphModule) -> None:
         same_layout = shape_of(x) == shape_of(node) and memory_order(x) == memory_order(node)
         if same_layout and may_fuse({*parts, node, last}, last, _NAME):
             fused = add_before(last, rotation, (x, cos, sin, planned(last).dtype), planned(last))
-            note(fused).op, note(fused).decision = _OP, Decision(planned(last).dtype, "fp32 arithmetic inside")
+            info(fused).op, info(fused).decision = _OP, Decision(planned(last).dtype, "fp32 arithmetic inside")
             mark(fused, _NAME, "one CPU kernel")
             replace(last, fused, [*parts, node])
 
@@ -80,7 +80,7 @@ def _swapped(node: Any) -> tuple[Node, list[Node]] | None:
 
 def _half(node: Any, which: int) -> tuple[Node, list[Node]] | None:
     """The tensor of which a node is the first or the second half along the last dimension, and the nodes between."""
-    if not isinstance(node, Node) or getattr(note(node).function, "__name__", "").strip("_") != "getitem":
+    if not isinstance(node, Node) or getattr(info(node).function, "__name__", "").strip("_") != "getitem":
         return None
     whole, index = arguments(node, input=None, index=None)
     parts = [node]

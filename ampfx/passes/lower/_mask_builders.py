@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from ampfx._torch.fx import is_checkpoint_op
 from ampfx._torch.tensors import tree_leaves
 from ampfx.kernels.layers.attention._masks import MaskBuilder
-from ampfx.passes._node_info import draws_numbers, is_barrier, is_opaque, note, read_inputs, written_by
+from ampfx.passes._node_info import draws_numbers, info, is_barrier, is_opaque, read_inputs, written_by
 from ampfx.rules._catalog import Kind
 
 _BUILDERS: dict[tuple[str, tuple[bool, ...]], MaskBuilder] = {}
@@ -51,19 +51,22 @@ def recipe_for(mask: Node, reader: Node) -> Recipe:
 
 def _can_repeat(node: Node) -> bool:
     """Whether a node makes a tensor from its arguments alone, none of which is a weight or an activation."""
-    own = note(node)
+    own = info(node)
     if not node.op.startswith("call") or is_opaque(node) or draws_numbers(node) or own.op.is_extension:
         return False
     if "functorch" in (getattr(own.function, "__module__", None) or ""):  # It needs the levels that vmap has entered.
         return False
     # A node that a pass added is marked as fed whatever it reads, so it is judged by its own inputs in its turn.
-    if any(note(source).fed and _is_tensor(source) and not note(source).added for source in read_inputs(node)):
+    if any(
+        info(source).depends_on_parameter and _is_tensor(source) and not info(source).added
+        for source in read_inputs(node)
+    ):
         return False
     return written_by(node) is not None or own.added or (_is_tensor(node) and not is_barrier(node))
 
 
 def _is_tensor(node: Node) -> bool:
-    return any(isinstance(value, torch.Tensor) for value in tree_leaves(note(node).value))
+    return any(isinstance(value, torch.Tensor) for value in tree_leaves(info(node).value))
 
 
 def _writers(node: Node, reader: Node) -> list[Node] | None:
@@ -72,7 +75,7 @@ def _writers(node: Node, reader: Node) -> list[Node] | None:
     for user in node.users:
         if not user < reader or node not in read_inputs(user):
             continue
-        own, is_first = note(user), bool(user.args) and user.args[0] is node
+        own, is_first = info(user), bool(user.args) and user.args[0] is node
         if written_by(user) is node:
             found.append(user)
         elif own.op.written or is_opaque(user) or is_checkpoint_op(own.function):

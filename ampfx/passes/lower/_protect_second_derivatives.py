@@ -10,14 +10,14 @@ from __future__ import annotations
 from torch.fx import GraphModule
 
 from ampfx.kernels.layers.convolution._second_derivative import with_fp32_second_derivative
-from ampfx.passes._node_info import note, planned
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import mark
 from ampfx.rules._substitutes import guards_second_derivative
 
 
 def protect_second_derivatives(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        own = note(node)
+        own = info(node)
         if node.target is own.function and guards_second_derivative(
             own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)
         ):

@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF, MOST_HALF_SUMS
-from ampfx.passes._node_info import is_added_cast, is_barrier, is_float, is_opaque, note, planned, written_by
+from ampfx.passes._node_info import info, is_added_cast, is_barrier, is_float, is_opaque, planned, written_by
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind
 
@@ -27,7 +27,7 @@ def remove_casts(graph: GraphModule) -> None:
         if is_barrier(node):
             shared.clear()
             widenings.clear()
-        if note(node).op.kind is not Kind.CAST:
+        if info(node).op.kind is not Kind.CAST:
             continue
         source = node.args[0]
         assert isinstance(source, Node)
@@ -38,7 +38,7 @@ def remove_casts(graph: GraphModule) -> None:
             continue
         dtype = node.args[1]
         assert isinstance(dtype, torch.dtype)
-        if note(node).remark is not None:
+        if info(node).remark is not None:
             if before.dtype is dtype:
                 _replace(node, source)
         elif dtype is FP32 and all(_promotes(user) for user in node.users):
@@ -46,14 +46,14 @@ def remove_casts(graph: GraphModule) -> None:
         elif source in widenings and planned(source.args[0]).dtype is dtype:
             _replace(node, source.all_input_nodes[0])
         elif not any(_is_written(node, user) for user in node.users):
-            twin, uses = shared.get((source, dtype), (node, 0))
+            earlier, uses = shared.get((source, dtype), (node, 0))
             if dtype in HALF and uses >= MOST_HALF_SUMS and getattr(before, "requires_grad", True):
-                twin, uses = node, 0
-            shared[source, dtype] = twin, uses + 1
-            if twin is not node:
-                _replace(node, twin)
+                earlier, uses = node, 0
+            shared[source, dtype] = earlier, uses + 1
+            if earlier is not node:
+                _replace(node, earlier)
     for node in reversed(graph.graph.nodes):
-        if note(node).op.kind is Kind.CAST and not node.users and _only_changes_dtype(node):
+        if info(node).op.kind is Kind.CAST and not node.users and _only_changes_dtype(node):
             graph.graph.erase_node(node)
 
 
@@ -67,13 +67,13 @@ def _only_changes_dtype(node: Node) -> bool:
 
 
 def _promotes(user: Node) -> bool:
-    uncast = [planned(n) for n in user.all_input_nodes if not is_added_cast(n) or note(n).remark is not None]
-    return written_by(user) is None and promotes_itself(note(user).op, [v for v in uncast if is_float(v)])
+    uncast = [planned(n) for n in user.all_input_nodes if not is_added_cast(n) or info(n).remark is not None]
+    return written_by(user) is None and promotes_itself(info(user).op, [v for v in uncast if is_float(v)])
 
 
 def _is_written(cast: Node, user: Node) -> bool:
     """Whether the op may write to the cast or return it, as dropout does in eval mode."""
-    own = note(user)
+    own = info(user)
     return (
         written_by(user) is cast or bool(own.op.written) or own.op.kind in (Kind.FOLLOW, Kind.VIEW) or is_opaque(user)
     )

@@ -17,11 +17,11 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
-from ampfx._torch.modes import out_of_sight
+from ampfx._torch.modes import isolated
 from ampfx.kernels.layers.attention import differentiable_attention
 from ampfx.kernels.layers.attention._gpu import chosen_mask, gpu_attention, is_square_mask, takes_grouped_keys
 from ampfx.kernels.layers.attention._masks import Pattern, note_from_graph, pattern_of
-from ampfx.passes._node_info import is_written, note, planned
+from ampfx.passes._node_info import info, is_written, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
@@ -46,7 +46,7 @@ def simplify_attention(graph: GraphModule) -> None:
     for node in [node for node in graph.graph.nodes if _is_gpu_attention(node)]:
         q, k, v, mask, dropout_p, is_causal = arguments(node, **_ARGUMENTS)
         options = {name: value for name, value in node.kwargs.items() if name not in _ARGUMENTS}
-        is_eager = note(node).policy.eager
+        is_eager = info(node).policy.eager
         if isinstance(mask, Node) and is_causal is False and is_square_mask(*planned((mask, q, k))):
             recipe = recipe_for(mask, node)
             simpler = _mask_for(recipe, mask, node, dropout_p, masks)
@@ -65,7 +65,7 @@ def simplify_attention(graph: GraphModule) -> None:
                 options |= {"repeats": shape_of(q)[1] // shape_of(fewer[0])[1]} if is_eager else {"enable_gqa": True}
                 (k, v), unread = fewer, [*unread, *keys[:-1], *values[:-1]]
                 mark(node, _NAME, "its keys stay grouped if they can")
-        if any(name == _NAME for name, _ in note(node).rewrites):
+        if any(name == _NAME for name, _ in info(node).rewrites):
             node.args, node.kwargs = (q, k, v, mask, dropout_p, is_causal), options
             if is_eager and node.target is F.scaled_dot_product_attention:
                 node.target = gpu_attention
@@ -78,7 +78,7 @@ def _note_returned_masks(output: Node) -> None:
     for node in output.all_input_nodes:
         value = planned(node)
         is_mask = isinstance(value, torch.Tensor) and value.is_cuda and value.dtype is torch.bool and value.ndim == 4
-        if is_mask and node.op != "placeholder" and note(node).policy.eager:
+        if is_mask and node.op != "placeholder" and info(node).policy.eager:
             add_before(output, note_from_graph, (node,))
 
 
@@ -87,7 +87,7 @@ def _is_gpu_attention(node: Node) -> bool:
         return False
     tensors = arguments(node, query=None, key=None, value=None)
     is_plain = all(is_dense_float(each) and planned(each).is_cuda and planned(each).ndim == 4 for each in tensors)
-    return is_plain and note(node).decision.dtype in HALF
+    return is_plain and info(node).decision.dtype in HALF
 
 
 def _mask_for(
@@ -99,7 +99,7 @@ def _mask_for(
     rate = 0.0 if planned(mask).dtype is torch.bool else dropout_p
     key = builder, inputs, rate, None if recipe.is_certain else reader
     if key not in made:
-        if note(reader).policy.eager:
+        if info(reader).policy.eager:
             made[key] = add_before(reader, chosen_mask, (builder.number, rate, *inputs))
         else:
             made[key] = _constant_pattern(builder.build, recipe)
@@ -111,7 +111,7 @@ def _constant_pattern(build: Any, recipe: Recipe) -> Pattern | None:
     sizes = [size for value in values for size in getattr(value, "shape", ())]
     if any(recipe.inputs.values()) or not all(isinstance(size, int) for size in sizes):
         return None
-    with out_of_sight():
+    with isolated():
         return pattern_of(build(*[made_up(value, value.dtype) for value in values]))
 
 

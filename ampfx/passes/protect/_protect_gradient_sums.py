@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import MOST_HALF_SUMS
-from ampfx.passes._node_info import add_call, is_float, is_view, is_written, note
+from ampfx.passes._node_info import add_call, info, is_float, is_view, is_written
 from ampfx.rules._catalog import Kind
 
 _MANY_USES = 4 * MOST_HALF_SUMS
@@ -25,7 +25,7 @@ _COMPUTES = (Kind.ALLOW, Kind.DENY, Kind.FOLLOW, Kind.PROMOTE, Kind.CAST, Kind.V
 def protect_gradient_sums(graph: GraphModule) -> None:
     first_call = next((node for node in graph.graph.nodes if node.op != "placeholder"), None)
     for node in list(graph.graph.nodes):
-        value = note(node).value
+        value = info(node).value
         if not is_float(value) or not value.requires_grad or value.layout is not torch.strided:
             continue
         if isinstance(value, torch.nn.Parameter) and value.is_leaf:  # DataParallel's copies are not.
@@ -33,7 +33,7 @@ def protect_gradient_sums(graph: GraphModule) -> None:
             if len(node.users) > MOST_HALF_SUMS:
                 _tell(readers, f"its weight is used {len(readers)} times, so its gradient is summed in fp32")
             continue
-        users = [user for user in node.users if note(user).op.kind in _COMPUTES or _rearranges(user)]
+        users = [user for user in node.users if info(user).op.kind in _COMPUTES or _rearranges(user)]
         # An alias that is made while gradients are off would cut them.
         if len(users) > _MANY_USES and not is_written(node) and (node.op != "placeholder" or torch.is_grad_enabled()):
             _tell(users, f"an operand is used {len(users)} times, so its gradients are summed a few at a time")
@@ -43,7 +43,7 @@ def protect_gradient_sums(graph: GraphModule) -> None:
 
 def _rearranges(node: Node) -> bool:
     """A view of all of its input. The gradients of slices do not overlap, and add up exactly."""
-    return is_view(node) and note(node).op.name not in ("getitem", "select", "narrow")
+    return is_view(node) and info(node).op.name not in ("getitem", "select", "narrow")
 
 
 def _readers(node: Node) -> list[Node]:
@@ -52,7 +52,7 @@ def _readers(node: Node) -> list[Node]:
 
 def _tell(nodes: list[Node], aside: str) -> None:
     for node in nodes:
-        note(node).aside = aside
+        info(node).aside = aside
 
 
 def _share_out(original: Node, source: Node, users: list[Node]) -> None:
@@ -62,6 +62,6 @@ def _share_out(original: Node, source: Node, users: list[Node]) -> None:
         return
     size = -(-len(users) // MOST_HALF_SUMS)
     for start in range(0, len(users), size):
-        alias = add_call(original, torch.Tensor.view_as, (source, source), {}, note(original).value)
-        note(alias).widened = note(original).widened
+        alias = add_call(original, torch.Tensor.view_as, (source, source), {}, info(original).value)
+        info(alias).widened = info(original).widened
         _share_out(original, alias, users[start : start + size])

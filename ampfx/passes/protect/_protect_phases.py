@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
-from ampfx.passes._node_info import is_float, is_view, is_written, note, tensor_inputs
+from ampfx.passes._node_info import info, is_float, is_view, is_written, tensor_inputs
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
@@ -27,13 +27,13 @@ _REASON = "it forms the argument of a periodic function"
 def protect_phases(graph: GraphModule) -> None:
     reach: dict[Node, int] = {}
     for node in reversed(graph.graph.nodes):
-        own = note(node)
+        own = info(node)
         left = reach.get(node, 0)
         if own.op.name in _lists.PERIODIC:
             left = _REACH
             _read_masters(node)
         elif left and own.op.kind is Kind.ALLOW:
-            if any(is_float(note(n).value) and not note(n).fed for n in tensor_inputs(node)):
+            if any(is_float(info(n).value) and not info(n).depends_on_parameter for n in tensor_inputs(node)):
                 own.pinned = own.pinned or _REASON
                 _read_masters(node)
             continue
@@ -51,7 +51,7 @@ def _read_masters(node: Node) -> None:
     for source in tensor_inputs(node):
         while is_view(source):
             source = tensor_inputs(source)[0]
-        own = note(source)
+        own = info(source)
         is_weight = source.op == "placeholder" and isinstance(own.value, torch.nn.Parameter) and own.value.dtype in HALF
         if is_weight and not is_written(source):
             own.reads_master = True

@@ -11,7 +11,7 @@ from __future__ import annotations
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP16
-from ampfx.passes._node_info import is_view, note, tensor_inputs
+from ampfx.passes._node_info import info, is_view, tensor_inputs
 from ampfx.rules import _lists
 
 LONG_CHAIN = 8
@@ -21,19 +21,19 @@ def protect_reductions(graph: GraphModule) -> None:
     previous: dict[Node, Node] = {}
     length: dict[Node, int] = {}
     for node in graph.graph.nodes:
-        own = note(node)
+        own = info(node)
         if own.op.name in ("add", "sub") and not own.op.in_place:
             links = [n for n in tensor_inputs(node) if n in length and len(n.users) == 1]
             if links:
                 previous[node] = max(links, key=length.__getitem__)
             length[node] = length[previous[node]] + 1 if links else 1
             link = node if length[node] >= LONG_CHAIN else None
-            while link is not None and note(link).pinned is None:
-                note(link).pinned = "it is part of a long sum, which loses digits in half"
+            while link is not None and info(link).pinned is None:
+                info(link).pinned = "it is part of a long sum, which loses digits in half"
                 link = previous.get(link)
         elif own.op.name in _lists.REDUCTIONS and own.policy.half is FP16:
             for term in tensor_inputs(node):
                 while is_view(term):
                     term = tensor_inputs(term)[0]
-                if note(term).op.name in ("mul", "div"):
-                    note(term).pinned = note(term).pinned or "its products are summed, and can leave fp16's range"
+                if info(term).op.name in ("mul", "div"):
+                    info(term).pinned = info(term).pinned or "its products are summed, and can leave fp16's range"

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from torch.fx import GraphModule, Node
 
-from ampfx.passes._node_info import note, subgraphs_of, tensor_inputs
+from ampfx.passes._node_info import info, subgraphs_of, tensor_inputs
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
@@ -22,15 +22,15 @@ _JOINS = ("cat", "stack", "hstack", "vstack", "where", "setitem", "index_put", "
 def protect_saturation(graph: GraphModule) -> None:
     carriers: set[Node] = set()  # Values computed from saturating activations and data alone.
     for node in graph.graph.nodes:
-        op = note(node).op
-        fed = [n for n in tensor_inputs(node) if note(n).fed] if node.op.startswith("call") else []
+        op = info(node).op
+        fed = [n for n in tensor_inputs(node) if info(n).depends_on_parameter] if node.op.startswith("call") else []
         combine = any if op.name in _JOINS else all
         if op.name in _lists.SATURATING or (fed and op.kind is not Kind.ALLOW and combine(n in carriers for n in fed)):
             carriers.add(node)
 
     read: set[Node] = set()
     for node in reversed(graph.graph.nodes):
-        own = note(node)
+        own = info(node)
         if node in read and own.op.name in _lists.SATURATING:
             own.pinned = own.pinned or "it saturates in half, and a loss or an output reads it"
         elif node in read or _is_reader(node):
@@ -38,7 +38,7 @@ def protect_saturation(graph: GraphModule) -> None:
 
 
 def _is_reader(node: Node) -> bool:
-    op = note(node).op
+    op = info(node).op
     # A write into another tensor, or a subgraph, takes the value where this pass cannot follow.
     hidden = op.name in ("setitem", "copy") or bool(subgraphs_of(node))
     return node.op == "output" or op.kind in (Kind.DENY, Kind.UNLISTED) or hidden

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP16
 from ampfx._torch.tensors import size_hint
-from ampfx.passes._node_info import add_call, is_view, note, planned, tensor_inputs
+from ampfx.passes._node_info import add_call, info, is_view, planned, tensor_inputs
 from ampfx.passes._origins import origin_of
 from ampfx.rules._catalog import Kind
 from ampfx.rules._decide import Origin
@@ -28,7 +28,7 @@ _REASON = "its result can overflow fp16 before it is scaled down"
 
 def protect_scores(graph: GraphModule) -> None:
     for node in list(graph.graph.nodes):
-        own = note(node)
+        own = info(node)
         if own.op.name not in _PRODUCTS or own.policy.half is not FP16 or own.policy.fp32_reason or own.pinned:
             continue
         operands = tensor_inputs(node)
@@ -40,10 +40,10 @@ def protect_scores(graph: GraphModule) -> None:
             continue
         scaling, scaled, amount = found
         if isinstance(amount, (int, float)) and amount:
-            factor = amount if note(scaling).op.name == "mul" else 1 / amount
+            factor = amount if info(scaling).op.name == "mul" else 1 / amount
             if abs(factor) >= 1:
                 continue
-            if abs(factor) >= _SMALLEST_FACTOR and not note(scaling).op.in_place and _scale_operand(node, factor):
+            if abs(factor) >= _SMALLEST_FACTOR and not info(scaling).op.in_place and _scale_operand(node, factor):
                 scaling.replace_all_uses_with(scaled)
                 graph.graph.erase_node(scaling)
                 continue
@@ -53,7 +53,7 @@ def protect_scores(graph: GraphModule) -> None:
 def _is_weight(node: Node) -> bool:
     while is_view(node):
         node = tensor_inputs(node)[0]
-    return isinstance(note(node).value, torch.nn.Parameter)
+    return isinstance(info(node).value, torch.nn.Parameter)
 
 
 def _scaling_of(product: Node) -> tuple[Node, Node, object] | None:
@@ -64,7 +64,7 @@ def _scaling_of(product: Node) -> tuple[Node, Node, object] | None:
         amount = _amount(user, last)
         if amount is not None:
             return user, last, amount
-        if not (is_view(user) or note(user).op.kind is Kind.CAST) or user.args[0] is not last:
+        if not (is_view(user) or info(user).op.kind is Kind.CAST) or user.args[0] is not last:
             return None
         last = user
     return None
@@ -72,7 +72,7 @@ def _scaling_of(product: Node) -> tuple[Node, Node, object] | None:
 
 def _amount(node: Node, operand: Node) -> object:
     """The one number by which a node multiplies or divides `operand`, or None."""
-    own = note(node)
+    own = info(node)
     if own.op.name not in ("mul", "div") or len(node.args) != 2 or node.kwargs:
         return None
     first = node.args[0] is operand
@@ -85,7 +85,7 @@ def _amount(node: Node, operand: Node) -> object:
 def _is_scaled_later(node: Node, reach: int) -> bool:
     """Whether a scaling down follows within a few masks, sums and views."""
     for user in node.users if reach else ():
-        amount, op = _amount(user, node), note(user).op
+        amount, op = _amount(user, node), info(user).op
         if amount is not None:
             if not isinstance(amount, (int, float)) or (abs(amount) < 1) == (op.name == "mul"):
                 return True
@@ -101,7 +101,7 @@ def _scale_operand(product: Node, factor: float) -> bool:
     operand = product.args[position]
     assert isinstance(operand, Node)
     with product.graph.inserting_before(product):
-        scaled = add_call(product, torch.mul, (operand, factor), {}, note(operand).value)
-    note(scaled).remark = "moved ahead of the matmul, whose result could overflow fp16 before it was scaled"
+        scaled = add_call(product, torch.mul, (operand, factor), {}, info(operand).value)
+    info(scaled).remark = "moved ahead of the matmul, whose result could overflow fp16 before it was scaled"
     product.update_arg(position, scaled)
     return True

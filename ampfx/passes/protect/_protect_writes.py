@@ -17,7 +17,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP16, FP32
-from ampfx.passes._node_info import add_call, is_float, is_view, note, planned, tensor_inputs, written_by
+from ampfx.passes._node_info import add_call, info, is_float, is_view, planned, tensor_inputs, written_by
 from ampfx.passes.protect._protect_reductions import LONG_CHAIN
 from ampfx.rules import _lists
 from ampfx.rules._catalog import DENY_FP16_REASONS, Kind
@@ -30,7 +30,7 @@ def protect_writes(graph: GraphModule) -> None:
     sums: collections.Counter[Node] = collections.Counter()
     reasons: dict[Node, str] = {}
     for node in graph.graph.nodes:
-        own = note(node)
+        own = info(node)
         target = written_by(node)
         if target is not None:
             root = roots[node] = roots.get(target, target)
@@ -46,14 +46,14 @@ def protect_writes(graph: GraphModule) -> None:
                 casts[roots[node]].append(node)
 
     for root, reason in reasons.items():
-        if root.op.startswith("call") and is_float(note(root).value):
+        if root.op.startswith("call") and is_float(info(root).value):
             _widen(root, reason)
             for cast in casts[root]:
-                note(cast).pinned = reason
+                info(cast).pinned = reason
 
 
 def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None:
-    own = note(node)
+    own = info(node)
     if own.op.kind is Kind.INERT:
         return None
     fragile = fragile_constant(own.policy.half, own.op, planned(node.args), planned(node.kwargs))
@@ -68,12 +68,12 @@ def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None
         own.op.name == "index_put" and (node.kwargs.get("accumulate") or node.args[3:] == (True,))
     ):
         return "a long sum loses digits in half"
-    if own.op.name in ("setitem", "copy") and any(note(n).pinned for n in tensor_inputs(node)):
+    if own.op.name in ("setitem", "copy") and any(info(n).pinned for n in tensor_inputs(node)):
         return "the value written needs fp32"
     data = [
         n
         for n in tensor_inputs(node)[1:]
-        if is_float(value := note(n).value) and value.dtype is FP32 and not note(n).fed
+        if is_float(value := info(n).value) and value.dtype is FP32 and not info(n).depends_on_parameter
     ]
     if data and (own.policy.half is FP16 or not tensor_inputs(root)):  # A mask beyond fp16, or a table of positions.
         return "no parameter feeds the value written"
@@ -83,7 +83,7 @@ def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None
 def _widen(root: Node, reason: str) -> None:
     users = list(root.users)
     with root.graph.inserting_after(root):
-        wide = add_call(root, torch.Tensor.to, (root, FP32), {}, note(root).value)
-    note(wide).remark = reason
+        wide = add_call(root, torch.Tensor.to, (root, FP32), {}, info(root).value)
+    info(wide).remark = reason
     for user in users:
         user.replace_input_with(root, wide)

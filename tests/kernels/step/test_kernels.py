@@ -10,7 +10,7 @@ from kit import BF16, F16, F32, mlp, step, weights
 
 import ampfx
 from ampfx.kernels.step import _samples, _select
-from ampfx.kernels.step._batches import Gradients, Mode, Rest, Rule, ScaleRule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._master_bits import join, split, store
 from ampfx.passes.step import _lower_step
 
@@ -120,8 +120,8 @@ def test_a_batch_of_empty_tensors_alone(case):
 
 
 STORAGE = [
-    (Rest.NONE, F32, F32), (Rest.SPARE, BF16, BF16), (Rest.SPARE, BF16, F32), (Rest.WHOLE, F16, F32),
-    (Rest.WHOLE, F16, F16), (Rest.WHOLE, BF16, BF16), (Rest.NONE, BF16, BF16), (Rest.NONE, F16, F16),
+    (LowBits.NONE, F32, F32), (LowBits.SPARE, BF16, BF16), (LowBits.SPARE, BF16, F32), (LowBits.WHOLE, F16, F32),
+    (LowBits.WHOLE, F16, F16), (LowBits.WHOLE, BF16, BF16), (LowBits.NONE, BF16, BF16), (LowBits.NONE, F16, F16),
 ]  # fmt: skip
 UPDATES = [(Rule.ADAM, *storage) for storage in STORAGE] + [
     (rule, *storage) for rule in (Rule.SGD, Rule.MOMENTUM) for storage in (STORAGE[0], STORAGE[1], STORAGE[3])
@@ -132,12 +132,12 @@ SETTINGS = [
 ]
 
 
-def weight_batch(tensors, rule, rest, weight_dtype, grad_dtype):
-    batch = Weights(rule, rest, tensors.like(weight_dtype), tensors.like(grad_dtype))
+def weight_batch(tensors, rule, low_bits, weight_dtype, grad_dtype):
+    batch = Weights(rule, low_bits, tensors.like(weight_dtype), tensors.like(grad_dtype))
     batch.groups = [at % 2 for at in range(len(batch.weights))]
-    if rest is not Rest.NONE:
-        batch.rests = tensors.like(torch.int16 if rest is Rest.SPARE else F32)
-        for master, weight, low in zip(tensors.like(F32), batch.weights, batch.rests, strict=True):
+    if low_bits is not LowBits.NONE:
+        batch.low_bits = tensors.like(torch.int16 if low_bits is LowBits.SPARE else F32)
+        for master, weight, low in zip(tensors.like(F32), batch.weights, batch.low_bits, strict=True):
             store(master, weight, low)
     if rule is not Rule.SGD:
         batch.first_moments = tensors.like(F32)
@@ -148,7 +148,7 @@ def weight_batch(tensors, rule, rest, weight_dtype, grad_dtype):
 
 
 def master_at(batch, at):
-    return join(batch.weights[at], batch.rests[at] if batch.rests else None)
+    return join(batch.weights[at], batch.low_bits[at] if batch.low_bits else None)
 
 
 def in_float64(batch, at, norm):
@@ -170,20 +170,20 @@ def in_float64(batch, at, norm):
 
 
 @pytest.mark.parametrize(("rule", "rest", "weight_dtype", "grad_dtype"), UPDATES, ids=name)
-def test_update(case, rule, rest, weight_dtype, grad_dtype):
+def test_update(case, rule, low_bits, weight_dtype, grad_dtype):
     kernels, device = case
     tensors = Tensors(*case)
-    batch = weight_batch(tensors, rule, rest, weight_dtype, grad_dtype)
+    batch = weight_batch(tensors, rule, low_bits, weight_dtype, grad_dtype)
     want = [in_float64(batch, at, norm=5.0) for at in range(len(batch.weights))]
     settings = SETTINGS if rule is Rule.ADAM else [group._replace(decay=1.0) for group in SETTINGS]
     kernels.update(batch, settings, scalar(25, device, torch.float64))
     for at, (master, *state) in enumerate(want):
-        rounding = torch.finfo(weight_dtype).eps / 2 if rest is Rest.NONE else 0
+        rounding = torch.finfo(weight_dtype).eps / 2 if low_bits is LowBits.NONE else 0
         torch.testing.assert_close(master_at(batch, at).double(), master, rtol=1e-6 + rounding, atol=1e-6)
-        if rest is not Rest.NONE:  # The weight is the master, correctly rounded.
+        if low_bits is not LowBits.NONE:  # The weight is the master, correctly rounded.
             got = master_at(batch, at)
             assert torch.equal(
-                batch.weights[at], split(got)[0] if rest is Rest.SPARE else batch.rests[at].to(weight_dtype)
+                batch.weights[at], split(got)[0] if low_bits is LowBits.SPARE else batch.low_bits[at].to(weight_dtype)
             )
         for column, expected in zip((batch.first_moments, batch.second_moments, batch.steps), state, strict=False):
             torch.testing.assert_close(column[at].double(), expected.double(), rtol=1e-6, atol=1e-6)
@@ -197,16 +197,16 @@ def test_a_flagged_update_writes_nothing(case, variant, total):
     tensors = Tensors(*case)
     batch = weight_batch(tensors, *variant)
     batch.grads[3].fill_(total)
-    written = [*batch.weights, *batch.rests, *batch.first_moments, *batch.second_moments, *batch.steps]
+    written = [*batch.weights, *batch.low_bits, *batch.first_moments, *batch.second_moments, *batch.steps]
     before = [tensor.clone() for tensor in written]
     kernels.update(batch, SETTINGS, scalar(total, device, torch.float64))
     assert all(map(torch.equal, written, before))
 
 
-@pytest.mark.parametrize(("rest", "dtype"), [(Rest.SPARE, BF16), (Rest.WHOLE, F16)], ids=name)
-def test_an_edit_by_hand_wins_over_old_low_bits(case, rest, dtype):
+@pytest.mark.parametrize(("rest", "dtype"), [(LowBits.SPARE, BF16), (LowBits.WHOLE, F16)], ids=name)
+def test_an_edit_by_hand_wins_over_old_low_bits(case, low_bits, dtype):
     kernels, device = case
-    batch = weight_batch(Tensors(*case), Rule.SGD, rest, dtype, F32)
+    batch = weight_batch(Tensors(*case), Rule.SGD, low_bits, dtype, F32)
     batch.weights[5].zero_(), batch.weights[6].fill_(3.0), batch.weights[7].fill_(INF)
     kernels.update(batch, [Settings(lr=0.0)] * 2, scalar(1, device, torch.float64))
     assert (master_at(batch, 5) == 0).all()
@@ -217,8 +217,8 @@ def test_an_edit_by_hand_wins_over_old_low_bits(case, rest, dtype):
 def test_nan_does_not_round_to_a_number(case):
     kernels, device = case
     nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32, device=device).view(F32)
-    batch = Weights(Rule.SGD, Rest.SPARE, [torch.ones(3, dtype=BF16, device=device)], [nans], groups=[0])
-    batch.rests = [torch.zeros(3, dtype=torch.int16, device=device)]
+    batch = Weights(Rule.SGD, LowBits.SPARE, [torch.ones(3, dtype=BF16, device=device)], [nans], groups=[0])
+    batch.low_bits = [torch.zeros(3, dtype=torch.int16, device=device)]
     kernels.update(batch, [Settings(lr=1.0)], scalar(0, device, torch.float64))
     assert batch.weights[0].isnan().all()
 

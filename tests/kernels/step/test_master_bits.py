@@ -13,8 +13,8 @@ from ampfx.masters._master_weight import halve
 def test_every_fp32_number_in_range_comes_back_bit_for_bit(dtype, low, tiny):
     values = ((torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16) + low).view(torch.float32)
     values = values[(values.abs() <= torch.finfo(dtype).max) & (tiny | (values.abs() > 1e-37))]
-    weight, rest = halve(values, dtype, exact=True)
-    assert torch.equal(join(weight, rest).view(torch.int32), values.view(torch.int32))
+    weight, low_bits = halve(values, dtype, exact=True)
+    assert torch.equal(join(weight, low_bits).view(torch.int32), values.view(torch.int32))
     assert ((weight.double() - values).abs() <= (values.to(dtype).double() - values).abs()).all(), "not the nearest"
 
 

@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ampfx
 from ampfx.kernels.step import _samples
-from ampfx.kernels.step._batches import Mode, Rest, Rule, ScaleRule
+from ampfx.kernels.step._batches import LowBits, Mode, Rule, ScaleRule
 from ampfx.passes.step._fuse_step import fuse_step
 from ampfx.passes.step._lower_step import lower_step
 from ampfx.passes.step._step_graph import Shape, step_graph
-from ampfx.training._monitor import Outcome, Watch
+from ampfx.training._monitor import Outcome, StepMonitor
 
 CPU = torch.device("cpu")
 SHAPE = Shape((CPU,), (CPU,), CPU)
@@ -41,7 +41,7 @@ def test_the_passes_fuse_the_reference_and_lower_it():
 @pytest.mark.parametrize("poison", [0.0, float("inf")])
 def test_the_graph_computes_the_same_at_each_stage(poison):
     gradients, factor = _samples._inputs("unscale", (Mode.WRITE, F16, F32), CPU, poison)
-    batch, settings, _ = _samples._inputs("update", (Rule.ADAM, Rest.WHOLE, F16, F32), CPU, 0.0)
+    batch, settings, _ = _samples._inputs("update", (Rule.ADAM, LowBits.WHOLE, F16, F32), CPU, 0.0)
     batch.grads = gradients.targets
     graph, results = step_graph(SHAPE), []
     for stage in (lambda graph: None, fuse_step, lower_step):
@@ -51,10 +51,10 @@ def test_the_graph_computes_the_same_at_each_stage(poison):
         *_, scale = graph(
             [own_gradients], [factor], lambda parts: parts[0].sum(), [own_batch], settings, scale, rule, None
         )
-        results.append((own_batch.rests, own_batch.first_moments, own_batch.steps, scale))
+        results.append((own_batch.low_bits, own_batch.first_moments, own_batch.steps, scale))
     torch.testing.assert_close(results[1:], results[:1] * 2)
     assert results[0][3][0] == (4 if poison else 16)
-    assert torch.equal(results[0][0][0], batch.rests[0]) == bool(poison)
+    assert torch.equal(results[0][0][0], batch.low_bits[0]) == bool(poison)
 
 
 @every_mode
@@ -124,7 +124,7 @@ def test_outcomes_that_arrive_late_are_counted_in_order():
         def poll(self, wait):
             return self.value if self.arrived or wait else None
 
-    watch, owner = Watch(), ampfx.Scaler()
+    watch, owner = StepMonitor(), ampfx.Scaler()
     readings = [Late(value) for value in (1.0, float("inf"), float("nan"))]
     for reading in readings:
         watch.add(Outcome(lambda: owner, reading, [], [], []))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, wave
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
 
 GELU, GELU_TANH, SILU = "gelu", "gelu_tanh", "silu"
 
@@ -19,8 +19,8 @@ def _reference(x: torch.Tensor, other: torch.Tensor | None, name: str) -> torch.
     return _in_torch(x.float(), other, name).to(x.dtype)
 
 
-ACTIVATION = Operation(
-    "activation", _reference, lambda x, other, name: (wave((3, 37), x, 0), wave((3, 37), x, 1), name)
+ACTIVATION = FusedOp(
+    "activation", _reference, lambda x, other, name: (sample_tensor((3, 37), x, 0), sample_tensor((3, 37), x, 1), name)
 )
 
 

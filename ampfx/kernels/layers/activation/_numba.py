@@ -10,7 +10,7 @@ import torch
 from ampfx.kernels.layers.activation import GELU, GELU_TANH, SILU
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
-from ampfx.kernels.runtime._simd import LANES, element, exp, if_below, load, magnitude, store
+from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, exp, if_below, load, magnitude, store
 
 _BLOCK = 1 << 13
 _GELU, _GELU_TANH, _SILU = range(3)
@@ -51,7 +51,7 @@ def _program(job: Any) -> None:
             end = min(width, size - row * width)
             x_row, other_row = element(x, kind, row * x_stride), element(other, kind, row * other_stride)
             grad_row, out_row = element(grad, kind, row * grad_stride), element(out, kind, row * width)
-            for at in range(0, end, LANES):
+            for at in range(0, end, SIMD_WIDTH):
                 value = load(x_row, kind, at, end, 0)
                 share, slope = _share(value, code)
                 result = value * share
@@ -71,7 +71,7 @@ def _run(name: str, inputs: tuple[Any, ...], out: torch.Tensor, other_out: torch
         order = sorted(range(out.ndim), key=out.stride, reverse=True)
         inputs = tuple(None if each is None else each.permute(order) for each in inputs)
     size, width = out.numel(), inputs[0].shape[-1]
-    if width < LANES or all(each is None or each.is_contiguous() for each in inputs):
+    if width < SIMD_WIDTH or all(each is None or each.is_contiguous() for each in inputs):
         width, rows = _BLOCK, [(None if each is None else each.contiguous(), _BLOCK) for each in inputs]
     else:  # Such as the halves of one projection, which are read where they lie.
         rows = [(None, 0) if each is None else _as_rows(each, width) for each in inputs]

@@ -17,9 +17,9 @@ from ampfx._torch.tensors import is_plain
 from ampfx.kernels.layers._emulation import computed_in_fp32
 from ampfx.kernels.layers.attention._gpu import sdpa_arguments
 from ampfx.kernels.layers.dropout import draw_seed, dropout, is_hashed, survivors
-from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, gradients_by_reference, wave
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, gradients_by_reference, sample_tensor
 
-Optional = torch.Tensor | None
+OptionalTensor = torch.Tensor | None
 _FEWEST_QUERIES = 16  # With fewer, laying out the keys costs more than the products.
 _FEWEST_FOR_AMX = 768  # Queries. From here torch's kernel works in its largest blocks, which suit a matrix unit.
 
@@ -28,7 +28,7 @@ def _reference(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    mask: Optional,
+    mask: OptionalTensor,
     scale: float,
     causal: bool = False,
     p: float = 0.0,
@@ -51,13 +51,13 @@ def _reference(
     return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else out
 
 
-def _samples(q: torch.Tensor, k: Any, v: Any, mask: Optional, *others: Any) -> tuple[Any, ...]:
+def _samples(q: torch.Tensor, k: Any, v: Any, mask: OptionalTensor, *others: Any) -> tuple[Any, ...]:
     if mask is not None:
-        mask = wave((35, 37), q, 3) > -0.5 if mask.dtype is torch.bool else wave((35, 37), mask, 3)
+        mask = sample_tensor((35, 37), q, 3) > -0.5 if mask.dtype is torch.bool else sample_tensor((35, 37), mask, 3)
     return (
-        wave((1, 2, 35, 5), q, 0),
-        wave((1, 1, 37, 5), q, 1),
-        wave((1, 1, 37, 7), q, 2),
+        sample_tensor((1, 2, 35, 5), q, 0),
+        sample_tensor((1, 1, 37, 5), q, 1),
+        sample_tensor((1, 1, 37, 7), q, 2),
         mask,
         0.5,
         True,
@@ -67,11 +67,11 @@ def _samples(q: torch.Tensor, k: Any, v: Any, mask: Optional, *others: Any) -> t
     )
 
 
-ATTENTION = Operation("attention", _reference, _samples)
+ATTENTION = FusedOp("attention", _reference, _samples)
 
 
 def _is_ordinary(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, causal: bool, grouped: bool
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: OptionalTensor, causal: bool, grouped: bool
 ) -> bool:
     """Any other call goes to torch, which runs it or says what is wrong with it."""
     if not all(is_plain(each) and each.is_cpu and each.dtype is q.dtype and each.numel() for each in (q, k, v)):
@@ -93,7 +93,7 @@ def attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attn_mask: Optional = None,
+    attn_mask: OptionalTensor = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -148,7 +148,7 @@ class _SecondDerivative(torch.autograd.Function):
         return out.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Optional, ...]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[OptionalTensor, ...]:
         needs = ctx.needs_input_grad[1:]
         if not torch.is_grad_enabled():
             return grad, *[None] * len(needs)

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.attention import Optional
+from ampfx.kernels.layers.attention import OptionalTensor
 from ampfx.kernels.layers.dropout import threshold_of
 from ampfx.kernels.runtime._numba_jobs import (
+    AS_FP32,
     BLOCKS,
-    SINGLE,
     called,
     compiled,
     extras,
@@ -32,8 +32,8 @@ from ampfx.kernels.runtime._numba_jobs import (
 )
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import (
-    BOOLEAN,
-    LANES,
+    AS_MASK,
+    SIMD_WIDTH,
     element,
     exp,
     get,
@@ -49,7 +49,7 @@ from ampfx.kernels.runtime._simd import (
 )
 
 _STRIP = 32  # Queries at a time.
-_TILE = 2 * LANES  # The columns that `_multiply` holds in registers, of four rows.
+_TILE = 2 * SIMD_WIDTH  # The columns that `_multiply` holds in registers, of four rows.
 _HIDDEN, _SEEN = -3e4, -1e3  # Biases. Half of fp16's range hides a key.
 _QUERY, _KEY, _VALUE, _MASK, _OUT, _QUERY_GRAD, _KEY_GRAD, _VALUE_GRAD, _MASK_GRAD, _NUMBERS = range(0, 50, 5)
 _SCRATCH = _NUMBERS + 14
@@ -87,7 +87,7 @@ def _multiply(
             a0, a1 = f32s(a + 4 * row * a_row), f32s(a + 4 * (row + 1) * a_row)
             a2, a3 = f32s(a + 4 * (row + 2) * a_row), f32s(a + 4 * (row + 3) * a_row)
             for step in range(depth):
-                b0, b1, at = get(b, step * b_row + column), get(b, step * b_row + column + LANES), step * a_step
+                b0, b1, at = get(b, step * b_row + column), get(b, step * b_row + column + SIMD_WIDTH), step * a_step
                 c00, c01, c10, c11 = c00 + a0[at] * b0, c01 + a0[at] * b1, c10 + a1[at] * b0, c11 + a1[at] * b1
                 c20, c21, c30, c31 = c20 + a2[at] * b0, c21 + a2[at] * b1, c30 + a3[at] * b0, c31 + a3[at] * b1
             _finish(c, row * c_row + column, c00, c01, adds)
@@ -99,7 +99,7 @@ def _multiply(
 @inlined
 def _finish(c: int, at: int, left: Any, right: Any, adds: int) -> None:
     put(c, at, left + get(c, at) if adds else left)
-    put(c, at + LANES, right + get(c, at + LANES) if adds else right)
+    put(c, at + SIMD_WIDTH, right + get(c, at + SIMD_WIDTH) if adds else right)
 
 
 @called
@@ -110,7 +110,7 @@ def _read(
     stride = _padded(width, _TILE)
     for row in range(height):
         source, end = _row(tensor, batch, head, first + row), width if row < rows else 0
-        for at in range(0, stride, LANES):
+        for at in range(0, stride, SIMD_WIDTH):
             put(to, row * stride + at, load(source, tensor[1], at, end, 0) * factor if at < end else splat(0))
 
 
@@ -120,7 +120,7 @@ def _write(
 ) -> None:
     for row in range(rows):
         target = _row(tensor, batch, head, first + row)
-        for at in range(0, width, LANES):
+        for at in range(0, width, SIMD_WIDTH):
             store(target, tensor[1], at, width, get(of, row * stride + at) * factor)
 
 
@@ -140,11 +140,11 @@ def _visible(mask: Any, batch: int, head: int, first: int, rows: int, keys: int,
         return min(keys, first + rows) if causal else keys
     seen = 0
     for row in range(first, first + rows):
-        source, at = _row(mask, batch, head, row), (keys - 1) // LANES * LANES
+        source, at = _row(mask, batch, head, row), (keys - 1) // SIMD_WIDTH * SIMD_WIDTH
         while at > 0 and largest(load(source, mask[1], at, keys, -math.inf)) < _HIDDEN:
-            at -= LANES
+            at -= SIMD_WIDTH
         # Keys are hidden only beside one that is not: a row that is all very negative attends to all of them.
-        seen = max(seen, at + LANES if largest(load(source, mask[1], at, keys, -math.inf)) > _SEEN else keys)
+        seen = max(seen, at + SIMD_WIDTH if largest(load(source, mask[1], at, keys, -math.inf)) > _SEEN else keys)
     return min(keys, seen)
 
 
@@ -152,13 +152,13 @@ def _visible(mask: Any, batch: int, head: int, first: int, rows: int, keys: int,
 def _exponentials(scores: int, columns: int, seen: int, mask_row: int, mask_kind: int) -> Any:
     """Turn a row of scores into softmax's numerators. Gives the inverse of their sum, or 0 if the row sees nothing."""
     peaks, sums = splat(-math.inf), splat(0)
-    for at in range(0, seen, LANES):
+    for at in range(0, seen, SIMD_WIDTH):
         value = get(scores, at) + load(mask_row, mask_kind, at, seen, 0) if mask_row else get(scores, at)
-        value = if_below(positions(0), min(seen - at, LANES), value, -math.inf)
+        value = if_below(positions(0), min(seen - at, SIMD_WIDTH), value, -math.inf)
         put(scores, at, value)
         peaks = if_below(peaks, value, value, peaks)
     peak = largest(peaks) if largest(peaks) > -math.inf else np.float32(0)
-    for at in range(0, columns, LANES):
+    for at in range(0, columns, SIMD_WIDTH):
         value = exp(get(scores, at) - peak) if at < seen else splat(0)
         put(scores, at, value)
         sums += value
@@ -171,12 +171,12 @@ def _differentiate(
 ) -> None:
     """For one row: numerators become the weights that forward used, and their gradients those of the scores."""
     products = splat(0)
-    for at in range(0, columns, LANES):
+    for at in range(0, columns, SIMD_WIDTH):
         if threshold:
             put(slopes, at, get(slopes, at) * survivors(seed, start + at, threshold) * gain)
         products += get(scores, at) * get(slopes, at)
     mean = total(products) * inverse
-    for at in range(0, columns, LANES):
+    for at in range(0, columns, SIMD_WIDTH):
         chance = get(scores, at) * inverse
         put(slopes, at, chance * (get(slopes, at) - mean))
         put(scores, at, chance * survivors(seed, start + at, threshold) * gain if threshold else chance)
@@ -206,7 +206,7 @@ def _program(job: Any) -> None:
         _padded(value_width, _TILE),
         np.float32(1),
     )
-    stride, backward = span + LANES, query_grad[0] != 0
+    stride, backward = span + SIMD_WIDTH, query_grad[0] != 0
     no, yes, unit = np.int64(0), np.int64(1), np.int64(1)  # As literals, each would compile its callee again.
 
     while True:
@@ -243,7 +243,7 @@ def _program(job: Any) -> None:
                             line, slopes + 4 * row * stride, columns, inverse, seed, start, threshold, real(gain)
                         )
                         continue
-                    for at in range(0, columns, LANES):
+                    for at in range(0, columns, SIMD_WIDTH):
                         chance = get(line, at) * inverse
                         put(
                             line,
@@ -265,11 +265,11 @@ def _program(job: Any) -> None:
             _write(extras(job, _VALUE_GRAD, 5), batch, key_head, no, keys, value_width, one, v_grad, value_wide)
 
 
-def _described(tensor: Optional) -> list[Any]:
+def _described(tensor: OptionalTensor) -> list[Any]:
     if tensor is None:
-        return [None, SINGLE, 0, 0, 0]
+        return [None, AS_FP32, 0, 0, 0]
     tensor = tensor if tensor.stride(3) == 1 else tensor.contiguous()
-    return [tensor, BOOLEAN if tensor.dtype is torch.bool else kind_of(tensor.dtype), *tensor.stride()[:3]]
+    return [tensor, AS_MASK if tensor.dtype is torch.bool else kind_of(tensor.dtype), *tensor.stride()[:3]]
 
 
 def _run(tensors: Sequence[Any], scale: float, causal: bool, p: float, seed: int) -> None:
@@ -279,7 +279,7 @@ def _run(tensors: Sequence[Any], scale: float, causal: bool, p: float, seed: int
         row = mask.expand(*mask.shape[:-1], keys)
         mask = (row if row.stride(-1) == 1 else row.contiguous()).expand(batches, heads, queries, keys)
     span, wide, value_wide = (_padded(size, _TILE) for size in (keys, width, value_width))
-    stride, backward = span + LANES, results[1] is not None
+    stride, backward = span + SIMD_WIDTH, results[1] is not None
     # In the order in which the program names them.
     areas = [span * wide, width * stride, span * value_wide, backward * value_width * stride]
     areas += [backward * span * wide, backward * span * value_wide, _STRIP * wide, _STRIP * value_wide]
@@ -298,7 +298,9 @@ def _result(like: torch.Tensor, width: int, heads_inside: bool) -> torch.Tensor:
     return in_huge_pages(torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device))
 
 
-def forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Optional, *options: Any) -> tuple[torch.Tensor]:
+def forward(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: OptionalTensor, *options: Any
+) -> tuple[torch.Tensor]:
     out = _result(q, v.shape[3], options[-1])
     _run((q, k, v, mask, out, None, None, None, None), *options[:-1])
     return (out,)
@@ -311,9 +313,9 @@ def backward(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
-    mask: Optional,
+    mask: OptionalTensor,
     *options: Any,
-) -> tuple[Optional, ...]:
+) -> tuple[OptionalTensor, ...]:
     # In each input's layout, so that undoing its transposition is only a view.
     grads = [_result(each, each.shape[3], each.stride(1) < each.stride(2)) for each in (q, k, v)]
     mask_grad = q.new_zeros((*q.shape[:3], k.shape[2]), dtype=FP32) if needs[3] else None

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from ampfx._dtypes import FP32
 from ampfx._torch.tensors import is_plain
-from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, wave
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
 
-Optional = torch.Tensor | None
+OptionalTensor = torch.Tensor | None
 FEWEST = 16 * SMALLEST
 """Elements. On fewer, torch's own kernels are as fast."""
 
@@ -20,12 +20,12 @@ FEWEST = 16 * SMALLEST
 class Running(NamedTuple):
     """The statistics that the kernel's forward updates. The reference leaves them, as backward may run it again."""
 
-    mean: Optional = None
-    variance: Optional = None
+    mean: OptionalTensor = None
+    variance: OptionalTensor = None
     momentum: float = 0.0
 
 
-def _finished(normal: torch.Tensor, residual: Optional, ceiling: float) -> torch.Tensor:
+def _finished(normal: torch.Tensor, residual: OptionalTensor, ceiling: float) -> torch.Tensor:
     total = normal if residual is None else normal + residual
     if ceiling == math.inf:
         return total.relu()
@@ -36,7 +36,7 @@ def _reference(
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor,
-    residual: Optional,
+    residual: OptionalTensor,
     eps: float,
     ceiling: float,
     running: Running,
@@ -45,22 +45,22 @@ def _reference(
 
 
 def _samples(x: torch.Tensor, weight: torch.Tensor, *others: Any) -> tuple[Any, ...]:
-    images = [wave((2, 3, 5, 19), x, phase).detach().permute(0, 3, 1, 2).requires_grad_() for phase in (0, 1)]
-    return images[0], wave((19,), weight, 2), wave((19,), weight, 3), images[1], 1e-3, 1.0, Running()
+    images = [sample_tensor((2, 3, 5, 19), x, phase).detach().permute(0, 3, 1, 2).requires_grad_() for phase in (0, 1)]
+    return images[0], sample_tensor((19,), weight, 2), sample_tensor((19,), weight, 3), images[1], 1e-3, 1.0, Running()
 
 
-BATCH_NORM = Operation("batch_norm", _reference, _samples)
+BATCH_NORM = FusedOp("batch_norm", _reference, _samples)
 
 
 def batch_norm(
     x: torch.Tensor,
-    mean: Optional,
-    variance: Optional,
+    mean: OptionalTensor,
+    variance: OptionalTensor,
     weight: torch.Tensor,
     bias: torch.Tensor,
     momentum: float,
     eps: float,
-    residual: Optional,
+    residual: OptionalTensor,
     ceiling: float,
 ) -> torch.Tensor:
     """`F.batch_norm(..., training=True) + residual`, clamped to between 0 and `ceiling` unless that is 0."""

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.batch_norm import Optional, Running
-from ampfx.kernels.runtime._numba_jobs import BLOCKS, SINGLE, compiled, extras, f32s, inlined, real, run, take_block
+from ampfx.kernels.layers.batch_norm import OptionalTensor, Running
+from ampfx.kernels.runtime._numba_jobs import AS_FP32, BLOCKS, compiled, extras, f32s, inlined, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
-from ampfx.kernels.runtime._simd import LANES, element, if_below, load, splat, store
+from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, if_below, load, splat, store
 
 _BLOCK = 1 << 14
 _MOST_BLOCKS = 256
@@ -34,12 +34,12 @@ def _sums(job: Any) -> None:
         if block >= job[BLOCKS]:
             return
         plain, weighted = (
-            element(partial_sums, SINGLE, 2 * block * width),
-            element(partial_sums, SINGLE, (2 * block + 1) * width),
+            element(partial_sums, AS_FP32, 2 * block * width),
+            element(partial_sums, AS_FP32, (2 * block + 1) * width),
         )
         end = min((block + 1) * height, rows)
         for first in range(block * height, end, _RUN):
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 middle, sums, products = load(centre, centre_kind, at, width, 0), splat(0), splat(0)
                 for row in range(first, min(first + _RUN, end)):
                     here, limit = row * width + at, (row + 1) * width
@@ -49,8 +49,8 @@ def _sums(job: Any) -> None:
                         g = _passed(g, load(result, kind, here, limit, 0), real(ceiling))
                     sums += g
                     products += g * d
-                store(plain, SINGLE, at, width, load(plain, SINGLE, at, width, 0) + sums)
-                store(weighted, SINGLE, at, width, load(weighted, SINGLE, at, width, 0) + products)
+                store(plain, AS_FP32, at, width, load(plain, AS_FP32, at, width, 0) + sums)
+                store(weighted, AS_FP32, at, width, load(weighted, AS_FP32, at, width, 0) + products)
 
 
 @compiled
@@ -63,8 +63,8 @@ def _statistics(job: Any) -> None:
             offset += f32s(partial_sums)[2 * block * width + channel] / rows
             square += f32s(partial_sums)[(2 * block + 1) * width + channel] / rows
         store(
-            element(table, SINGLE, _MEAN * width),
-            SINGLE,
+            element(table, AS_FP32, _MEAN * width),
+            AS_FP32,
             channel,
             channel + 1,
             load(x, kind, channel, channel + 1, 0) + offset,
@@ -90,17 +90,17 @@ def _write(job: Any) -> None:
         if block >= job[BLOCKS]:
             return
         for row in range(block * height, min((block + 1) * height, rows)):
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 here, limit = row * width + at, (row + 1) * width
-                d = load(x, kind, here, limit, 0) - load(mean, SINGLE, at, width, 0)
-                factor, offset = load(gain, SINGLE, at, width, 0), load(shift, SINGLE, at, width, 0)
+                d = load(x, kind, here, limit, 0) - load(mean, AS_FP32, at, width, 0)
+                factor, offset = load(gain, AS_FP32, at, width, 0), load(shift, AS_FP32, at, width, 0)
                 if grad:
                     g = load(grad, kind, here, limit, 0)
                     if result:
                         g = _passed(g, load(result, kind, here, limit, 0), real(ceiling))
                     if residual:
                         store(residual, kind, here, limit, g)
-                    value = factor * (g - load(slope, SINGLE, at, width, 0) * d - offset)
+                    value = factor * (g - load(slope, AS_FP32, at, width, 0) * d - offset)
                 else:
                     value = factor * d + offset
                     if residual:
@@ -118,7 +118,7 @@ def _sizes(x: torch.Tensor) -> tuple[int, int, int, int]:
     return -(-rows // height), rows, width, height
 
 
-def _laid_out(tensor: Optional) -> Any:
+def _laid_out(tensor: OptionalTensor) -> Any:
     return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
 
 
@@ -126,11 +126,11 @@ def forward(
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor,
-    residual: Optional,
+    residual: OptionalTensor,
     eps: float,
     ceiling: float,
     running: Running,
-) -> tuple[Optional, ...]:
+) -> tuple[OptionalTensor, ...]:
     blocks, rows, width, height = _sizes(x)
     partial_sums, table = x.new_zeros((blocks, 2, width), dtype=FP32), x.new_empty((3, width), dtype=FP32)
     out, source = in_huge_pages(torch.empty_like(x)), (x, None, None, float(ceiling), x.dtype, rows, width, height)
@@ -143,7 +143,7 @@ def forward(
 
 def backward(
     grad: torch.Tensor, kept: Sequence[Any], needs: Sequence[bool], x: torch.Tensor, *others: Any
-) -> tuple[Optional, ...]:
+) -> tuple[OptionalTensor, ...]:
     (mean, inverse, gain), result = kept[0].contiguous(), _laid_out(kept[1])
     x, grad, ceiling = _laid_out(x), _laid_out(grad), float(others[-2])
     blocks, rows, width, height = _sizes(x)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, wave
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
 
 
 def _reference(logits: torch.Tensor, target: torch.Tensor, ignored: int, smoothing: float) -> torch.Tensor:
@@ -15,10 +15,10 @@ def _reference(logits: torch.Tensor, target: torch.Tensor, ignored: int, smoothi
 
 
 def _samples(logits: torch.Tensor, *others: Any) -> tuple[Any, ...]:
-    return wave((3, 4099), logits, 0), torch.tensor([4098, -100, 3], device=logits.device), -100, 0.125
+    return sample_tensor((3, 4099), logits, 0), torch.tensor([4098, -100, 3], device=logits.device), -100, 0.125
 
 
-ROW_LOSSES = Operation("cross_entropy", _reference, _samples)
+ROW_LOSSES = FusedOp("cross_entropy", _reference, _samples)
 
 
 def cross_entropy(

@@ -11,7 +11,7 @@ import torch
 from ampfx._dtypes import FP32
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, f32s, i64s, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
-from ampfx.kernels.runtime._simd import LANES, element, exp, if_below, largest, load, splat, store, total
+from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, exp, if_below, largest, load, splat, store, total
 
 _BLOCK = 1 << 13
 
@@ -29,15 +29,15 @@ def _forward(job: Any) -> None:
             if label == ignored:
                 continue
             peaks, sums, gaps = splat(-math.inf), splat(0), splat(0)
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 value = load(source, kind, at, width, -math.inf)
                 peaks = if_below(peaks, value, value, peaks)
             peak = largest(peaks)
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 sums += exp(load(source, kind, at, width, -math.inf) - peak)
             gap = peak - total(load(source, kind, label, label + 1, 0))
             if real(smoothing):
-                for at in range(0, width, LANES):
+                for at in range(0, width, SIMD_WIDTH):
                     gaps += peak - load(source, kind, at, width, peak)
                 gap = gap * (np.float32(1) - real(smoothing)) + total(gaps) / np.float32(width) * real(smoothing)
             f32s(statistics)[2 * row], f32s(statistics)[2 * row + 1] = peak, total(sums)
@@ -58,12 +58,12 @@ def _backward(job: Any) -> None:
                 i64s(target)[row],
             )
             if label == ignored:
-                for at in range(0, width, LANES):
+                for at in range(0, width, SIMD_WIDTH):
                     store(result, kind, at, width, splat(0))
                 continue
             peak, inverse, g = f32s(statistics)[2 * row], np.float32(1) / f32s(statistics)[2 * row + 1], f32s(grad)[row]
             floor = real(smoothing) / np.float32(width)
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 store(result, kind, at, width, (exp(load(source, kind, at, width, peak) - peak) * inverse - floor) * g)
             chance = exp(load(source, kind, label, label + 1, peak) - peak) * inverse
             store(result, kind, label, label + 1, (chance - 1 + (real(smoothing) - floor)) * g)

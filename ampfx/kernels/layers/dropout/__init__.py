@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from ampfx._dtypes import CASTABLE
 from ampfx._torch.dynamo import under_another_tracer
 from ampfx._torch.tensors import is_plain
-from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, wave
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
 
 _LOW = 0xFFFFFFFF
 
@@ -47,8 +47,8 @@ def _reference(x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
     return (x.float() * survivors(x.shape, p, seed) * (1 / (1 - p))).to(x.dtype)
 
 
-DROPOUT = Operation(
-    "dropout", _reference, lambda x, p, seed: (wave((3, 37), x, 0), 0.25, 2**61 + 5), unread=lambda needs: (0,)
+DROPOUT = FusedOp(
+    "dropout", _reference, lambda x, p, seed: (sample_tensor((3, 37), x, 0), 0.25, 2**61 + 5), unread=lambda needs: (0,)
 )
 
 

@@ -9,7 +9,7 @@ import torch
 from ampfx.kernels.layers.dropout import threshold_of
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
-from ampfx.kernels.runtime._simd import LANES, load, store, survivors
+from ampfx.kernels.runtime._simd import SIMD_WIDTH, load, store, survivors
 
 _BLOCK = 1 << 13
 
@@ -22,7 +22,7 @@ def _program(job: Any) -> None:
         if block >= job[BLOCKS]:
             return
         end = min((block + 1) * _BLOCK, size)
-        for at in range(block * _BLOCK, end, LANES):
+        for at in range(block * _BLOCK, end, SIMD_WIDTH):
             store(out, kind, at, end, load(x, kind, at, end, 0) * survivors(seed, at, threshold) * real(factor))
 
 

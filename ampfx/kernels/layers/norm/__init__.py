@@ -11,12 +11,12 @@ import torch.nn.functional as F
 
 from ampfx._torch.modes import count_dispatch_modes, no_dispatch_modes, transforms_ops
 from ampfx._torch.tensors import is_plain
-from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, wave
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
 
-Optional = torch.Tensor | None
+OptionalTensor = torch.Tensor | None
 
 
-def rms_norm(x: torch.Tensor, shape: Sequence[int], weight: Optional, eps: float) -> torch.Tensor:
+def rms_norm(x: torch.Tensor, shape: Sequence[int], weight: OptionalTensor, eps: float) -> torch.Tensor:
     """`F.rms_norm`, hidden from selective checkpointing, which refuses the write that it makes to its mean on a CPU."""
     if count_dispatch_modes() and x.is_cpu and is_plain(x) and not transforms_ops():
         with no_dispatch_modes():
@@ -26,8 +26,8 @@ def rms_norm(x: torch.Tensor, shape: Sequence[int], weight: Optional, eps: float
 
 def _reference(
     x: torch.Tensor,
-    weight: Optional,
-    bias: Optional,
+    weight: OptionalTensor,
+    bias: OptionalTensor,
     shape: Sequence[int],
     eps: float,
     centre: bool,
@@ -39,16 +39,24 @@ def _reference(
 
 def _samples(x: torch.Tensor, *others: Any) -> tuple[Any, ...]:
     fp32 = x.new_empty(0, dtype=torch.float32)
-    return wave((5, 37), x, 0), wave((37,), fp32, 1), wave((37,), fp32, 2), (37,), 1e-3, True, others[-1]
+    return (
+        sample_tensor((5, 37), x, 0),
+        sample_tensor((37,), fp32, 1),
+        sample_tensor((37,), fp32, 2),
+        (37,),
+        1e-3,
+        True,
+        others[-1],
+    )
 
 
-NORM = Operation("norm", _reference, _samples)
+NORM = FusedOp("norm", _reference, _samples)
 
 
 def norm(
     x: torch.Tensor,
-    weight: Optional,
-    bias: Optional,
+    weight: OptionalTensor,
+    bias: OptionalTensor,
     shape: Sequence[int],
     eps: float,
     centre: bool,

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.norm import Optional
-from ampfx.kernels.runtime._numba_jobs import BLOCKS, SINGLE, compiled, extras, f32s, real, run, take_block
+from ampfx.kernels.layers.norm import OptionalTensor
+from ampfx.kernels.runtime._numba_jobs import AS_FP32, BLOCKS, compiled, extras, f32s, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
-from ampfx.kernels.runtime._simd import LANES, element, load, splat, store, total
+from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, load, splat, store, total
 
 _BLOCK = 1 << 13
 _MOST_BLOCKS = 256  # Each has partial sums of the weights' gradients, which are added in a fixed order.
@@ -29,20 +29,20 @@ def _forward(job: Any) -> None:
         for row in range(block * height, min((block + 1) * height, rows)):
             source, target = element(x, kind, row * width), element(out, out_kind, row * width)
             sums, squares = splat(0), splat(0)
-            for at in range(0, width if centre else 0, LANES):
+            for at in range(0, width if centre else 0, SIMD_WIDTH):
                 sums += load(source, kind, at, width, 0)
             mean = total(sums) / np.float32(width)
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 centred = load(source, kind, at, width, mean) - mean
                 squares += centred * centred
             inverse = np.float32(1) / np.sqrt(total(squares) / np.float32(width) + real(eps))
             f32s(statistics)[2 * row], f32s(statistics)[2 * row + 1] = mean, inverse
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 value = (load(source, kind, at, width, 0) - mean) * inverse
                 if weight:
-                    value *= load(weight, SINGLE, at, width, 0)
+                    value *= load(weight, AS_FP32, at, width, 0)
                 if bias:
-                    value += load(bias, SINGLE, at, width, 0)
+                    value += load(bias, AS_FP32, at, width, 0)
                 store(target, out_kind, at, width, value)
 
 
@@ -53,29 +53,29 @@ def _backward(job: Any) -> None:
         block = take_block(job)
         if block >= job[BLOCKS]:
             return
-        weight_sums = element(partial_sums, SINGLE, 2 * block * width)
-        bias_sums = element(weight_sums, SINGLE, width)
+        weight_sums = element(partial_sums, AS_FP32, 2 * block * width)
+        bias_sums = element(weight_sums, AS_FP32, width)
         for row in range(block * height, min((block + 1) * height, rows)):
             source, incoming = element(x, kind, row * width), element(grad, grad_kind, row * width)
             mean, inverse = f32s(statistics)[2 * row], f32s(statistics)[2 * row + 1]
             sums, products = splat(0), splat(0)
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 normal, g = (
                     (load(source, kind, at, width, mean) - mean) * inverse,
                     load(incoming, grad_kind, at, width, 0),
                 )
                 if partial_sums:
-                    store(weight_sums, SINGLE, at, width, load(weight_sums, SINGLE, at, width, 0) + g * normal)
-                    store(bias_sums, SINGLE, at, width, load(bias_sums, SINGLE, at, width, 0) + g)
+                    store(weight_sums, AS_FP32, at, width, load(weight_sums, AS_FP32, at, width, 0) + g * normal)
+                    store(bias_sums, AS_FP32, at, width, load(bias_sums, AS_FP32, at, width, 0) + g)
                 if weight:
-                    g *= load(weight, SINGLE, at, width, 0)
+                    g *= load(weight, AS_FP32, at, width, 0)
                 sums += g
                 products += g * normal
             shift, slope = total(sums) * np.float32(centre) / np.float32(width), total(products) / np.float32(width)
-            for at in range(0, width, LANES):
+            for at in range(0, width, SIMD_WIDTH):
                 normal, g = (load(source, kind, at, width, 0) - mean) * inverse, load(incoming, grad_kind, at, width, 0)
                 if weight:
-                    g *= load(weight, SINGLE, at, width, 0)
+                    g *= load(weight, AS_FP32, at, width, 0)
                 store(element(out, kind, row * width), kind, at, width, (g - shift - normal * slope) * inverse)
 
 
@@ -87,14 +87,14 @@ def _sizes(x: torch.Tensor, shape: Sequence[int]) -> tuple[int, int, int, int]:
     return -(-rows // height), rows, width, height
 
 
-def _dense(tensor: Optional) -> Optional:
+def _dense(tensor: OptionalTensor) -> OptionalTensor:
     return None if tensor is None else tensor.contiguous()
 
 
 def forward(
     x: torch.Tensor,
-    weight: Optional,
-    bias: Optional,
+    weight: OptionalTensor,
+    bias: OptionalTensor,
     shape: Sequence[int],
     eps: float,
     centre: bool,
@@ -112,13 +112,13 @@ def backward(
     kept: Any,
     needs: Sequence[bool],
     x: torch.Tensor,
-    weight: Optional,
-    bias: Optional,
+    weight: OptionalTensor,
+    bias: OptionalTensor,
     shape: Sequence[int],
     eps: float,
     centre: bool,
     dtype: torch.dtype,
-) -> tuple[Optional, ...]:
+) -> tuple[OptionalTensor, ...]:
     blocks, *sizes = _sizes(x, shape)
     out = in_huge_pages(x.new_empty(x.shape))
     partial_sums = x.new_zeros((blocks, 2, *shape), dtype=FP32) if needs[1] or needs[2] else None

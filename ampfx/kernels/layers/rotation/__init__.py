@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ampfx.kernels.runtime._fused_op import SMALLEST, Operation, wave
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
 
 
 def _reference(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -16,10 +16,15 @@ def _reference(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: tor
 
 
 def _samples(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-    return wave((2, 2, 3, 38), x, 0), wave((3, 38), cos, 1).detach(), wave((3, 38), sin, 2).detach(), dtype
+    return (
+        sample_tensor((2, 2, 3, 38), x, 0),
+        sample_tensor((3, 38), cos, 1).detach(),
+        sample_tensor((3, 38), sin, 2).detach(),
+        dtype,
+    )
 
 
-ROTATION = Operation("rotation", _reference, _samples, unread=lambda needs: (0,))
+ROTATION = FusedOp("rotation", _reference, _samples, unread=lambda needs: (0,))
 
 
 def rotation(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
-from ampfx.kernels.runtime._simd import LANES, element, load, store
+from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, load, store
 
 _BLOCK = 1 << 13
 
@@ -34,7 +34,7 @@ def _program(job: Any) -> None:
             cos1, cos2, cos_kind = _halves(extras(job, 5, 5), i, j, k, half)
             sin1, sin2, sin_kind = _halves(extras(job, 10, 5), i, j, k, half)
             out1, out2, out_kind = _halves(extras(job, 15, 5), i, j, k, half)
-            for at in range(0, half, LANES):
+            for at in range(0, half, SIMD_WIDTH):
                 a, b = load(x1, kind, at, half, 0), load(x2, kind, at, half, 0)
                 down, up = 0 - load(sin1, sin_kind, at, half, 0), load(sin2, sin_kind, at, half, 0)
                 if transposed:

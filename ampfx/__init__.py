@@ -1,6 +1,6 @@
 """Mixed-precision training for PyTorch, as a compiler. The public interface is these names and `integrations`."""
 
-from ampfx import amp, optimizers, parallel
+from ampfx import _saved, amp, optimizers, parallel  # noqa: F401  # `_saved` registers how models are pickled.
 from ampfx._errors import AmpfxError, NonFiniteError
 from ampfx.capture._region import fp32
 from ampfx.inspection.diagnose._diagnose import diagnose

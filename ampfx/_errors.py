@@ -32,15 +32,15 @@ class NonFiniteError(AmpfxError, RuntimeError):
 
 
 class ArgumentError(AmpfxError, ValueError):
-    """An argument has a value that is not allowed."""
+    """An error for an argument whose value is not allowed."""
 
 
 class ArgumentTypeError(ArgumentError, TypeError):
-    """An argument has the wrong type."""
+    """An error for an argument of the wrong type."""
 
 
 class UsageError(AmpfxError, RuntimeError):
-    """The calls were made in an order or a combination that cannot give the right result."""
+    """An error for calls made in an order or a combination that cannot give the right result."""
 
 
 def is_library_file(filename: str) -> bool:

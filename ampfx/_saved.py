@@ -6,8 +6,9 @@ Each takes the format's version first. A change of format adds a version, and a 
 
 from __future__ import annotations
 
-import dataclasses
+import copyreg
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,29 +17,41 @@ from ampfx._errors import ArgumentError
 from ampfx.masters._master_weight import MasterWeight
 from ampfx.model._method_wrapper import MethodWrapper
 from ampfx.model._model_state import ModelState
-from ampfx.model._module_state import ModuleOverride, ModuleState
+from ampfx.model._module_state import ModuleState
 from ampfx.model._options import Options
+from ampfx.model._overrides import ModuleOverride
 from ampfx.training._scaler import Scaler
+
+_VERSION = 1
 
 
 def _check(version: int) -> None:
-    if version != 1:
+    if version != _VERSION:
         raise ArgumentError(
-            f"This ampfx reads pickled models of version 1, but got version {version!r}. Upgrade ampfx."
+            f"This ampfx reads pickled models of version {_VERSION}, but got version {version!r}. Upgrade ampfx."
         )
 
 
-def options_to_dict(options: Options) -> dict[str, Any]:
-    values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
-    return {name: sorted(value) if isinstance(value, frozenset) else value for name, value in values.items()}
+def _options_to_dict(options: Options) -> dict[str, Any]:
+    """Each field by name, so that a new option cannot change the format unnoticed."""
+    return {
+        "level": options.level,
+        "dtype": options.dtype,
+        "allow": sorted(options.allow),
+        "deny": sorted(options.deny),
+        "keep_batchnorm_fp32": options.keep_batchnorm_fp32,
+        "master_weights": options.master_weights,
+        "output_dtype": options.output_dtype,
+        "backend": options.backend,
+        "capture": options.capture,
+        "disable_passes": sorted(options.disable_passes),
+    }
 
 
 def load_model(version: int, options: dict[str, Any], scaler: Scaler) -> ModelState:
     _check(version)
-    values: dict[str, Any] = {
-        name: frozenset(value) if isinstance(value, list) else value for name, value in options.items()
-    }
-    return ModelState(Options(**values), scaler)
+    sets: dict[str, Any] = {name: frozenset(options[name]) for name in ("allow", "deny", "disable_passes")}
+    return ModelState(Options(**options | sets), scaler)
 
 
 def load_site(
@@ -70,3 +83,15 @@ def load_entry(version: int, state: ModuleState, name: str, inner: Callable[...,
 def load_override(version: int, state: ModuleState, name: str, inner: Callable[..., Any] | None) -> ModuleOverride:
     _check(version)
     return ModuleOverride(state, name, inner)
+
+
+def _save_with(kind: type, load: Callable[..., Any], arguments: Callable[[Any], tuple[Any, ...]]) -> None:
+    """For pickle and `copy`. A `__reduce__` would do the same, but would make each class import this module."""
+    copyreg.pickle(kind, lambda value: (load, (_VERSION, *arguments(value))))
+
+
+_save_with(ModelState, load_model, lambda model: (_options_to_dict(model.options), model.scaler))
+_save_with(ModuleState, load_site, attrgetter("module", "model", "fp32_reason", "is_root", "masters", "attached"))
+_save_with(MasterWeight, load_master, attrgetter("param", "exact", "low_bits"))
+_save_with(MethodWrapper, load_entry, attrgetter("state", "name", "inner"))
+_save_with(ModuleOverride, load_override, attrgetter("state", "name", "inner"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import functools
 import linecache
 import re
 import sys
@@ -17,6 +19,8 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
 class Source(NamedTuple):
+    """A line of a source file."""
+
     file: str = ""
     line: int = 0
 
@@ -26,6 +30,20 @@ class Source(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}" if self.file else ""
+
+
+@functools.lru_cache(maxsize=32)
+def _calls_in(file: str) -> list[ast.Call]:
+    try:
+        return [node for node in ast.walk(ast.parse("".join(linecache.getlines(file)))) if isinstance(node, ast.Call)]
+    except SyntaxError:  # The file has changed since it was imported, or is a notebook's cell with magics.
+        return []
+
+
+def calls_at(source: Source, name: str) -> list[ast.Call]:
+    """The calls of a function or method of this name that span a line."""
+    calls = (call for call in _calls_in(source.file) if call.lineno <= source.line <= (call.end_lineno or 0))
+    return [call for call in calls if name == getattr(call.func, "attr", getattr(call.func, "id", None))]
 
 
 def users_line(frames: Iterable[Source]) -> Source:

@@ -19,8 +19,9 @@ def _from_apex(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[
     """apex saved fewer options, and counted steps for a group and not for a weight."""
     state, groups = {key: dict(values) for key, values in saved["state"].items()}, []
     for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
-        for key in state.keys() & group["params"] if "step" in group else ():
-            state[key].setdefault("step", group["step"])
+        if "step" in group:
+            for key in state.keys() & group["params"]:
+                state[key].setdefault("step", group["step"])
         groups.append({**own, **{name: value for name, value in group.items() if name != "step"}})
     return {"state": state, "param_groups": groups + saved["param_groups"][len(groups) :]}
 

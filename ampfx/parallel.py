@@ -24,7 +24,7 @@ def _average_in_fp32(group: Any, bucket):  # type: ignore[no-untyped-def]  # tor
 
 
 class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
-    """torch's, on the module's own device. As with apex's, buffers are not sent from rank to rank.
+    """torch's DDP with apex's arguments, on the module's own device. As with apex's, buffers are not broadcast.
 
     `message_size` is a bucket's elements, and `delay_allreduce` allows weights that a step does not use. The options
     that only tuned apex's streams and buffers are accepted, and change nothing.
@@ -128,6 +128,8 @@ class SyncBatchNorm(BatchNorm):
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """A differentiable all-reduce."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: Any) -> torch.Tensor:
         ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)

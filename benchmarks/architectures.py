@@ -87,8 +87,9 @@ def check(name: str) -> tuple[bool, str]:
     cells, passed = [name, "raises" if peer is None else f"{peer:.1%}"], True
     for level, model in zip(LEVELS, copies, strict=True):
         try:
-            # With torch's own dropout, so that the masks are those of the fp32 run.
-            model, scaler = ampfx.transform(model, level, dtype="bf16", disable_passes=["fast_dropout"])
+            # With torch's own dropout, so that the masks are those of the fp32 run, and with torch's half kernels
+            # on any CPU, so that the counter sees the planned dtypes.
+            model, scaler = ampfx.transform(model, level, dtype="bf16", disable_passes=["fast_dropout", "emulate_bf16"])
             error = relative_error(gradients(model, loss, scaler.backward), want)
             stepped = not scaler.step(torch.optim.SGD(model.parameters(), 0.0)).skipped
             torch.manual_seed(1)

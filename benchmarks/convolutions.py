@@ -18,7 +18,6 @@ import signal
 from typing import Any
 
 import torch
-import torch.fx.experimental.symbolic_shapes  # The first backward would import it, in each process.
 from torch import nn
 
 import ampfx

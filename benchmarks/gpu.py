@@ -73,7 +73,7 @@ def _figures(found: dict[str, Any]) -> dict[str, float | None]:
     return {
         "step, ms": 1000 * found["step_seconds"]["median"],
         "against autocast": median("speedup"),
-        "against the faster autocast": median("speedup_over_best"),
+        "against torch's fastest": median("speedup_over_best"),
         "peak, GiB": found["peak_bytes"] / 2**30,
         "start-up, s": found["startup_seconds"],
         "gradient error": found["gradient_error"],

@@ -17,7 +17,8 @@ def section(title: str, rule: str, names: Iterable[str]) -> str:
 def page() -> str:
     start = (
         "# The op lists\n\n"
-        "`python docs/make_op_lists.py` writes this page from `ampfx/ops/_lists.py`. A name covers the function, the\n"
+        "`python docs/make_op_lists.py` writes this page from `ampfx/rules/_lists.py`. A name covers the function,\n"
+        "the "
         "method, the operator and the in-place form. An op in no list runs in fp32. [Levels](levels.md) has the\n"
         "exceptions; `allow=` and `deny=` move an op for one model.\n"
     )

@@ -34,3 +34,15 @@ def seeded():
     torch.manual_seed(0)
     yield
     assert not torch.overrides._get_current_function_mode_stack(), "a scope was left entered"
+
+
+@pytest.fixture
+def passes_may_crash():
+    """For the tests of what a user sees then."""
+
+
+@pytest.fixture(autouse=True)
+def _crashes_in_passes_are_raised(request, monkeypatch):
+    """The product goes on without the pass, and a test that ignores warnings would never know."""
+    if "passes_may_crash" not in request.fixturenames:
+        monkeypatch.setattr("ampfx.passes._pipeline.PassError", lambda name, cause: pytest.fail(f"{name} crashed"))

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
 
 forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
 profiled_as = torch._C._profiler._RecordFunctionFast  # A tenth of the cost of `record_function`.

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
-import torch
 import torch._dynamo
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 
@@ -44,7 +43,7 @@ FrameHandler = Callable[[CodeType, Callable[[], ConvertFrameReturn]], ConvertFra
 
 
 class _Converter:
-    """Stands where Dynamo's `ConvertFrame` would, and gives each frame that needs a graph to a handler."""
+    """A replacement for Dynamo's `ConvertFrame`, which gives each frame that needs a graph to a handler."""
 
     def __init__(self, original: Any, handler: FrameHandler) -> None:
         self._torchdynamo_orig_backend = original._torchdynamo_orig_backend

@@ -10,7 +10,6 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-import torch._dynamo
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 

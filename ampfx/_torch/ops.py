@@ -9,7 +9,6 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-import torch._dynamo
 from torch._higher_order_ops.flex_attention import flex_attention as flex_attention_op
 from torch._higher_order_ops.wrap import tag_activation_checkpoint as checkpoint_op
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._C._dynamo.guards import TensorGuards
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["FakeTensor", "tree_leaves", "tree_map"]
+__all__ = ["FakeTensor", "is_fake", "tree_leaves", "tree_map"]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -29,6 +29,9 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a kernel may read this tensor through its address."""
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain_memory(tensor)
+
+
+is_functorch_wrapped: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def ordinary_alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -63,6 +66,11 @@ def watch_for_writes(tensor: torch.Tensor) -> None:
 
 is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 """Whether nothing has written to a tensor since `watch_for_writes`. Unlike its version, this sees `.data`."""
+
+
+def guard_metadata(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """A quick test of whether as many other objects are tensors of these types, dtypes, devices, sizes and strides."""
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -15,14 +14,10 @@ from ampfx._errors import ArgumentError, ArgumentTypeError, brief
 from ampfx._torch.modules import runs_step_hooks
 from ampfx._torch.tensors import sparse_values
 from ampfx.amp._state import STATE
-from ampfx.passes.step._step_graph import on_device
 from ampfx.rules._modes import outside_any_scope
 from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._grad_scales import GRAD_SCALES
 from ampfx.training._leaves import leaves_of
-from ampfx.training._optimizer_hooks import check_optimizer, params_of, with_wrapped
-from ampfx.training._registry import distinct
-from ampfx.training._step import Stepper
+from ampfx.training._optimizer_state import check_optimizer, params_of, with_wrapped
 
 _NORMAL = (
     "This is normal: the loss scale starts high, and is halved until the gradients fit. It is raised again every 2,000 "
@@ -32,6 +27,8 @@ _NORMAL = (
 
 @dataclasses.dataclass
 class _Pending:
+    """What the backward passes since an optimizer's last step have decided about its next one."""
+
     skips: bool = False
     unchecked: int | None = None
     """The loss whose check was put off."""
@@ -59,7 +56,7 @@ def _hookable(optimizer: Any) -> list[Any]:
 
 def attach(optimizers: list[Any], *, anew: bool = False) -> None:
     for optimizer in optimizers:
-        if anew or optimizer not in STATE.scaler._registry.optimizers:
+        if anew or not STATE.scaler._is_attached(optimizer):
             STATE.scaler.attach(optimizer)
         for each in _hookable(optimizer):
             if each not in _PENDING:
@@ -94,7 +91,7 @@ def scale_loss(
         )
     named, scaler = as_optimizers(optimizers), STATE.scaler
     scaled = _begin(loss, named, loss_id)
-    leaves = [] if delay_unscale or scaler._scale.is_one else leaves_of([loss]).leaves
+    leaves = leaves_of([loss]).leaves if scaler._is_scaling() and not delay_unscale else []
     try:
         yield scaled
     finally:
@@ -102,11 +99,10 @@ def scale_loss(
             _PENDING[each].unchecked = loss_id
     if not delay_unscale:
         # Without a reduction, only this rank would see its overflow. The next reduction shows it to all.
-        is_local = any(each.replicas is not None and not each.replicas.syncing for each in scaler._registry.models)
-        if not (delay_overflow_check or is_local):
+        if not (delay_overflow_check or scaler._is_accumulating_locally()):
             _check(named, loss_id)
-        if not scaler._scale.is_one:
-            GRAD_SCALES.unscale(distinct(leaves, scaler._registry.parameters()))
+        if scaler._is_scaling():
+            scaler._unscale_all(leaves)
 
 
 @outside_any_scope
@@ -127,13 +123,7 @@ def _begin(loss: torch.Tensor, optimizers: list[Any], loss_id: int) -> torch.Ten
 @outside_any_scope
 def _check(optimizers: list[Any], loss_id: int) -> None:
     """Unscale these optimizers' gradients, and act on what is found."""
-    scaler, totals = STATE.scaler, []
-    for optimizer in optimizers:
-        group = scaler._registry.group_with_strays(params_of(optimizer))
-        totals.append(Stepper(optimizer, scaler._scale, group, math.inf, ()).check())
-    # One wait for the device, however many optimizers there are.
-    overflowed = bool(totals) and not math.isfinite(sum(on_device(each, totals[0].device) for each in totals))
-    scaler._registry.repair_statistics()
+    overflowed = STATE.scaler._found_inf(optimizers)
     for each in (each for optimizer in optimizers for each in _hookable(optimizer)):
         _PENDING[each] = _Pending(skips=_PENDING[each].skips or overflowed)
     own = STATE.loss_scalers[loss_id]
@@ -162,8 +152,9 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
         def checked() -> Any:
             loss = closure()
-            for param in params_of(optimizer) if _takes_skip(optimizer) else ():
-                param.grad = None
+            if _takes_skip(optimizer):
+                for param in params_of(optimizer):
+                    param.grad = None
             return loss
 
         return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": checked})

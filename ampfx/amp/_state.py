@@ -44,6 +44,8 @@ class LossScaler:
 
 
 class State:
+    """The options, loss scales and scaler of the last `initialize`. apex's interface has no object to hold them."""
+
     def __init__(self) -> None:
         self.opt_properties: types.SimpleNamespace | None = None
         """The options of the last `initialize`."""
@@ -76,8 +78,9 @@ STATE = State()
 def state_dict(destination: dict[str, Any] | None = None) -> dict[str, Any]:
     """Each loss's scale, in apex's format."""
     found = collections.OrderedDict() if destination is None else destination
-    for index, scaler in enumerate(STATE.loss_scalers if STATE.is_enabled("state_dict") else ()):
-        found[f"loss_scaler{index}"] = {"loss_scale": scaler.loss_scale(), "unskipped": scaler._unskipped}
+    if STATE.is_enabled("state_dict"):
+        for index, scaler in enumerate(STATE.loss_scalers):
+            found[f"loss_scaler{index}"] = {"loss_scale": scaler.loss_scale(), "unskipped": scaler._unskipped}
     return found
 
 

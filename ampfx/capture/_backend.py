@@ -17,17 +17,12 @@ from ampfx._torch.frames import DynamoRestart, lookup_backend
 from ampfx._torch.fx import enables_autocast
 from ampfx._torch.modes import no_function_modes
 from ampfx.capture._call import unasked_fp32
-from ampfx.capture._scope import builds_gradients
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.masters._master_weight import exact_weight, master_of
-from ampfx.passes._node_info import all_graphs, checkpointed, draws_numbers, info
+from ampfx.passes._node_info import NotPlannableError, all_graphs, checkpointed, draws_numbers, info
 from ampfx.passes._pipeline import run_passes
 from ampfx.rules._catalog import Kind
 from ampfx.rules._modes import current_scope, only_scope
-
-
-class NotPlannableError(Exception):
-    """The passes cannot be right about this graph, so its code goes to the scope."""
 
 
 class PlannedGraph:
@@ -37,10 +32,11 @@ class PlannedGraph:
         self.graph = graph
         self.run: Callable[..., Any] = graph.forward
         self.is_compiled = False
-        self.backend_failure: str | None = None
-        notes = [info(node) for part in all_graphs(graph) for node in part.graph.nodes]
+        self.warnings: dict[str, str] = {}
+        """What failed in its making, by topic. Each model that runs it warns once."""
+        infos = [info(node) for part in all_graphs(graph) for node in part.graph.nodes]
         self._draws = any(draws_numbers(node) for part in all_graphs(graph) for node in part.graph.nodes)
-        matmuls = [own for own in notes if own.op.kind is Kind.ALLOW]
+        matmuls = [own for own in infos if own.op.kind is Kind.ALLOW]
         self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
         self.unasked_fp32 = next(
             filter(None, (unasked_fp32(own.policy, own.op, own.decision) for own in matmuls)), None
@@ -63,10 +59,10 @@ class PlannedGraph:
     def __call__(self, *args: Any) -> Any:
         scope = current_scope()
         if scope is not None:
-            scope.look()
+            scope.arrange_resumption()
             if scope.call is not None:
                 scope.call.note_graph(self)
-            if self._weight_uses and scope.counts_uses and builds_gradients():
+            if self._weight_uses and scope.counts_uses():
                 with no_function_modes():
                     for position, uses in self._weight_uses:
                         master = master_of(args[position])
@@ -77,7 +73,7 @@ class PlannedGraph:
         with only_scope(None):
             inputs = self.with_masters(args) if self._masters_read else args
             if scope is not None and scope.recorder is not None:
-                return scope.recorder.run_graph(self.graph, scope.module, inputs)
+                return scope.recorder.run_graph(self.graph, scope.method.module, inputs)
             return (self.graph.forward if replays else self.run)(*inputs)
 
     def with_masters(self, args: Sequence[Any]) -> list[Any]:
@@ -93,6 +89,8 @@ def _uses(weight: Node) -> int:
 
 
 class Backend:
+    """The callable that Dynamo hands each graph to. `lower` is the user's own backend, which runs after the passes."""
+
     def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
         self._lower = lower
         self._disabled = disabled
@@ -105,8 +103,11 @@ class Backend:
         assert capture is not None
         _check(graph)
         unwrap(graph, capture.policy)
-        run_passes(graph, everything_half=capture.policy.everything_half, disabled=self._disabled)
+        run_passes(
+            graph, everything_half=capture.policy.everything_half, disabled={*self._disabled, *capture.failed_passes}
+        )
         planned = PlannedGraph(graph, {id(module): name for name, module in capture.module.named_modules()})
+        planned.warnings |= capture.failed_passes
         if self._lower != "eager":
             # A backend may edit the graph that it gets, and `explain` still needs ours.
             planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
@@ -118,7 +119,7 @@ class Backend:
                 raise
             except Exception as error:
                 failure = f"the backend {brief(self._lower)} failed ({brief(error)})"
-                planned.backend_failure = f"{failure}, so that graph runs eagerly, with its casts."
+                planned.warnings["backend"] = f"{failure}, so that graph runs eagerly, with its casts."
         return planned
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from ampfx._dtypes import CASTABLE, FP32, HALF
+from ampfx._errors import Notices
 from ampfx._sources import Source, running_line
 from ampfx._torch.tensors import tree_leaves
 from ampfx.rules import _lists
@@ -21,12 +22,11 @@ from ampfx.rules._extensions import is_castable
 from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 from ampfx.rules._policy import Policy
-from ampfx.training._running_stats import RunningStats
 
 if TYPE_CHECKING:
     from ampfx.capture._backend import PlannedGraph
-    from ampfx.capture._scope import Scope
-    from ampfx.model._model_state import ModelState
+    from ampfx.capture._manager import CaptureManager
+    from ampfx.capture._scope import RunningMethod
 
 OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
 OUTER_TRACER_WARNING = (
@@ -47,7 +47,7 @@ class UncapturedOp(NamedTuple):
 
 
 class Recorder(Protocol):
-    """Follows a call op by op, for `explain` and its kin."""
+    """An observer that follows a call op by op, for `explain` and its kin."""
 
     def after_op(self, op: Op, ran: UncapturedOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
         """`ran` is None for an op that the lists say nothing of, such as a view."""
@@ -58,7 +58,9 @@ class Recorder(Protocol):
 RECORDING: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("ampfx", default=None)
 
 
-def uncaptured_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope: Scope) -> UncapturedOp:
+def uncaptured_op(
+    module: torch.nn.Module | None, op: Op, decision: Decision, args: Args, kwargs: Kwargs, why: str
+) -> UncapturedOp:
     tensors, casts = tensors_in(args, kwargs), 0
     promotes = (decision.dtype is FP32 and promotes_itself(op, tensors)) or (
         destination(op, args, kwargs) is not None and op.name in _lists.PROMOTES_ITSELF
@@ -70,50 +72,54 @@ def uncaptured_op(op: Op, decision: Decision, args: Args, kwargs: Kwargs, scope:
     elif decision.dtype is not None and op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not promotes:
         operands = tensors[:1] if op.kind is Kind.BATCHNORM else tensors
         casts = sum(tensor.dtype in CASTABLE and tensor.dtype is not decision.dtype for tensor in operands)
-    why = "it is outside the model" if scope.call is None else scope.call.why_outside(scope)
-    return UncapturedOp(scope.module, op, decision, casts, running_line(), why)
+    return UncapturedOp(module, op, decision, casts, running_line(), why)
 
 
 @dataclasses.dataclass
 class Call:
-    model: ModelState
-    failures_before: int
-    statistics: RunningStats | None = None
+    """The record of one outermost call of a model."""
+
+    manager: CaptureManager
+    notices: Notices
+    minds_fallbacks: bool
+    """A matmul outside a graph is worth a warning."""
+    outer_unpack: Any
+    """The saved-tensor hook around the model. A checkpoint there recomputes by calling the model again."""
     matmuls_in_half: int = 0
     unasked_fp32: str | None = None
     """The reason that a matmul ran in fp32 although nobody asked for that."""
     fallback: str | None = None
     """Where, and why, a matmul first ran outside a graph."""
 
-    def note_op(self, policy: Policy, op: Op, decision: Decision, scope: Scope) -> None:
+    def note_op(self, policy: Policy, op: Op, decision: Decision, method: RunningMethod) -> None:
         if op.kind is Kind.ALLOW:
             self.matmuls_in_half += decision.dtype in HALF
             self.unasked_fp32 = self.unasked_fp32 or unasked_fp32(policy, op, decision)
-            matters = decision.dtype in HALF and op.name not in _lists.RECURRENT and not scope.single_op
-            if matters and self.fallback is None and scope.not_captured != OUTER_TRACER and self.model.minds_fallbacks:
-                self.fallback = f"{running_line()} ({self.why_outside(scope)})"
+            matters = decision.dtype in HALF and op.name not in _lists.RECURRENT and not method.is_single_op
+            if matters and self.fallback is None and method.not_captured != OUTER_TRACER and self.minds_fallbacks:
+                self.fallback = f"{running_line()} ({self.why_outside(method)})"
 
     def note_graph(self, graph: PlannedGraph) -> None:
         self.matmuls_in_half += graph.matmuls_in_half
         self.unasked_fp32 = self.unasked_fp32 or graph.unasked_fp32
-        if graph.backend_failure is not None:
-            self.model.notices.once("backend", graph.backend_failure)
+        for topic, message in graph.warnings.items():
+            self.notices.once(topic, message)
 
-    def why_outside(self, scope: Scope) -> str:
-        return self.model.manager.why_outside() if scope.capturing else scope.not_captured or "it was not captured"
+    def why_outside(self, method: RunningMethod) -> str:
+        return self.manager.why_outside() if method.is_capturing else method.not_captured or "it was not captured"
 
     def warn(self, is_whole_model: bool) -> None:
-        """After the call has returned."""
+        """Warn of the fallbacks that the call met, after it has returned."""
+        for topic, message in self.manager.warnings.items():
+            self.notices.once(topic, message)
         if self.fallback is not None:
-            self.model.notices.once(
+            self.notices.once(
                 "fallback",
                 f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but "
                 "not the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
             )
-        for compiled in list(self.model.manager.own_compiles):
-            self.model.note_own_compile(compiled)
         if is_whole_model and self.unasked_fp32 is not None and not self.matmuls_in_half:
-            self.model.notices.once(
+            self.notices.once(
                 "fp32", f"no matmul or convolution of this model runs in half: {self.unasked_fp32}. See ampfx.explain."
             )
 

@@ -19,10 +19,11 @@ from ampfx._errors import is_library_file, is_own_file
 from ampfx._sources import Source, python_stack, users_line
 from ampfx._torch.autograd import in_function_forward
 from ampfx._torch.frames import capturing, count_graph_breaks, failure_stack, graph_breaks, leave_frame
-from ampfx.capture._backend import NotPlannableError, backend_for
+from ampfx.capture._backend import backend_for
 from ampfx.capture._traced import Capture
 from ampfx.masters._master_weight import wide_grads_hidden
-from ampfx.model._replica import original_of
+from ampfx.passes._node_info import NotPlannableError
+from ampfx.passes._pipeline import OPTIONAL, PassError
 from ampfx.rules._modes import current_scope
 from ampfx.rules._policy import policy_of
 from ampfx.rules._probe import trials_without_memory
@@ -33,6 +34,7 @@ BASE_OPS, OPS_PER_WEIGHT = 1000, 40
 """A graph may hold BASE_OPS ops, and OPS_PER_WEIGHT more for each parameter tensor. More means an unrolled loop."""
 _RECAPTURE_SECONDS, _RECAPTURE_FACTOR = 20.0, 5.0
 
+_REPORT = "That is a fault in ampfx; please report it."
 _LOGGING_FOLDER = os.path.dirname(logging.__file__) + os.sep
 _NUMBERS = itertools.count()
 
@@ -50,7 +52,7 @@ def _new_start(name: str) -> Callable[..., Any]:
 
 
 class CaptureManager:
-    """One for each transformed model."""
+    """The policy of one transformed model on what Dynamo captures, and its record of what could not be."""
 
     def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
         self._backend = backend_for(lower, disabled)
@@ -64,6 +66,8 @@ class CaptureManager:
         """Where, and why, a graph first ended before its function did."""
         self.own_compiles: dict[Any, None] = {}
         """The functions and module classes that were left to the model's own `torch.compile`."""
+        self.warnings: dict[str, str] = {}
+        """Crashes of a pass that no graph can do without."""
         self._is_inductor = lower == "inductor"
         self._unrolled: dict[tuple[str, str], str] = {}
 
@@ -95,13 +99,13 @@ class CaptureManager:
 
         started, breaks = time.thread_time(), count_graph_breaks()
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
-        most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in original_of(scope.module).parameters())
+        most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.method.original.parameters())
         own_compiles = None if self._is_inductor else self.own_compiles
-        capture = Capture(policy_of(scope.key), scope.module, most_ops, started + allowed, own_compiles)
+        capture = Capture(policy_of(scope.key), scope.method.module, most_ops, started + allowed, own_compiles, {})
         lacked_memory = trials_without_memory()
         try:
             with capture.running(), wide_grads_hidden():
-                result = convert()
+                result = self._without_failing_passes(capture, convert)
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             if trials_without_memory() > lacked_memory:
                 return leave_frame(and_below=True)
@@ -120,6 +124,21 @@ class CaptureManager:
             self._captures[counted_as] += 1
             self._first_seconds.setdefault(code, time.thread_time() - started)
         return result
+
+    def _without_failing_passes(self, capture: Capture, convert: Callable[[], Any]) -> Any:
+        """A pass that crashes leaves its graph half rewritten, so the function is captured again without it."""
+        while True:
+            try:
+                return convert()
+            except Exception as error:
+                crash = getattr(error, "inner_exception", None)
+                if not isinstance(crash, PassError):
+                    raise
+                if crash.name not in OPTIONAL:
+                    self.warnings[crash.name] = f"{crash}, so part of the model gets the op lists alone. {_REPORT}"
+                    raise
+                capture.failed_passes[crash.name] = f"{crash}, so part of the model runs without that pass. {_REPORT}"
+                capture.ops = 0
 
     def _note_stop(self, frames: list[Any], why: str) -> None:
         if self.first_stop is None or not self.first_stop[0].file or is_library_file(self.first_stop[0].file):
@@ -150,11 +169,11 @@ def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
     # Below, one of DataParallel's threads would wait for Dynamo's lock while it holds logging's, which a capture needs.
     if code.co_filename.startswith(_LOGGING_FOLDER):
         return leave_frame(and_below=True)
-    if is_own_file(code.co_filename) or scope is None or scope.manager is None:
+    if is_own_file(code.co_filename) or scope is None or scope.method.manager is None:
         return leave_frame()
     if in_function_forward():
         return leave_frame(and_below=True)
-    return scope.manager.convert(code, scope, convert)
+    return scope.method.manager.convert(code, scope, convert)
 
 
 def _first_line(text: str) -> str:
@@ -165,4 +184,4 @@ def _first_line(text: str) -> str:
 
 def _describe(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
-    return str(cause) if isinstance(cause, NotPlannableError) else _first_line(str(cause))
+    return str(cause) if isinstance(cause, (NotPlannableError, PassError)) else _first_line(str(cause))

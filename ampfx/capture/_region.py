@@ -44,7 +44,7 @@ class fp32:  # noqa: N801
             self._entered.append((scope, None))
             return
         if not torch.compiler.is_dynamo_compiling():
-            scope.look()
+            scope.arrange_resumption()
         self._entered.append((scope, scope.key))
         set_key(scope, _region_key(scope.key))
 

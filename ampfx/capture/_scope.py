@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -28,46 +28,54 @@ from ampfx.capture._call import Call, Recorder, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._traced import trace_call
 from ampfx.masters._master_weight import master_of
-from ampfx.rules._catalog import Kind, op_of
+from ampfx.rules._catalog import UNCAST, Kind, op_of
 from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
 from ampfx.rules._operands import tensors_in
 from ampfx.rules._policy import fp32_key, policy_of
 
+if TYPE_CHECKING:
+    from ampfx.capture._manager import CaptureManager
 
-def _running_text() -> str:
-    return running_line().text
+
+class RunningMethod(NamedTuple):
+    """The innermost wrapped method that was entered outside a graph, and how it is being run."""
+
+    module: torch.nn.Module | None = None
+    original: torch.nn.Module | None = None
+    """The module, or the one that DataParallel has made it a replica of."""
+    is_capturing: bool = False
+    """Dynamo is watching the frames below, or has been switched off in them."""
+    manager: CaptureManager | None = None
+    not_captured: str | None = None
+    """Why the method was not given to Dynamo at all."""
+    is_single_op: bool = False
+    """The module is one of torch's single ops, in which a pass would see no more than the scope."""
 
 
 class Resume(NamedTuple):
-    """What a backward needs to enter the scope again as its forward had it."""
+    """The state of a scope in a forward, with which a backward can enter it again."""
 
     key: int
-    capturing: bool
+    is_capturing: bool
     autocast_blocks: int
     """How many autocast blocks the model had entered."""
 
     def scope(self) -> Scope:
         scope = Scope(self.key, in_model=True, depth=-1)
-        scope.capturing, scope.blocks_at_first_op, scope.counts_uses = self.capturing, self.autocast_blocks, False
+        scope.method, scope.resumed = RunningMethod(is_capturing=self.is_capturing), self
         return scope
 
 
 class Scope(BaseScope):
+    """The function mode that is active throughout a model's call. It casts the operands of each op that it sees."""
+
     # Defaults live on the class, which keeps the constructor cheap to run and to trace.
-    capturing = False
-    """Dynamo is watching the frames below, or has been switched off in them."""
-    manager: Any = None
-    not_captured: str | None = None
-    """Why the running method was not given to Dynamo at all."""
-    single_op = False
-    """The running module is one of torch's single ops, in which a pass would see no more than the scope."""
-    counts_uses = True
+    method = RunningMethod()
     call: Call | None = None
+    """None in a backward, under an outer compiler, and outside a model."""
     recorder: Recorder | None = None
-    module: torch.nn.Module | None = None
-    """The innermost module whose method was entered outside a graph."""
-    outer_hooks: Any = None
-    blocks_at_first_op = 0
+    resumed: Resume | None = None
+    """Set in a backward."""
     _rules: EagerRules | None = None
     _functions: dict[int, Resume] | None = None
 
@@ -75,6 +83,7 @@ class Scope(BaseScope):
     def __init__(self, key: int, *, in_model: bool, depth: int) -> None:
         super().__init__()
         self.key = key
+        """Of the policy in force. It stands apart from `method`, because Dynamo traces its changes and guards on it."""
         self.in_model = in_model
         """False for `ampfx.fp32()` around code outside any model."""
         self.depth = depth
@@ -86,55 +95,79 @@ class Scope(BaseScope):
             kwargs = {}
         if torch.compiler.is_dynamo_compiling():
             return trace_call(self, func, types, args, kwargs)
-        op = op_of(func)
-        if op.kind is Kind.INERT or is_compiled_code(func, sys._getframe().f_back):
+        op, recorder = op_of(func), self.recorder
+        if op.kind in UNCAST or is_compiled_code(func, sys._getframe().f_back):
             result = func(*args, **kwargs)
-            if self.recorder is not None:
-                self.recorder.after_op(op, None, args, kwargs, result)
+            if op.keeps_numbers and self._rules is not None:
+                self._rules.follow(op, args, kwargs, result)
+            if recorder is not None:
+                recorder.after_op(op, None, args, kwargs, result)
             return result
+        # Such as a checkpoint's own bookkeeping, which must not count as its first op.
         if op.kind is Kind.UNLISTED and not any(tensor.is_floating_point() for tensor in tensors_in(args, kwargs)):
-            return func(
-                *args, **kwargs
-            )  # Such as a checkpoint's own bookkeeping, which must not count as its first op.
+            return func(*args, **kwargs)
         if op.kind is Kind.BACKWARD:
             self.hook_functions(tree_leaves(args[:1]))
             return func(*args, **kwargs)
-        policy = policy_of(self.look())
-        rules = self._rules = self._rules or EagerRules(_running_text)
+        self.arrange_resumption()
+        policy = policy_of(self.policy_key())
+        rules = self._rules = self._rules or EagerRules(running_line)
         decision = rules.decide(policy, op, func, args, kwargs)
         if decision.dtype is not None:
             if self.call is not None:
-                self.call.note_op(policy, op, decision, self)
-            if self.counts_uses and builds_gradients():
+                self.call.note_op(policy, op, decision, self.method)
+            if self.counts_uses():
                 for tensor in tensors_in(args, kwargs):
                     if tensor.dtype in HALF and (master := master_of(base_of(tensor))) is not None:
                         master.count_uses(1)
         result = rules.run(policy, decision, op, func, args, kwargs)
-        if self.recorder is not None:
-            self.recorder.after_op(op, uncaptured_op(op, decision, args, kwargs, self), args, kwargs, result)
+        if recorder is not None:
+            why = "it is outside the model" if self.call is None else self.call.why_outside(self.method)
+            recorder.after_op(
+                op, uncaptured_op(self.method.module, op, decision, args, kwargs, why), args, kwargs, result
+            )
         return result
 
-    def look(self) -> int:
-        """The key of the policy in force. On the way, make sure that a backward through this point has the scope.
+    def policy_key(self) -> int:
+        """The key of the policy in force, with the requests for fp32 that the model's author has made."""
+        return author_key(self._key_in_function(), self._outer_depth())
+
+    def counts_uses(self) -> bool:
+        """Whether a use of a weight now adds a term to its gradient. A recomputation's were counted in the forward."""
+        return self.resumed is None and (torch.is_grad_enabled() or in_function_forward())
+
+    def arrange_resumption(self) -> None:
+        """See that a backward through this point enters the scope again. It may replace the saved-tensor hooks.
 
         A checkpoint's recomputation and a custom Function's backward run model code after the model has returned.
         """
-        if self.depth < 0:  # A recomputation enters autocast blocks of its own before it reaches model code.
-            self.depth = autocast_depth() - self.blocks_at_first_op
+        self._outer_depth()
         hooks = top_saved_tensor_hooks(False)
-        if hooks is not None and hooks[1] is not self.outer_hooks and is_checkpoint_hook(hooks[1]):
-            _recompute_in_scope(hooks[0], hooks[1], self._resume())
-        key = self.key
-        if not forward_ad_enabled():  # Inside a Function's forward, or in inference mode.
-            if running_function_asks_for_fp32():
-                key = fp32_key(key, AUTHORS_FUNCTION)
-            if not torch.is_inference_mode_enabled():
-                self._functions = self._functions or {}
-                self._functions.setdefault(next_node_number() - 1, self._resume()._replace(key=key))
-        return author_key(key, self.depth)
+        if (
+            hooks is not None
+            and hooks[1] is not (self.call and self.call.outer_unpack)
+            and is_checkpoint_hook(hooks[1])
+        ):
+            _recompute_in_scope(hooks[0], hooks[1], self._resume(self.key))
+        if in_function_forward():
+            self._functions = self._functions or {}
+            number = next_node_number() - 1
+            if number not in self._functions:
+                self._functions[number] = self._resume(self._key_in_function())
 
-    def _resume(self) -> Resume:
-        return Resume(self.key, self.capturing, autocast_depth() - self.depth)
+    def _outer_depth(self) -> int:
+        # A recomputation enters autocast blocks of its own before it reaches model code.
+        if self.depth < 0 and self.resumed is not None:
+            self.depth = autocast_depth() - self.resumed.autocast_blocks
+        return self.depth
+
+    def _key_in_function(self) -> int:
+        # Forward-mode autograd is off inside a Function's forward and in inference mode, and is cheap to ask about.
+        asks = not forward_ad_enabled() and running_function_asks_for_fp32()
+        return fp32_key(self.key, AUTHORS_FUNCTION) if asks else self.key
+
+    def _resume(self, key: int) -> Resume:
+        return Resume(key, self.method.is_capturing, autocast_depth() - self.depth)
 
     @property
     def saw_functions(self) -> bool:
@@ -160,11 +193,6 @@ class Scope(BaseScope):
                 fresh = {child for child, _ in node.next_functions if child is not None} - seen
                 seen |= fresh
                 stack += fresh
-
-
-def builds_gradients() -> bool:
-    """Whether ops that run now will have a backward, at once or through a reentrant checkpoint."""
-    return torch.is_grad_enabled() or in_function_forward()
 
 
 def _recompute_in_scope(pack: Any, unpack: Any, resume: Resume) -> None:

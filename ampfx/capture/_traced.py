@@ -32,7 +32,7 @@ from ampfx._torch.ops import HigherOrderOperator, flex_attention_op
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.passes._node_info import add_info, all_graphs, call_target
 from ampfx.rules import _lists
-from ampfx.rules._catalog import Kind, op_of
+from ampfx.rules._catalog import UNCAST, Kind, op_of
 from ampfx.rules._modes import author_key, only_scope
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy, policy_of
@@ -46,7 +46,7 @@ _THREAD = threading.local()
 
 
 class CaptureLimitError(Exception):
-    """Stops a capture that has grown too large or too slow, or that cannot end at a graph break."""
+    """Raised to stop a capture that has grown too large or too slow, or that cannot end at a graph break."""
 
 
 @dataclasses.dataclass
@@ -61,6 +61,8 @@ class Capture:
     """In the thread's own processor time, which a busy machine or a suspended job does not use up."""
     own_compiles: dict[Any, None] | None
     """Collects what is left to the model's own `torch.compile`. None if Inductor is to compile it all anyway."""
+    failed_passes: dict[str, str]
+    """The optional passes that crashed in an earlier try, each with its warning."""
     ops: int = 0
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
@@ -89,8 +91,8 @@ def running_capture() -> Capture | None:
     return getattr(_THREAD, "capture", None)
 
 
-def _traced_line() -> str:
-    return users_line(Source(frame.filename, frame.lineno) for frame in reversed(traced_stack())).text
+def _traced_line() -> Source:
+    return users_line(Source(frame.filename, frame.lineno) for frame in reversed(traced_stack()))
 
 
 @constant_folded
@@ -123,14 +125,14 @@ def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, type
                 capture.exceeded = "it calls code that has its own torch.compile"
                 raise CaptureLimitError(capture.exceeded)
             return _IN_COMPILED, 0
-        if op.kind is not Kind.INERT:
+        if op.kind not in UNCAST:
             capture.count_op()
     if function is flex_attention_op:
         return _FLEX, author_key(key, depth)
     if isinstance(function, HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
         return _HIGHER_ORDER, 0
     subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
-    if op.kind in (Kind.INERT, Kind.BACKWARD) or op.name == "getitem" or subclass:
+    if op.kind in (*UNCAST, Kind.BACKWARD) or op.name == "getitem" or subclass:
         return _AS_IT_IS, 0
     if op.in_place or writes or op.inplace_at == true_at:  # Dynamo must see a write for itself.
         if op.name in _lists.PROMOTES_ITSELF and not writes:
@@ -147,7 +149,7 @@ def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, type
 def scoped_call(token: int, /, *args: Any, **kwargs: Any) -> Any:
     function, key = _CALLS[token]
     capture, policy, op = running_capture(), policy_of(key), op_of(function)
-    rules = EagerRules(str) if capture is None else capture.rules
+    rules = EagerRules(Source) if capture is None else capture.rules
     with only_scope(None):
         return rules.run(policy, rules.decide(policy, op, function, args, kwargs), op, function, args, kwargs)
 
@@ -218,7 +220,7 @@ def _written(value: Any, dtype: torch.dtype, fits_constants: bool) -> Any:
 
 
 def unwrap(graph: GraphModule, policy: Policy) -> None:
-    """Turn a traced graph into the user's own ops, and give each node its note."""
+    """Turn a traced graph into the user's own ops, and give each node its `NodeInfo`."""
     for part in all_graphs(graph):
         for node in list(part.graph.nodes):
             if node.target is provisional_cast:

@@ -32,6 +32,8 @@ default device, and returns one of:
 
 @dataclasses.dataclass
 class Sample:
+    """A user's model, with how to call it on one batch and how to get a loss from the result."""
+
     model: torch.nn.Module
     call: Callable[[torch.nn.Module], Any]
     loss: Callable[[Any], torch.Tensor] | None = None

@@ -138,7 +138,7 @@ def measure(
             )
         if variants.WITHOUT in name and "O2" in times:
             result["slowdown"] = quartiles([own / full for full, own in zip(times["O2"], times[name], strict=True)])
-        peers = [times[peer] for peer in (variants.PEER, "autocast-compiled") if peer in times]
+        peers = [times[peer] for peer in variants.TORCHS_OWN if peer in times]
         if peers:
             best = min(peers, key=statistics.median)
             result["speedup_over_best"] = quartiles([peer / own for peer, own in zip(best, times[name], strict=True)])

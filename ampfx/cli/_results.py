@@ -44,30 +44,34 @@ def table(workload: str, results: dict[str, dict[str, Any]]) -> Table:
 
 
 def geometric_means(results: Results) -> dict[str, dict[str, float]]:
-    """Speed and memory relative to the peer, for the variants that ran on every workload."""
+    """Speed and memory relative to autocast, and speed relative to torch's fastest variant, of those that were run."""
     means = {}
     for name in next(iter(results.values())):
-        if all("speedup" in variants[name] for variants in results.values()):
-            speedups = [variants[name]["speedup"]["median"] for variants in results.values()]
-            memory = [variants[name]["peak_bytes"] / variants[PEER]["peak_bytes"] for variants in results.values()]
-            over_best = [variants[name]["speedup_over_best"]["median"] for variants in results.values()]
-            figures = {"speedup": speedups, "memory": memory, "speedup_over_best": over_best}
-            means[name] = {key: statistics.geometric_mean(values) for key, values in figures.items()}
+        figures: dict[str, list[Any]] = {
+            key: [each[name].get(key) for each in results.values()] for key in ("speedup", "speedup_over_best")
+        }
+        own = {
+            key: statistics.geometric_mean(each["median"] for each in values)
+            for key, values in figures.items()
+            if all(values)
+        }
+        if "speedup" in own:
+            shares = (each[name]["peak_bytes"] / each[PEER]["peak_bytes"] for each in results.values())
+            own["memory"] = statistics.geometric_mean(shares)
+        if own:
+            means[name] = own
     return means
 
 
 def summary(means: dict[str, dict[str, float]]) -> Table:
-    made = Table(
-        "variant",
-        "speed",
-        "peak memory",
-        "speed vs the faster of\neager and compiled",
-        title=f"Geometric means, relative to {PEER}",
-        box=box.SIMPLE_HEAD,
-        min_width=44,
-    )
+    headings = {
+        "speedup": f"speed vs\n{PEER}",
+        "memory": f"memory vs\n{PEER}",
+        "speedup_over_best": "speed vs torch's\nfastest variant",
+    }
+    made = Table("variant", *headings.values(), title="Geometric means", box=box.SIMPLE_HEAD)
     for name, mean in means.items():
-        made.add_row(name, f"{mean['speedup']:.2f}", f"{mean['memory']:.2f}", f"{mean['speedup_over_best']:.2f}")
+        made.add_row(name, *(f"{mean[key]:.2f}" if key in mean else "" for key in headings))
     return made
 
 

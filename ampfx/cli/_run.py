@@ -26,7 +26,7 @@ _INSIDE = {
 
 
 class _Refuser:
-    """Every part that ampfx has is in `sys.modules`, so any other that is looked for is lacking."""
+    """An import finder that refuses the parts of apex that ampfx lacks. Those that it has are in `sys.modules`."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name.startswith("apex."):

@@ -16,7 +16,8 @@ import ampfx
 
 PEER = "autocast"
 DEFAULT = ("fp32", PEER, "autocast-compiled", "O0", "O1", "O2", "O3")
-ALL = (*DEFAULT, "O1-inductor", "O2-inductor", "O3-inductor")
+TORCHS_OWN = ("fp32", "fp32-compiled", PEER, "autocast-compiled")
+ALL = (*DEFAULT, "fp32-compiled", "O1-inductor", "O2-inductor", "O3-inductor")
 QUICK = ("fp32", PEER, "O1", "O2")
 WITHOUT = " without "
 
@@ -29,8 +30,8 @@ class Torch:
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
         self.model, self._loss = model, loss
         self._call: Any = torch.compile(model) if name.endswith("compiled") else model
-        self._autocast = torch.autocast(device, dtype, enabled=name != "fp32")
-        self._scaler = torch.amp.GradScaler(device, enabled=name != "fp32" and dtype is torch.float16)
+        self._autocast = torch.autocast(device, dtype, enabled=name.startswith(PEER))
+        self._scaler = torch.amp.GradScaler(device, enabled=name.startswith(PEER) and dtype is torch.float16)
         self._params = list(model.parameters())
         self._optimizer = torch.optim.AdamW(self._params, lr=1e-4, fused=True)
 
@@ -49,6 +50,8 @@ class Torch:
 
 
 class Ampfx:
+    """A training step under ampfx, at the level and with the backend and passes that its name gives."""
+
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
         name, *disabled = name.split(WITHOUT)
         level, _, backend = name.partition("-")

@@ -41,6 +41,8 @@ class Operands:
 
 
 class Recorder:
+    """An observer of one call, which makes a row for each op and notes which rows fed it."""
+
     def __init__(self, root: torch.nn.Module) -> None:
         self.rows: list[Row] = []
         self.graphs: dict[GraphModule, None] = {}
@@ -66,7 +68,7 @@ class Recorder:
 
     def operands(self, op: Op, args: Args, kwargs: Kwargs) -> Operands:
         values = (*args, *kwargs.values())
-        read = floats_in(*values[: 1 if op.kind is Kind.CAST else 0 if op.kind is Kind.FACTORY else None])
+        read = floats_in(*values[: {Kind.CAST: 1, Kind.FACTORY: 0}.get(op.kind)])
         return Operands(list(map(self.sources_of, read)), [value for value in values if type(value) is float])
 
     def add(self, row: Row, op: Op, operands: Operands, results: Sequence[torch.Tensor]) -> None:
@@ -80,11 +82,12 @@ class Recorder:
 
     def pass_on(self, op: Op, args: Args, result: Any) -> None:
         """For a view, a copy or a cast of ours, which has no row."""
-        makes = op.kind is Kind.FACTORY or op.name.startswith("new_") or op.name.endswith("_like")
+        makes = op.kind is Kind.FACTORY or op.takes_shape
         fresh = [] if makes else [each for each in floats_in(result) if each not in self._sources]
-        for source in floats_in(*args[:1])[:1] if fresh else ():
+        sources = floats_in(*args[:1])
+        if sources:
             for each in fresh:
-                self._sources[each] = self.sources_of(source)
+                self._sources[each] = self.sources_of(sources[0])
 
     def after_op(self, op: Op, ran: UncapturedOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
         with no_function_modes():
@@ -102,6 +105,8 @@ class Recorder:
 
 
 class _Run(Interpreter):
+    """An fx interpreter that tells a `Recorder` of each node that it runs."""
+
     def __init__(self, recorder: Recorder, graph: GraphModule, base: str) -> None:
         super().__init__(graph)
         self.extra_traceback = False

@@ -68,6 +68,8 @@ def _written(text: str, path: object) -> str:
 
 
 class Report(abc.ABC):
+    """The base of `Plan` and `Diagnosis`, which print and become JSON or a page."""
+
     @abc.abstractmethod
     def _fields(self) -> dict[str, Any]: ...
 

@@ -27,6 +27,8 @@ _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One op of a call, with its dtype and the reason for that."""
+
     module: str
     """The module's name in `named_modules()`; "" is the model itself."""
     op: str
@@ -53,7 +55,7 @@ def uncaptured_row(ran: UncapturedOp, module: str, args: Args, results: list[tor
         dtype, reason = results[0].dtype, _OWN_CAST if changes else reason
     if dtype is None or not reason:
         return None
-    return _row(module, ran.op.name + "_" * ran.op.in_place, short_name(dtype), reason, ran.source, ran.casts, ran.why)
+    return _row(module, ran.op.spelling, short_name(dtype), reason, ran.source, ran.casts, ran.why)
 
 
 def uncaptured_attention_row(row: Row, ran: UncapturedOp, args: Args, kwargs: Kwargs) -> Row:
@@ -65,7 +67,7 @@ def uncaptured_attention_row(row: Row, ran: UncapturedOp, args: Args, kwargs: Kw
 
 
 def _row(module: str, op: str, dtype: str, reason: str, source: Source, casts: int, outside: str | None) -> Row:
-    return Row(module, "setitem" if op == "setitem_" else op, dtype, reason, str(source), source.text, casts, outside)
+    return Row(module, op, dtype, reason, str(source), source.text, casts, outside)
 
 
 def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
@@ -110,7 +112,7 @@ def result_of(node: Node) -> Node:
 
 def _describe(node: Node) -> tuple[str, str, str] | None:
     own = info(node)
-    name = own.op.name + "_" * own.op.in_place
+    name = own.op.spelling
     result: Any = next(filter(is_float, tree_leaves(planned(node))), None)
     if own.decision.dtype in HALF and own.op.kind is Kind.FOLLOW and getattr(result, "dtype", None) is FP32:
         return name, "fp32", "the call names fp32"

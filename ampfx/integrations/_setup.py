@@ -28,7 +28,7 @@ class TrainerSetup:
         self.scaler: Scaler = options.get("scaler") or default_scaler(self.level, dtype)
         self._options = {**options, "dtype": dtype, "scaler": self.scaler}
         # A trainer calls `scaler.scale(loss).backward()`, and then clips and logs as if no scaler were there.
-        self.scaler._backward.unscales_at_once = True
+        self.scaler._unscale_after_each_backward()
 
     def has_transformed(self, model: torch.nn.Module) -> bool:
         state = state_of(unwrap_model(model))

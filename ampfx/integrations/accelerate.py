@@ -1,4 +1,4 @@
-"""An `Accelerator` whose mixed precision is ampfx's: `accelerator = AmpfxAccelerator("O2")`."""
+"""ampfx under Accelerate: `accelerator = AmpfxAccelerator("O2")`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ __all__ = ["AmpfxAccelerator"]
 
 
 class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
-    """`prepare` transforms each model. `ampfx_options` are those of `ampfx.transform`; the rest are Accelerator's."""
+    """An `Accelerator` whose mixed precision is ampfx's.
+
+    `prepare` transforms each model. `ampfx_options` are those of `ampfx.transform`; the rest are Accelerator's.
+    """
 
     def __init__(self, level: str | int = "O1", *, ampfx_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
         self._ampfx = TrainerSetup(level, ampfx_options or {})

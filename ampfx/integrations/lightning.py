@@ -20,7 +20,9 @@ __all__ = ["AmpfxPrecision"]
 
 
 class AmpfxPrecision(Precision):  # type: ignore[misc]
-    """Transforms the LightningModule's submodules. Its own `training_step`, with its logging and loss, runs in fp32.
+    """A precision plugin for Lightning.
+
+    It transforms the LightningModule's submodules. Its own `training_step`, with its logging and loss, runs in fp32.
 
     The options are those of `ampfx.transform`. The scaler is `.scaler`, and its state is part of each checkpoint.
     """

@@ -1,4 +1,4 @@
-"""A `Trainer` whose mixed precision is ampfx's: `AmpfxTrainer(model, args, level="O2")`."""
+"""ampfx under the transformers Trainer: `AmpfxTrainer(model, args, level="O2")`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ __all__ = ["AmpfxTrainer"]
 
 
 class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
-    """`ampfx_options` are those of `ampfx.transform`; the other arguments are Trainer's.
+    """A `Trainer` whose mixed precision is ampfx's.
+
+    `ampfx_options` are those of `ampfx.transform`; the other arguments are Trainer's.
 
     For another kind of trainer, list this class first: `class Mine(AmpfxTrainer, Seq2SeqTrainer): ...`.
     """

@@ -55,7 +55,7 @@ def any_masters() -> bool:
 
 @contextlib.contextmanager
 def wide_grads_hidden() -> Iterator[None]:
-    """Dynamo refuses to trace a half weight while it has an fp32 gradient."""
+    """Dynamo refuses a half weight that has an fp32 gradient: https://github.com/pytorch/pytorch/pull/197381"""
     params = [master.param for reference in _BY_PARAMETER.copy().values() if (master := reference()) is not None]
     hidden = [(param, param.grad) for param in params if param.grad is not None and param.grad.dtype is not param.dtype]
     try:
@@ -166,11 +166,6 @@ class MasterWeight:
         self.uses = 0
         if self.param.grad_dtype is FP32:
             self.param.grad_dtype = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ampfx._saved import load_master
-
-        return load_master, (1, self.param, self.exact, self.low_bits)
 
 
 def set_grad(leaf: torch.Tensor, grad: torch.Tensor | None) -> None:

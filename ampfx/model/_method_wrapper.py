@@ -30,7 +30,7 @@ from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_de
 from ampfx._torch.modules import is_compiled_in_place, missing_forward
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._region import REGION
-from ampfx.capture._scope import Scope
+from ampfx.capture._scope import RunningMethod, Scope
 from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
 from ampfx.kernels.layers.attention._masks import start_call
 from ampfx.model._outputs import convert_outputs, reachable_tensors
@@ -39,6 +39,7 @@ from ampfx.rules._catalog import op_of
 from ampfx.rules._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import fp32_key, policy_of
+from ampfx.training._running_stats import RunningStats
 
 if TYPE_CHECKING:
     from ampfx.model._module_state import ModuleState
@@ -100,6 +101,8 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 class MethodWrapper:
+    """A callable in the place of one method of one module. The outermost enters the scope and starts Dynamo."""
+
     def __init__(self, state: ModuleState, name: str, inner: Callable[..., Any] | None) -> None:
         self.state = state
         self.name = name
@@ -142,18 +145,22 @@ class MethodWrapper:
                 set_key(scope, outer)
         if scope is not None and scope.in_model:
             return self._nested(module, scope, args, kwargs)
+        return self._outermost(module, scope, args, kwargs)
 
-        scope, autocast = self._begin(module, scope)
+    @captured_below
+    def _outermost(self, module: torch.nn.Module, region: Scope | None, args: Args, kwargs: Kwargs) -> Any:
+        """The call with which a user enters the model. `region` is the scope of an `ampfx.fp32()` around it."""
+        scope, stats, failures, autocast = self._begin(module, region)
         try:
             with only_scope(scope):
                 result = self._nested(module, scope, args, kwargs)
         except BaseException:
-            self._fail(scope)
+            self._fail(stats, failures)
             raise
         finally:
             if autocast:
                 set_autocast(autocast, enabled=True)
-        return self._end(module, scope, result)
+        return self._end(module, scope, stats, result)
 
     def _traced_outermost(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Another compiler is tracing the caller."""
@@ -167,36 +174,38 @@ class MethodWrapper:
         return result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
 
     @never_captured
-    def _begin(self, module: torch.nn.Module, region: Scope | None) -> tuple[Scope, list[str]]:
+    def _begin(
+        self, module: torch.nn.Module, region: Scope | None
+    ) -> tuple[Scope, RunningStats | None, int, list[str]]:
         model, key = self.state.model, self.state.key
         model.before_call(self.state)
         start_call()
         scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=autocast_depth())
-        scope.call = Call(model, failures_before=model.manager.mark())
-        scope.recorder = RECORDING.get()
-        scope.call.statistics = model.statistics_below(self.state, module)
         hooks = top_saved_tensor_hooks(False)
-        scope.outer_hooks = hooks and hooks[1]  # A checkpoint around the model recomputes by calling it again.
+        scope.call = Call(model.manager, model.notices, model.minds_fallbacks, hooks and hooks[1])
+        scope.recorder = RECORDING.get()
+        stats = model.statistics_below(self.state, module)
         autocast = autocast_devices() if any_autocast_enabled() else []
-        set_autocast(autocast, enabled=False)
-        return scope, autocast
+        set_autocast(autocast, enabled=False)  # A surrounding autocast would cast again what the lists have decided.
+        return scope, stats, model.manager.mark(), autocast
 
     @never_captured
-    def _fail(self, scope: Scope) -> None:
-        assert scope.call is not None
-        self.state.model.manager.forget_since(scope.call.failures_before)
-        if scope.call.statistics is not None:
-            scope.call.statistics.repair()
+    def _fail(self, stats: RunningStats | None, failures_before: int) -> None:
+        self.state.model.manager.forget_since(failures_before)
+        if stats is not None:
+            stats.repair()
 
     @never_captured
-    def _end(self, module: torch.nn.Module, scope: Scope, result: Any) -> Any:
+    def _end(self, module: torch.nn.Module, scope: Scope, stats: RunningStats | None, result: Any) -> Any:
         call, model = scope.call, self.state.model
         assert call is not None
-        if call.statistics is not None:
-            model.keep_finite(self.state, module, call.statistics)
+        if stats is not None:
+            model.keep_finite(self.state, module, stats)
         if scope.saw_functions:
             scope.hook_functions(reachable_tensors(result))
         call.warn(self.state.is_root and self.name == "forward")
+        for compiled in list(model.manager.own_compiles):
+            model.note_own_compile(compiled)
         dtype = model.options.output_dtype
         converted = result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
         if scope.recorder is not None:
@@ -206,42 +215,49 @@ class MethodWrapper:
 
     @captured_below
     def _nested(self, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
-        before, start, args, kwargs = self._enter(module, scope, under_another_tracer(), args, kwargs)
+        key, method = scope.key, scope.method
         try:
+            start, args, kwargs = self._enter(module, scope, under_another_tracer(), args, kwargs)
             return self.invoke(module, args, kwargs) if start is None else start(self, module, args, kwargs)
         finally:
-            scope.key, scope.module, scope.capturing, scope.manager, scope.not_captured, scope.single_op = before
+            scope.key, scope.method = key, method
 
     @never_captured
     def _enter(
         self, module: torch.nn.Module, scope: Scope, has_tracer: bool, args: Args, kwargs: Kwargs
-    ) -> tuple[Any, Any, Args, Kwargs]:
-        state, start = self.state, None
-        before = scope.key, scope.module, scope.capturing, scope.manager, scope.not_captured, scope.single_op
-        scope.key, scope.module = _nested_key(scope.look(), state.key), module
+    ) -> tuple[Any, Args, Kwargs]:
+        """Point the scope at this method. Gives the function through which Dynamo is to run it, if it is to."""
+        state, outer, start = self.state, scope.method, None
+        scope.arrange_resumption()
+        scope.key = _nested_key(scope.policy_key(), state.key)
         if module is not state.module:
             mark_weights(module)
         if state.is_script:
             args, kwargs = convert_outputs((args, kwargs), torch.float32)
-        if not scope.capturing:
-            scope.single_op = state.is_single_op and not state.is_root
-            scope.not_captured = self._why_not_captured(scope, args, kwargs)
-            if has_tracer:
-                if scope.not_captured is None and before[1] is None:
-                    start = state.model.manager.start_for_outer_compiler(type(state.module), self.name)
-                    state.model.note_outer_tracer()
-                scope.not_captured = OUTER_TRACER
-            elif scope.not_captured is None:
-                start = state.model.manager.start_for(type(state.module), self.name)
-                scope.capturing, scope.manager = start is not None, state.model.manager
-                scope.not_captured = None if start else "Dynamo is switched off, or does not support this Python"
-        return before, start, args, kwargs
+        if outer.is_capturing:
+            scope.method = outer._replace(module=module, original=state.module)
+            return None, args, kwargs
+        is_single_op, manager = state.is_single_op and not state.is_root, state.model.manager
+        why_not = self._why_not_captured(is_single_op, args, kwargs)
+        if has_tracer:
+            if why_not is None and outer.module is None:
+                start = manager.start_for_outer_compiler(type(state.module), self.name)
+                state.model.note_outer_tracer()
+            why_not = OUTER_TRACER
+        elif why_not is None:
+            start = manager.start_for(type(state.module), self.name)
+            why_not = None if start else "Dynamo is switched off, or does not support this Python"
+        is_capturing = why_not is None
+        scope.method = RunningMethod(
+            module, state.module, is_capturing, manager if is_capturing else None, why_not, is_single_op
+        )
+        return start, args, kwargs
 
-    def _why_not_captured(self, scope: Scope, args: Args, kwargs: Kwargs) -> str | None:
+    def _why_not_captured(self, is_single_op: bool, args: Args, kwargs: Kwargs) -> str | None:
         state = self.state
         if not state.model.options.capture:
             return "capture=False"
-        if scope.single_op or state.is_script:
+        if is_single_op or state.is_script:
             return "a single op was called directly"
         if self.name == "forward":
             return None
@@ -255,11 +271,6 @@ class MethodWrapper:
         if name in ("__name__", "__qualname__", "__self__", "__code__", "__annotations__", "__globals__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ampfx._saved import load_entry
-
-        return load_entry, (1, self.state, self.name, self.inner)
 
     def __repr__(self) -> str:
         return f"<ampfx wrapper of {type(self.state.module).__name__}.{self.name}>"

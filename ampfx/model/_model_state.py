@@ -29,6 +29,8 @@ _MANY_EDITS = 5  # Fewer are an initialisation or a clamp.
 
 
 class ModelState:
+    """What the modules of one `transform` call share: its options, scaler, capture manager and warnings."""
+
     def __init__(self, options: Options, scaler: Scaler) -> None:
         self.options = options
         self.scaler = scaler
@@ -40,7 +42,7 @@ class ModelState:
         self._checked = False
         self._warned_of_compile = False
         self._backward_hooks: list[Any] | None = None
-        scaler._registry.models[self] = None
+        scaler._add_model(self)
         if options.half_weights:
             watch_all_optimizers()
 
@@ -66,7 +68,7 @@ class ModelState:
     def remove_module_state(self, state: ModuleState) -> None:
         self._module_states.pop(state, None)
         if not self._module_states:
-            self.scaler._registry.models.pop(self, None)
+            self.scaler._remove_model(self)
             for hook in self._backward_hooks or ():
                 hook.remove()
 
@@ -174,7 +176,7 @@ class ModelState:
 
         def check(param: torch.Tensor) -> None:
             owner = scaler()
-            if not scaled_backward_is_running() and owner is not None and not owner._scale.is_one:
+            if not scaled_backward_is_running() and owner is not None and owner._is_scaling():
                 notices.once(
                     "unscaled",
                     "a backward through an fp16 model ran without the scaler, so small gradients underflow to zero. "
@@ -199,11 +201,6 @@ class ModelState:
             statistics.repair()
             if _owns_statistics(state, module):
                 self.statistics[state] = statistics
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from ampfx._saved import load_model, options_to_dict
-
-        return load_model, (1, options_to_dict(self.options), self.scaler)
 
 
 def _owns_statistics(state: ModuleState, module: torch.nn.Module) -> bool:

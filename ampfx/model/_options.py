@@ -33,6 +33,8 @@ _DTYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The validated options of `transform`. `_saved.py` lists those that a pickle holds."""
+
     level: str
     dtype: torch.dtype
     allow: frozenset[str]

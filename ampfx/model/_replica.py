@@ -36,7 +36,7 @@ def borrow_wrappers(replica: torch.nn.Module, original: torch.nn.Module, wrapper
     vars(replica).update({"_ampfx_wrappers": wrappers, _ORIGINAL: original, _UNMARKED: True})
 
 
-def original_of(module: torch.nn.Module) -> torch.nn.Module:
+def _original_of(module: torch.nn.Module) -> torch.nn.Module:
     """The module that this one is a replica of, or itself."""
     return vars(module).get(_ORIGINAL, module)  # type: ignore[no-any-return]
 
@@ -64,7 +64,7 @@ def mark_weights(replica: torch.nn.Module) -> None:
         return
     for module in replica.modules():
         vars(module).pop(_UNMARKED, None)
-        for name, param in own_parameters(original_of(module)).items():
+        for name, param in own_parameters(_original_of(module)).items():
             copy = getattr(module, name)
             if copy is not param:
                 if copy.is_inference():

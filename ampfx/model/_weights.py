@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
@@ -18,13 +19,29 @@ from ampfx.model._options import Options
 
 
 class Change(NamedTuple):
+    """The new data of one parameter or buffer."""
+
     tensor: torch.Tensor
     data: torch.Tensor
     low_bits: torch.Tensor | None = None
 
 
+def _exceptions(
+    model: torch.nn.Module, options: Options, kept: Container[torch.nn.Module]
+) -> tuple[set[int], set[int]]:
+    """The ids of the parameters that stay fp32 among half ones, and of the buffers that become half."""
+    parameters: set[int] = set()
+    buffers: set[int] = set()
+    for module in model.modules():
+        if module in kept or keeps_fp32_weights(module, options):
+            parameters |= set(map(id, module.parameters(recurse=False)))
+        elif isinstance(module, BatchNorm):  # Its kernels need the statistics in the weights' dtype.
+            buffers |= set(map(id, module.buffers(recurse=False)))
+    return parameters, buffers
+
+
 class NewWeights:
-    """With no options, the plain fp32 weights."""
+    """A model's weights as a level stores them, not yet written. With no options, the plain fp32 weights."""
 
     @no_grad_no_modes
     def __init__(self, model: torch.nn.Module, options: Options | None, kept: dict[torch.nn.Module, str]) -> None:
@@ -34,12 +51,7 @@ class NewWeights:
         self.left_fp32: list[str] = []
         """Weights that stay fp32 although nobody asked for that, each with the reason."""
         half = options.dtype if options is not None and options.half_weights else None
-        stay, halved_buffers = set(), set()
-        for module in model.modules() if options is not None and half is not None else ():
-            if module in kept or keeps_fp32_weights(module, options):  # type: ignore[arg-type]
-                stay |= set(map(id, module.parameters(recurse=False)))
-            elif isinstance(module, BatchNorm):
-                halved_buffers |= set(map(id, module.buffers(recurse=False)))
+        stay, halved_buffers = _exceptions(model, options, kept) if options and half else (set(), set())
         for name, param in model.named_parameters():
             if half is not None and torch.nn.parameter.is_lazy(param):
                 raise ArgumentError(
@@ -90,7 +102,7 @@ class NewWeights:
             set_grad(tensor, None if grad is None else grad.float())
             if data.dtype in HALF:
                 masters[id(tensor)] = MasterWeight(tensor, self._exact, low_bits)
-        for module in self._model.modules() if self.changes else ():
-            if isinstance(module, torch.nn.RNNBase):
+        for module in self._model.modules():
+            if self.changes and isinstance(module, torch.nn.RNNBase):
                 flatten_parameters(module)
         return masters

@@ -14,16 +14,22 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ampfx._dtypes import CASTABLE
-from ampfx._torch.fx import example_value, is_checkpoint_op, is_grad_mode_switch
-from ampfx._torch.tensors import tree_leaves
-from ampfx.rules._catalog import Kind, Op, op_of
+from ampfx._torch.fx import example_value, is_checkpoint_op
+from ampfx._torch.tensors import is_functorch_wrapped, tree_leaves
+from ampfx.rules import _lists
+from ampfx.rules._catalog import Kind, Op, named, op_of
 from ampfx.rules._decide import UNTOUCHED, Decision
-from ampfx.rules._operands import Args, Kwargs, destination
+from ampfx.rules._operands import Args, Kwargs, operands_read
 from ampfx.rules._policy import Policy
 
 _NO_OP = Op("", Kind.INERT)
+_ITEM = Op("", Kind.INERT, keeps_numbers=True)  # Of a tuple.
 _RANDOM = re.compile("dropout|attention|rand|bernoulli|normal$|uniform|multinomial|gumbel|rrelu|exponential|poisson$")
 _CAST = op_of(torch.Tensor.to)
+
+
+class NotPlannableError(Exception):
+    """Raised for a graph that the passes cannot be right about, so that its code goes to the scope."""
 
 
 class Narrowing(enum.IntEnum):
@@ -36,11 +42,12 @@ class Narrowing(enum.IntEnum):
 
 @dataclasses.dataclass
 class NodeInfo:
+    """What the passes know about one node. Analyses write it, and rewrites read it."""
+
     policy: Policy
     op: Op = _NO_OP
     function: Any = None
     depends_on_parameter: bool = False
-    """A parameter feeds this value."""
     widened: bool = False
     """Its author cast this value to fp32."""
     pinned: str | None = None
@@ -76,7 +83,9 @@ def add_info(node: Node, policy: Policy) -> None:
     function = {"call_function": node.target, "call_method": getattr(torch.Tensor, str(node.target), None)}.get(node.op)
     op = _NO_OP if function is None else op_of(function)
     if op.kind is Kind.LOOKUP and op.name == "getitem" and not isinstance(traced(node.args[0]), torch.Tensor):
-        op = _NO_OP  # An item of a tuple.
+        op = _ITEM
+    elif function is getattr and node.args[1] in _lists.VIEWS:
+        op = named(str(node.args[1]), computes=False)
     # A new dict: Dynamo gives a branch's input the very `meta` of the node that is passed to it.
     node.meta = {**node.meta, "ampfx": NodeInfo(policy, op, function, value=example_value(node))}
 
@@ -92,6 +101,8 @@ def planned(argument: Any) -> Any:
 
 
 def retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if is_functorch_wrapped(value):  # Its level has been left by now, so no op runs on it.
+        raise NotPlannableError("it computes under vmap or another torch.func transform")
     with torch.enable_grad():
         return value.to(dtype)
 
@@ -100,23 +111,14 @@ def is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in CASTABLE
 
 
-def read_inputs(node: Node) -> list[Node]:
-    """The nodes whose values, not only whose shape or dtype, this node reads."""
-    op, inputs = info(node).op, node.all_input_nodes
-    takes_shape = op.name.startswith("new_") or op.name.endswith("_like")
-    if takes_shape or op.kind is Kind.CAST or op.name.endswith("_as"):
-        others = [n for n in inputs[1:] if takes_shape or not isinstance(info(n).value, torch.Tensor)]
-        return others if takes_shape else [*inputs[:1], *others]
-    return inputs
+def is_tensor(node: Node) -> bool:
+    """Whether a node's value is a tensor, or holds one."""
+    return any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(info(node).value))
 
 
 def tensor_inputs(node: Node) -> list[Node]:
     """The tensors whose numbers this node computes on."""
-    op = info(node).op
-    if op.kind is Kind.FACTORY or op.name.startswith("new_") or op.name.endswith("_like"):
-        return []
-    inputs = read_inputs(node)
-    return [n for n in inputs if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(info(n).value))]
+    return operands_read(info(node).op, list(filter(is_tensor, node.all_input_nodes)))
 
 
 def draws_numbers(node: Node) -> bool:
@@ -124,53 +126,18 @@ def draws_numbers(node: Node) -> bool:
     return _RANDOM.search(info(node).op.name) is not None
 
 
-def written_by(node: Node) -> Node | None:
-    """The node that this one writes to in place."""
-    found = destination(info(node).op, node.args, node.kwargs)
-    return found if isinstance(found, Node) else None
-
-
 def is_view(node: Node) -> bool:
-    """Whether this node passes its first input on, rearranged or copied but with the same numbers."""
-    op = info(node).op
-    moves = op.kind in (Kind.INERT, Kind.VIEW) or op.name == "getitem"
-    if not (moves and node.op.startswith("call") and node.args and isinstance(node.args[0], Node)):
+    """Whether this node passes its first input on, rearranged or copied but with the same floating numbers."""
+    if not (info(node).op.keeps_numbers and node.args and isinstance(node.args[0], Node)):
         return False
-    floats = any(map(is_float, tree_leaves(info(node).value)))
-    return floats and node.args[0] in tensor_inputs(node) and not subgraphs_of(node)
-
-
-def is_written(node: Node) -> bool:
-    """Whether the graph may write to this value, itself or through a view or in a checkpoint."""
-    for user in node.users:
-        op, inside = info(user).op, checkpointed(user)
-        if (
-            written_by(user) is node
-            or op.written
-            or (op.kind is Kind.BATCHNORM and not info(node).depends_on_parameter)
-        ):
-            return True
-        if inside is not None and any(outer is node and is_written(inner) for inner, outer in inside[1]):
-            return True
-        if is_view(user) and user.args[0] is node and is_written(user):
-            return True
-    return False
+    return any(map(is_float, tree_leaves(info(node).value))) and is_tensor(node.args[0])
 
 
 def is_opaque(node: Node) -> bool:
     """Whether a node runs code that the lists say nothing of. Its inputs keep the dtypes that they were traced with."""
     if node.op != "call_function" or info(node).added or is_checkpoint_op(info(node).function):
         return node.op == "call_module"
-    home = (getattr(info(node).function, "__module__", None) or "torch").partition(".")[0]
-    return bool(subgraphs_of(node)) or home not in ("torch", "_operator", "builtins", "math")
-
-
-def is_barrier(node: Node) -> bool:
-    """Whether a value that is read before this node may differ, or differ in its gradient, when read after it."""
-    own = info(node)
-    renormalises = own.op.name.startswith("embedding")  # With max_norm they write to their table.
-    writes = written_by(node) is not None or bool(own.op.written) or renormalises or own.op.kind is Kind.BATCHNORM
-    return writes or is_grad_mode_switch(node.target) or is_opaque(node) or bool(subgraphs_of(node))
+    return info(node).op.kind is Kind.OPAQUE or bool(subgraphs_of(node))
 
 
 def subgraphs_of(node: Node) -> list[GraphModule]:

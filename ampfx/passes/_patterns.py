@@ -1,8 +1,7 @@
-"""What the passes that match and replace patterns share."""
+"""What the passes that match patterns share."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,10 +9,10 @@ from torch.fx import Node
 
 from ampfx._dtypes import FP32, HALF
 from ampfx._torch.tensors import FakeTensor, size_hint
-from ampfx.kernels.runtime._fused_op import SMALLEST, has_kernels
-from ampfx.passes._node_info import add_call, info, is_barrier, is_float, planned, retyped
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp
+from ampfx.passes._node_info import add_call, info, is_float, planned
 from ampfx.rules._catalog import Kind
-from ampfx.rules._operands import Args, Kwargs
+from ampfx.rules._operands import Args
 
 _OPTIONS = ("alpha", "rounding_mode", "out")
 
@@ -113,9 +112,9 @@ def is_dense_float(node: object) -> bool:
     return is_float(value) and type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
 
 
-def may_be_large(*sizes: Any, least: int = SMALLEST) -> bool:
+def may_be_large(*sizes: Any) -> bool:
     """Whether a tensor of these sizes can be worth a kernel. One whose size changes is judged again at each call."""
-    return not all(isinstance(size, int) for size in sizes) or torch.Size(sizes).numel() >= least
+    return not all(isinstance(size, int) for size in sizes) or torch.Size(sizes).numel() >= SMALLEST
 
 
 def may_rewrite(node: Node, rewrite: str) -> bool:
@@ -124,55 +123,16 @@ def may_rewrite(node: Node, rewrite: str) -> bool:
     return own.policy.allows(rewrite) and not own.pinned and own.op.name not in own.policy.deny
 
 
-def may_use_cpu_kernel(node: Node, rewrite: str, *, least: int = SMALLEST) -> bool:
-    if not (is_dense_float(node) and may_rewrite(node, rewrite) and info(node).policy.eager):
-        return False
-    return planned(node).is_cpu and has_kernels("cpu") and may_be_large(*planned(node).shape, least=least)
-
-
-def may_fuse(parts: Collection[Node], last: Node, rewrite: str) -> bool:
-    """Whether one call in the place of `last` can stand for these nodes, of which it is one."""
-    if not all(
-        may_rewrite(part, rewrite) and (part is last or all(user in parts for user in part.users)) for part in parts
-    ):
-        return False
-    left, node = set(parts), last
-    while left:  # The call reads its inputs later than the parts did.
-        if node in left:
-            left.remove(node)
-        elif is_barrier(node):
-            return False
-        node = node.prev
-    return True
+def may_use_kernel(node: Node, op: FusedOp, rewrite: str) -> bool:
+    """A quick test before any matching: whether a fused op has a kernel that could pay for this node's result."""
+    return (
+        is_dense_float(node) and info(node).policy.eager and may_rewrite(node, rewrite) and op.pays_for(planned(node))
+    )
 
 
 def add_before(node: Node, function: Any, args: Args, value: Any = None, **kwargs: Any) -> Node:
     with node.graph.inserting_before(node):
         return add_call(node, function, args, kwargs, value)
-
-
-def cast_before(node: Node, operand: Node, dtype: torch.dtype) -> Node:
-    value = planned(operand)
-    return (
-        operand if value.dtype is dtype else add_before(node, torch.Tensor.to, (operand, dtype), retyped(value, dtype))
-    )
-
-
-def replace(old: Node, new: Node, parts: Collection[Node] = ()) -> None:
-    """Put `new` in the place of `old`, and drop those of the parts that nothing reads any more."""
-    old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
-    for node in sorted({old, *parts}, reverse=True):
-        if not node.users:
-            node.graph.erase_node(node)
-
-
-def call_instead(node: Node, function: Any, args: Args, kwargs: Kwargs | None = None) -> None:
-    """Have a node call another function that computes the same. Its note still names the model's op."""
-    unread = node.all_input_nodes
-    node.op, node.target, node.args, node.kwargs = "call_function", function, args, kwargs or {}
-    for cast in unread:
-        if not cast.users and changes_dtype_only(cast):
-            node.graph.erase_node(cast)
 
 
 def mark(node: Node, rewrite: str, text: str) -> None:

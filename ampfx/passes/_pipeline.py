@@ -1,4 +1,4 @@
-"""The order of the passes. To add a pass, write its file and add a line here."""
+"""The order of the passes, in four stages. To add a pass, write its file and add a line here."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule
 
+from ampfx._errors import brief
 from ampfx._torch.fx import recompile_now
-from ampfx.passes._node_info import all_graphs
+from ampfx.passes._node_info import NotPlannableError, all_graphs
 from ampfx.passes._origins import mark_origins
 from ampfx.passes.canonicalize._fuse_gelu import fuse_gelu
 from ampfx.passes.canonicalize._fuse_rms_norm import fuse_rms_norm
@@ -40,6 +41,8 @@ from ampfx.passes.protect._protect_writes import protect_writes
 
 
 class Pass(NamedTuple):
+    """A function that analyses or rewrites a graph in place. Its name is the public name of the pass."""
+
     run: Callable[[GraphModule], None]
     optional: bool = True
     """`disable_passes` may name it."""
@@ -48,19 +51,34 @@ class Pass(NamedTuple):
     """It follows values into nested graphs itself. Other passes are run on each graph in turn."""
 
 
-PASSES = (
+# All later stages read the origins. A hand-written op is replaced first, so that it is planned as torch's own is.
+CANONICALIZE = (
     Pass(mark_origins, optional=False, enters_subgraphs=True),
     Pass(fuse_gelu),
     Pass(fuse_rms_norm),
+)
+
+# These pin nodes to fp32, so they precede the plan. `protect_writes` reads the pins of those before it, and
+# `protect_gradient_sums` adds aliases that would hide the others' patterns.
+PROTECT = (
     Pass(protect_saturation, at_o3=False),
     Pass(protect_phases, at_o3=False),
     Pass(protect_reductions, at_o3=False),
     Pass(protect_scores, at_o3=False),
     Pass(protect_writes),
     Pass(protect_gradient_sums),
+)
+
+# After this stage each node's dtype is final, and each operand has a cast of its own.
+CASTS = (
     Pass(narrow_norms, at_o3=False),
     Pass(plan, optional=False, enters_subgraphs=True),
     Pass(insert_casts, optional=False),
+)
+
+# These change no planned dtype.
+LOWER = (
+    # Attention's parts must have one reader each, so it is matched before casts are shared.
     Pass(fuse_attention),
     Pass(simplify_attention),
     Pass(remove_casts),
@@ -71,28 +89,44 @@ PASSES = (
     Pass(fast_dropout),
     Pass(fast_attention),
     Pass(channels_last),
-    Pass(fuse_batch_norm),
+    Pass(fuse_batch_norm),  # Its kernel needs that layout.
+    # These wrap whichever product or convolution is left.
     Pass(widen_depthwise),
     Pass(emulate_fp16),
     Pass(emulate_bf16),
     Pass(protect_second_derivatives),
     Pass(compile_flex_attention),
-    Pass(run_checkpoints, optional=False),
+    Pass(run_checkpoints, optional=False),  # Last, because the other passes know a checkpoint by Dynamo's node.
 )
 
-OPTIONAL = tuple(step.run.__name__ for step in PASSES if step.optional)
+PASSES = (*CANONICALIZE, *PROTECT, *CASTS, *LOWER)
+OPTIONAL = tuple(each.run.__name__ for each in PASSES if each.optional)
 RETIRED = ("fast_linear", "fast_convolution", "fast_pooling")
 """Pass names are public and pickled, so `disable_passes` still takes these."""
 
 
+class PassError(Exception):
+    """A crash in a pass, which is a fault of ampfx's. The graph is left half rewritten."""
+
+    def __init__(self, name: str, cause: Exception) -> None:
+        super().__init__(f"ampfx's pass {name} failed ({brief(cause)})")
+        self.name = name
+
+
 def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collection[str] = ()) -> None:
-    """Rewrite a graph whose nodes have notes, in place."""
+    """Rewrite a graph whose nodes have their `NodeInfo`, in place."""
     graphs = list(all_graphs(graph))
-    for step in PASSES:
-        if step.run.__name__ in disabled or (everything_half and not step.at_o3):
+    for each in PASSES:
+        name = each.run.__name__
+        if name in disabled or (everything_half and not each.at_o3):
             continue
-        for part in [graph] if step.enters_subgraphs else graphs:
-            step.run(part)
-            part.graph.lint()
+        try:
+            for part in [graph] if each.enters_subgraphs else graphs:
+                each.run(part)
+                part.graph.lint()
+        except NotPlannableError:
+            raise
+        except Exception as error:
+            raise PassError(name, error) from error
     for part in graphs:
         recompile_now(part)

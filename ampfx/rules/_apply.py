@@ -20,7 +20,7 @@ from ampfx.rules._policy import Policy
 
 
 class Builder(abc.ABC):
-    """How operands are read and calls are made: on tensors at once, or as nodes of a graph."""
+    """A way to read operands and make calls: on tensors at once, or as nodes of a graph."""
 
     runs_eagerly = True
     """Its calls may be of ampfx's own functions. A compiler's graph is to hold torch ops."""
@@ -56,6 +56,8 @@ def apply(
     """Make a call as decided, and return its result."""
     if decision.dtype is None:
         return builder.finish(function, args, kwargs)
+    if decision.copies:
+        return builder.call(torch.clone, _ask_for_fp32(builder, op, function, args, kwargs))
     if op.kind is Kind.CAST or op.kind is Kind.FACTORY:
         return _ask_for_fp32(builder, op, function, args, kwargs)
     if decision.fp32_inside:
@@ -180,6 +182,8 @@ def on_fp32_kernel(op: Op, function: Any) -> Any:
 
 
 class _Eagerly(Builder):
+    """The builder that works on real or fake tensors."""
+
     def value(self, operand: Any) -> Any:
         return operand
 

@@ -18,6 +18,8 @@ from ampfx.rules import _lists
 
 
 class Kind(enum.Enum):
+    """The rule that gives an op its dtype. `_lists.py` describes each list."""
+
     ALLOW = "allow"
     DENY = "deny"
     FOLLOW = "follow"
@@ -28,6 +30,7 @@ class Kind(enum.Enum):
     FACTORY = "factory"
     VIEW = "view"  # `Tensor.view`, which is inert unless it reinterprets bits
     INERT = "inert"
+    OPAQUE = "opaque"  # not torch's: it may compute, write and alias anything
     BACKWARD = "backward"
     UNLISTED = "unlisted"
 
@@ -46,6 +49,8 @@ class Op:
     """The position of its `inplace` argument, if it has one."""
     arguments: tuple[str, ...] = ()
     """The names in its schema, for an op whose dtypes are found by trying it. Empty for any other."""
+    keeps_numbers: bool = False
+    """It is a view or a copy of its first operand."""
 
     def writes_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether this call writes to its first argument."""
@@ -57,6 +62,19 @@ class Op:
     def is_extension(self) -> bool:
         return "::" in self.name
 
+    @property
+    def spelling(self) -> str:
+        """Its name as people write it, such as `add_`."""
+        return f"{self.name}_" if self.in_place and self.name != "setitem" else self.name
+
+    @property
+    def takes_shape(self) -> bool:
+        """Whether it reads only the shape, dtype and device of its first operand."""
+        return self.name.startswith("new_") or self.name.endswith("_like")
+
+
+UNCAST = (Kind.INERT, Kind.OPAQUE)
+"""The kinds of call that run on the dtypes that arrive."""
 
 DENY_REASONS = {name: reason for reason, names in _lists.DENY.items() for name in names}
 DENY_FP16_REASONS = {name: reason for reason, names in _lists.DENY_FP16.items() for name in names}
@@ -82,6 +100,7 @@ KINDS: dict[str, Kind] = {
 _BINARY = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul"}
 _OPERATORS = _BINARY | {"neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem"}
 _MOVABLE = (Kind.ALLOW, Kind.DENY, Kind.FOLLOW, Kind.PROMOTE, Kind.UNLISTED)
+_PYTHONS_OWN = ("_operator", "builtins", "math")
 _NAMESPACES = (torch.nn.functional, torch, torch.Tensor, torch.linalg, torch.special, torch.fft)
 
 
@@ -113,17 +132,19 @@ def _argument_names(op: Any) -> tuple[str, ...]:
     return tuple(argument.name for argument in schemas(op)[0].arguments)
 
 
-def _named(raw_name: str, computes: bool) -> Op:
+def named(raw_name: str, computes: bool) -> Op:
+    """The entry for one of torch's names. `computes` says that it is an op even if ATen has none of that name."""
     name, in_place = _plain_name(raw_name)
     kind = KINDS.get(name)
     if name in _lists.KERNELS and (aten := _aten(name)) is not None:
         return Op(name, Kind.UNLISTED, arguments=_argument_names(aten))
+    keeps_numbers = name in _lists.VIEWS or name in _lists.COPIES
     if kind is None:
         aten = _aten(name) or _aten(raw_name)
         # A complex view has no half form, and a broadcast of half to sparse has few kernels.
-        is_view = aten is not None and name != "view_as_complex" and _returns_view(aten)
-        kind = Kind.UNLISTED if (computes or aten is not None) and not is_view else Kind.INERT
-    return Op(name, kind, in_place)
+        keeps_numbers = aten is not None and name != "view_as_complex" and _returns_view(aten)
+        kind = Kind.UNLISTED if (computes or aten is not None) and not keeps_numbers else Kind.INERT
+    return Op(name, kind, in_place, keeps_numbers=keeps_numbers)
 
 
 def _extension(op: Any, name: str) -> Op:
@@ -141,16 +162,18 @@ def op_of(function: Any) -> Op:
     """The entry for a torch function, a tensor method, a Python operator or a `torch.ops` op."""
     if isinstance(function, (OpOverload, OpOverloadPacket)):
         name = qualified_name(function)
-        return _named(name[6:], computes=True) if name.startswith("aten::") else _extension(function, name)
+        return named(name[6:], computes=True) if name.startswith("aten::") else _extension(function, name)
     name = getattr(function, "__name__", "")
     if function is getattr(operator, name, None):
-        return _named(f"__{name.rstrip('_')}__", computes=False)
+        return named(f"__{name.rstrip('_')}__", computes=False)
     if function is torch.nn.functional.unfold or function is torch.nn.functional.fold:
         return Op({"unfold": "im2col", "fold": "col2im"}[name], Kind.UNLISTED)
     home = getattr(function, "__module__", None) or "torch"
-    if home.partition(".")[0] != "torch" or home.startswith(("torch.distributed", "torch.nn.init")):
+    if home.partition(".")[0] not in ("torch", *_PYTHONS_OWN):
+        return Op(name, Kind.OPAQUE)
+    if home.startswith((*_PYTHONS_OWN, "torch.distributed", "torch.nn.init")):
         return Op(name, Kind.INERT, in_place=home == "torch.nn.init")
-    op = _named(name, computes=home in ("torch.nn.functional", "torch.functional"))
+    op = named(name, computes=home in ("torch.nn.functional", "torch.functional"))
     options = function.__code__.co_varnames[: function.__code__.co_argcount] if inspect.isfunction(function) else ()
     return dataclasses.replace(op, inplace_at=options.index("inplace")) if "inplace" in options else op
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 from typing import Any, NamedTuple
 
 import torch
@@ -12,22 +11,18 @@ from ampfx._torch.modes import transforms_ops
 from ampfx._torch.tensors import base_of, size_hint
 from ampfx.kernels.layers.convolution._faults import fault, geometry_of
 from ampfx.rules import _lists
-from ampfx.rules._catalog import DENY_FP16_REASONS, DENY_REASONS, Kind, Op
+from ampfx.rules._catalog import DENY_FP16_REASONS, DENY_REASONS, UNCAST, Kind, Op
 from ampfx.rules._extensions import Signature, signature_for
+from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
 from ampfx.rules._policy import Policy
 from ampfx.rules._probe import NoMemoryToTryError, has_kernel
-
-
-class Origin(enum.Enum):
-    """Where a call's operands come from."""
-
-    MODEL = "model"  # a parameter feeds at least one
-    DATA = "data"  # inputs, buffers and constants alone
-    BY_HAND = "by hand"  # the author named the dtype: of a cast, or as fp32 for every operand of a matmul
+from ampfx.rules._provenance import Origin
 
 
 class Decision(NamedTuple):
+    """The dtype that one call is to run in, and why."""
+
     dtype: torch.dtype | None
     """The dtype that the op runs in; None leaves the call as it is."""
     reason: str
@@ -35,6 +30,8 @@ class Decision(NamedTuple):
     """Compute in fp32 and round the result to `dtype`, because the device's half kernel loses digits."""
     signature: Signature | None = None
     """For an extension op, whose operands and results each have a dtype of their own."""
+    copies: bool = False
+    """A cast that is overruled must still give a new tensor, as it did in the fp32 model."""
 
 
 UNTOUCHED = Decision(None, "")
@@ -45,7 +42,6 @@ _NO_MEMORY = "there was no memory to try it in half"
 _SUMMED_IN_FP32 = "follows its table; its gradient is summed in fp32"
 _SCALAR_OPTIONS = ("other", "value", "min", "max", "alpha", "weight", "fill_value", "nan", "posinf", "neginf")
 _PROVEN = (Kind.ALLOW, Kind.FOLLOW, Kind.PROMOTE)
-_DROPOUTS = frozenset(name for name in _lists.FOLLOW if "dropout" in name)
 
 
 def decide(
@@ -63,7 +59,7 @@ def decide(
 
     `pinned` is a pass's reason for fp32. `in_graph` says that passes look ahead, so that a local rule need not guess.
     """
-    if op.kind is Kind.INERT or op.kind is Kind.BACKWARD:
+    if op.kind in UNCAST or op.kind is Kind.BACKWARD:
         return UNTOUCHED
     if op.kind is Kind.CAST or op.kind is Kind.FACTORY:
         return _requested_dtype(policy, op, args, kwargs, origin, pinned)
@@ -105,7 +101,7 @@ def decide(
 
 def fragile_constant(half: torch.dtype, op: Op, args: Args, kwargs: Kwargs) -> str | None:
     """Why a constant in this call rules out the half type, if one does."""
-    if op.kind not in (Kind.FOLLOW, Kind.PROMOTE, Kind.FACTORY) or op.name in _DROPOUTS:
+    if op.kind not in (Kind.FOLLOW, Kind.PROMOTE, Kind.FACTORY) or op.name in _lists.DROPOUTS:
         return None
     for value in (*args, *[kwargs[name] for name in _SCALAR_OPTIONS if name in kwargs]) if kwargs else args:
         if type(value) is float or (type(value) is int and op.kind is not Kind.FOLLOW):
@@ -267,11 +263,8 @@ def cast_target(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     for value in values:
         if isinstance(value, torch.dtype):
             return value
-    if op.kind is Kind.CAST:
-        like = values[1:2]
-    else:
-        like = values[:1] if op.name.startswith("new_") or op.name.endswith("_like") else ()
-    if like and isinstance(like[0], torch.Tensor):
+    like = values[1:2] if op.kind is Kind.CAST else values[:1]
+    if (op.kind is Kind.CAST or op.takes_shape) and like and isinstance(like[0], torch.Tensor):
         return like[0].dtype
     return {"float": FP32, "half": FP16, "bfloat16": torch.bfloat16}.get(op.name)
 
@@ -281,8 +274,12 @@ def _requested_dtype(
 ) -> Decision:
     """`t.to(x.dtype)` and `arange(n, dtype=x.dtype)` meant fp32 when they were written; some must stay so."""
     target = cast_target(op, args, kwargs)
-    if target is not policy.half or target is FP32 or origin is Origin.BY_HAND or "out" in kwargs:
+    if target is not policy.half or target is FP32 or op.name in ("half", "bfloat16") or "out" in kwargs:
         return UNTOUCHED
+    if origin is Origin.BY_HAND:
+        # An author who names half inside a block with autocast off means it. The user's fp32() and a pin outrank that.
+        reason = pinned or (None if policy.fp32_reason in (AUTHORS_REGION, AUTHORS_FUNCTION) else policy.fp32_reason)
+        return UNTOUCHED if reason is None else Decision(FP32, reason, copies=op.kind is Kind.CAST)
     if op.kind is Kind.CAST:
         if args[0].dtype in (target, torch.bool):
             return UNTOUCHED
@@ -296,8 +293,3 @@ def _requested_dtype(
         constant = ("full" in op.name or "tensor" in op.name) and type(value) in (int, float, bool)
         reason = None if constant and is_exact(target, float(value)) else NO_PARAMETER
     return UNTOUCHED if reason is None else Decision(FP32, reason)
-
-
-def depends_on_parameter(tensor: torch.Tensor) -> bool:
-    """Whether a parameter feeds this tensor, as far as the tensor itself shows."""
-    return tensor.dtype in HALF or tensor.requires_grad or isinstance(base_of(tensor), torch.nn.Parameter)

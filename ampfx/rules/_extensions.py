@@ -26,6 +26,8 @@ _COPIED = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.S
 
 
 class Signature(NamedTuple):
+    """The dtypes with which an extension op is called, and which it then returns."""
+
     operands: tuple[torch.dtype, ...]
     """A dtype for each argument that `map_castable` visits."""
     results: tuple[torch.dtype, ...] = ()
@@ -33,6 +35,8 @@ class Signature(NamedTuple):
 
 
 class _Operand(NamedTuple):
+    """One floating argument of an extension op, as far as its signature depends on it."""
+
     dtype: torch.dtype
     rank: int | None
     """Its dimensions; 0 for a statistic, and None for a dtype such as `out_dtype`."""

@@ -15,12 +15,16 @@ RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell 
 
 ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward")
 
+# Sums of products of two or more tensors, with no bias.
+PRODUCTS = _names("matmul mm bmm einsum tensordot inner")
+
 # Run in half: matrix units make them faster, and they accumulate in fp32.
 ALLOW = (
     RECURRENT
     | ATTENTION
+    | PRODUCTS
     | _names("""
-    linear bilinear matmul mm bmm mv addmm addmv addr addbmm baddbmm einsum tensordot inner chain_matmul
+    linear bilinear mv addmm addmv addr addbmm baddbmm chain_matmul
     linalg_multi_dot linalg_vecdot grouped_mm _grouped_mm
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution _convolution
 """)
@@ -48,6 +52,8 @@ SCATTERS = _names("index_add scatter_add scatter_reduce index_reduce")
 
 PERIODIC = _names("sin cos tan sinc remainder fmod polar")
 
+NORMS = _names("layer_norm rms_norm group_norm")
+
 # Run in fp32, by reason.
 DENY = {
     "a loss needs fp32's range and digits": _names("""
@@ -62,9 +68,7 @@ DENY = {
         exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp acos asin acosh atanh erfinv erfc
     """),
     "a periodic function needs all its argument's bits": PERIODIC,
-    "its statistics and gradients are long sums": _names("""
-        layer_norm native_layer_norm rms_norm group_norm local_response_norm
-    """),
+    "its statistics and gradients are long sums": NORMS | _names("native_layer_norm local_response_norm"),
     "its gradient is summed in place, in the input's dtype": _names("""
         interpolate grid_sample grid_sampler affine_grid embedding_bag
         upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d
@@ -123,23 +127,71 @@ FACTORY = _names("""
     rand randn rand_like randn_like
 """)
 
+# Their result has the numbers of their first operand, and may share its memory. torch's schemas name the other views.
+VIEWS = _names("""
+    view reshape reshape_as view_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to
+    broadcast_tensors permute transpose t T mT H mH swapaxes swapdims movedim moveaxis adjoint narrow select unbind
+    chunk split split_with_sizes tensor_split hsplit vsplit dsplit unsafe_chunk unsafe_split diagonal as_strided unfold
+    slice alias atleast_1d atleast_2d atleast_3d real conj resolve_conj resolve_neg contiguous detach pin_memory
+    _unsafe_view to_dense values coalesce data requires_grad cpu cuda getitem
+""")
+
+# The same numbers, in memory of their own.
+COPIES = _names("clone _to_copy lift_fresh_copy")
+
 # Never cast: views (a cast would break the alias), copies, and calls that compute nothing.
-INERT = _names("""
-    reshape reshape_as view_as flatten unflatten ravel squeeze unsqueeze expand expand_as broadcast_to
-    broadcast_tensors permute transpose t swapaxes swapdims movedim moveaxis adjoint narrow select unbind chunk split
-    split_with_sizes tensor_split hsplit vsplit dsplit unsafe_chunk unsafe_split diagonal as_strided unfold slice alias
-    atleast_1d atleast_2d atleast_3d real conj resolve_conj resolve_neg contiguous clone detach pin_memory
-    _unsafe_view _to_copy lift_fresh_copy to_dense values coalesce data
+INERT = (
+    (VIEWS - {"view", "getitem"})
+    | COPIES
+    | _names("""
     size stride dim numel storage_offset is_contiguous is_floating_point is_complex is_leaf is_conj is_neg is_signed
     is_inference is_pinned is_set_to is_same_size is_nonzero is_coalesced element_size get_device result_type
     item isnan isinf isfinite isposinf isneginf any all nonzero argwhere count_nonzero argmax argmin argsort
     logical_and logical_or logical_not logical_xor one_hot
     empty empty_like empty_strided zeros zeros_like ones ones_like eye new_empty new_empty_strided new_zeros new_ones
-    retain_grad requires_grad record_stream set resize resize_as sym_size sym_numel sym_stride
+    retain_grad record_stream set resize resize_as sym_size sym_numel sym_stride
     _pack_padded_sequence _pad_packed_sequence _cudnn_rnn_flatten_weight _assert_async _assert_tensor_metadata
     _make_dual _unpack_dual _is_all_true _is_any_true
     batch_norm_stats batch_norm_elemt batch_norm_gather_stats_with_counts batch_norm_backward_reduce
     batch_norm_backward_elemt
+""")
+)
+
+# What the passes need to know of some listed ops.
+
+DROPOUTS = frozenset(name for name in FOLLOW if "dropout" in name)
+
+# They are no views, but give back their operand itself where there is nothing to do.
+MAY_RETURN_INPUT = DROPOUTS | _names("positive as_tensor meshgrid")
+
+# Their result is as much the author's fp32 as their operands are.
+RESCALING = _names("mul div neg normalize")
+
+# Each of their operands ends up in the result as it is.
+JOINS = _names("cat stack hstack vstack where setitem index_put copy")
+
+# What may lie between attention's scores and their scaling.
+MASKING = _names("add sub masked_fill where tril triu cat")
+
+# Frequencies are often stored through these.
+REPARAMETRIZING = _names("exp exp2 pow reciprocal neg abs softplus")
+
+# In place, they add to their destination.
+ACCUMULATING = _names("add sub addcmul addmm")
+
+# Views of a part. The gradients of different parts do not overlap.
+SLICING = _names("getitem select narrow")
+
+# What GELU and SiLU are written with. No clamp and no `where`, which could differ only where they are not tried.
+S_CURVES = _names("erf tanh sigmoid")
+SMOOTH = S_CURVES | _names("add sub mul div neg pow square sqrt")
+
+IMAGE_CONVOLUTIONS = _names("conv2d conv_transpose2d")
+
+# They give the same numbers for contiguous and for channels-last images, and keep the layout.
+LAYOUT_BLIND = _names("""
+    relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh add sub mul div
+    max_pool2d avg_pool2d adaptive_avg_pool2d batch_norm cat interpolate dropout2d
 """)
 
 # Other names for ops in the lists.

@@ -32,7 +32,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class BaseScope(TorchFunctionMode):
-    """What marks a mode as ours."""
+    """The base class of the scope, by which the layers below `capture` find it among the function modes."""
 
 
 @never_captured
@@ -44,7 +44,7 @@ def current_scope() -> Any:
 
 
 class only_scope:  # noqa: N801
-    """Within the block, this scope is the only one, or there is none. Other modes stay."""
+    """A context manager within which this scope is the only one, or there is none. Other modes stay."""
 
     @never_captured
     def __init__(self, scope: BaseScope | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,9 +12,12 @@ from ampfx.rules._catalog import Kind, Op
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_Operand = TypeVar("_Operand")
 
 
 class Role(enum.Enum):
+    """What an op does with one of its arguments."""
+
     VALUE = "value"
     MASK = "mask"  # added to attention scores: "very negative" must stay finite
     AFFINE = "affine"  # a batchnorm's weight or bias
@@ -64,6 +67,13 @@ def map_operands(
         tuple([visit(value, role_of(op, function, at, writes_first)) for at, value in enumerate(args)]),
         {name: visit(value, role_of(op, function, name, writes_first)) for name, value in kwargs.items()},
     )
+
+
+def operands_read(op: Op, operands: list[_Operand]) -> list[_Operand]:
+    """Of a call's tensors, those whose numbers it reads. It takes only a shape or a dtype from the others."""
+    if op.kind is Kind.FACTORY or op.takes_shape:
+        return []
+    return operands[:1] if op.kind is Kind.CAST or op.name.endswith("_as") else operands
 
 
 def tensors_in(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:

@@ -11,6 +11,8 @@ import torch
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
+    """The options that decide dtypes at one point of a model. Each module and each fp32 region has one."""
+
     half: torch.dtype
     """The half type; fp32 where there is none, as at O0."""
     everything_half: bool = False

@@ -31,13 +31,15 @@ class Reach(enum.IntEnum):
 
 
 class Trial(NamedTuple):
+    """The outcome of trying an op once."""
+
     reach: Reach
     results: tuple[torch.dtype, ...] = ()
     """The dtype of each tensor that the forward gave."""
 
 
 class NoMemoryToTryError(Exception):
-    """A trial ran out of memory, which says nothing about the op."""
+    """Raised when a trial runs out of memory, which says nothing about the op."""
 
 
 def trials_without_memory() -> int:

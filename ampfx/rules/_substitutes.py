@@ -15,8 +15,7 @@ from ampfx._torch.ops import with_globals
 from ampfx.kernels.layers.attention import attention, multi_head_attention
 from ampfx.kernels.layers.attention._gpu import attention_in_scope
 from ampfx.kernels.layers.convolution._faults import geometry_of, may_fail_twice_derived
-from ampfx.kernels.layers.dropout import dropout
-from ampfx.kernels.runtime._fused_op import has_kernels
+from ampfx.kernels.layers.dropout import DROPOUT, dropout
 from ampfx.rules._apply import on_fp32_kernel
 from ampfx.rules._catalog import Kind, Op, op_of
 from ampfx.rules._decide import Decision
@@ -42,11 +41,7 @@ def substitute(policy: Policy, function: Any, device: torch.device) -> Any:
     if device.type == "cuda" and function is F.scaled_dot_product_attention:
         return attention_in_scope if policy.eager and policy.allows("simplify_attention") else function
     ours, rewrites = SUBSTITUTES[function]
-    return (
-        ours
-        if policy.eager and all(map(policy.allows, rewrites)) and device.type == "cpu" and has_kernels("cpu")
-        else function
-    )
+    return ours if policy.eager and all(map(policy.allows, rewrites)) and DROPOUT.has_kernels(device) else function
 
 
 def guards_second_derivative(policy: Policy, op: Op, decision: Decision, args: Args, kwargs: Kwargs) -> bool:
@@ -58,6 +53,8 @@ def guards_second_derivative(policy: Policy, op: Op, decision: Decision, args: A
 
 
 class _EmulatesMatmuls(TorchFunctionMode):
+    """A mode in which each op of the allow list is computed in fp32 and rounded."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = op_of(func)
         if op.kind is Kind.ALLOW:

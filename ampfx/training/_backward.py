@@ -62,6 +62,8 @@ class _Pass:
 
 
 class Backward:
+    """A scaler's way of running backward passes, and its memory of which leaves the last one reached."""
+
     def __init__(self, registry: ScalerRegistry) -> None:
         self.registry = registry
         self.unscales_at_once = False

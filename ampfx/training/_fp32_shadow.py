@@ -1,7 +1,7 @@
 """The general path at O2: any optimizer steps on fp32 copies for the half weights.
 
 Changing a parameter's own dtype for the step would cut it off from DDP's hooks. So the step runs on a shadow of the
-optimizer, which holds the fp32 copies in their place. If it raises, the shadow is dropped and the weights are untouched.
+optimizer, which holds the copies in their place. If it raises, the shadow is dropped and the weights are untouched.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ _MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict)
 
 
 class Fp32Shadow:
+    """A copy of an optimizer in which each half weight is an fp32 one, for the length of one step."""
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._pairs: list[tuple[MasterWeight, torch.Tensor]] = []
         self._versions: list[int] = []

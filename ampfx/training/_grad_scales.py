@@ -5,7 +5,7 @@ from __future__ import annotations
 import array
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,12 +20,20 @@ from ampfx.training._ranks import is_sharded, replicas_of
 from ampfx.training._unscale_batches import UnscaleBatches
 
 
+class _Measurement(NamedTuple):
+    """The place of one gradient's sum of squares among those of its batch."""
+
+    grad: weakref.ref[torch.Tensor]
+    squares: torch.Tensor
+    row: int
+
+
 class GradScaleTracker:
-    """A `.grad` is true unless it is marked here with the scale that it carries. No tensor is kept alive."""
+    """The record of which gradients are scaled, and by what. Any other `.grad` is true. It keeps no tensor alive."""
 
     def __init__(self) -> None:
         self._scaled: dict[int, tuple[weakref.ref[torch.Tensor], ScaleValue]] = {}
-        self._measured: dict[int, tuple[weakref.ref[torch.Tensor], torch.Tensor, int]] = {}
+        self._measured: dict[int, _Measurement] = {}
         """What unscaling found in a gradient. Clipping by value could hide an overflow from the step."""
 
     @property
@@ -42,9 +50,13 @@ class GradScaleTracker:
     def mark(self, leaves: Iterable[torch.Tensor], scale: ScaleValue) -> None:
         self._scaled.update({id(leaf): (weakref.ref(leaf), scale) for leaf in leaves})
 
-    def _take_mark(self, leaf: torch.Tensor) -> ScaleValue | None:
-        mark = self._scaled.pop(id(leaf), None)
-        return mark[1] if mark is not None and mark[0]() is leaf else None
+    def _scale_of(self, leaf: torch.Tensor) -> ScaleValue | None:
+        reference, scale = self._scaled.get(id(leaf), (None, None))
+        return scale if reference is not None and reference() is leaf else None
+
+    def _unmark(self, leaves: Iterable[torch.Tensor]) -> None:
+        for leaf in leaves:
+            self._scaled.pop(id(leaf), None)
 
     @no_grad_no_modes
     def before_backward(
@@ -56,7 +68,7 @@ class GradScaleTracker:
         batches, ratios = UnscaleBatches(), {}
         for leaf in leaves:
             grad, master = leaf.grad, master_of(leaf)
-            carried = self._take_mark(leaf) if self._scaled else None
+            carried = self._scale_of(leaf)
             replicas = replicas_of(master)
             if grad is not None:
                 self._measured.pop(id(leaf), None)
@@ -80,6 +92,7 @@ class GradScaleTracker:
             if replicas is not None:
                 leaf.grad_dtype = leaf.dtype
         batches.run()
+        self._unmark(leaves)
         return aside
 
     @no_grad_no_modes
@@ -99,7 +112,7 @@ class GradScaleTracker:
             if leaf.grad is None and earlier is not None:
                 set_grad(leaf, earlier)
             elif leaf.grad is not None and (earlier is not None or (unscale and scale is not None)):
-                _add_unscaling(batches, leaf, earlier, scale or ScaleValue.one(leaf.device))
+                _add_unscaling(batches, leaf, leaf.grad, earlier, scale or ScaleValue.one(leaf.device))
             elif scale is not None and not unscale:
                 self.mark([leaf], scale)
         self._remember(batches)
@@ -108,35 +121,39 @@ class GradScaleTracker:
     def unscale(self, params: Sequence[torch.Tensor]) -> None:
         batches = UnscaleBatches()
         for param in params:
-            scale = self._take_mark(param)
+            scale = self._scale_of(param)
             if scale is not None and param.grad is not None:
-                _add_unscaling(batches, param, None, scale)
+                _add_unscaling(batches, param, param.grad, None, scale)
         self._remember(batches)
+        self._unmark(params)
 
     def _remember(self, batches: UnscaleBatches) -> None:
         for owners, squares in zip(batches.owners, batches.run(), strict=True):
             for at, owner in enumerate(owners):
-                self._measured[id(owner)] = weakref.ref(owner.grad), squares, at  # type: ignore[arg-type]
+                self._measured[id(owner)] = _Measurement(weakref.ref(owner.grad), squares, at)  # type: ignore[arg-type]
 
-    def step_work(self, params: Sequence[torch.Tensor]) -> tuple[UnscaleBatches, torch.Tensor | None]:
-        """A step's pass over its gradients, and a number that is NaN if unscaling has already met an overflow."""
+    def plan_step(self, params: Sequence[torch.Tensor]) -> tuple[UnscaleBatches, torch.Tensor | None]:
+        """A step's pass over its gradients, and a number that is NaN if unscaling has already met an overflow.
+
+        It changes nothing. Once the pass has run, call `finish_step`.
+        """
         batches = UnscaleBatches()
         earlier: dict[int, tuple[torch.Tensor, list[int]]] = {}
         one = None
         for param in params:
-            scale = self._take_mark(param) if self._scaled else None
-            found = self._measured.pop(id(param), None) if self._measured else None
+            scale = self._scale_of(param) if self._scaled else None
             grad = param.grad
             if grad is None:
                 continue
-            if found is not None and found[0]() is grad:
-                earlier.setdefault(id(found[1]), (found[1], []))[1].append(found[2])
+            found = self._measured.get(id(param))
+            if found is not None and found.grad() is grad:
+                earlier.setdefault(id(found.squares), (found.squares, []))[1].append(found.row)
             if grad.is_sparse:  # Repeated rows must be added up before they are squared.
-                set_grad(param, grad := (grad.float() if master_of(param) else grad).coalesce())
+                batches.replace_grad(param, grad := (grad.float() if master_of(param) else grad).coalesce())
             elif type(grad) is not torch.Tensor and is_sharded(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
-                param.grad = grad = grad.redistribute(placements=param.placements)  # type: ignore[attr-defined]
+                batches.replace_grad(param, grad := grad.redistribute(placements=param.placements))  # type: ignore[attr-defined]
             if scale is not None:
-                _add_unscaling(batches, param, None, scale)
+                _add_unscaling(batches, param, grad, None, scale)
             else:
                 one = one or ScaleValue.one(grad.device)
                 batches.add(param, Mode.READ, grad, grad, one.inverse)
@@ -146,6 +163,14 @@ class GradScaleTracker:
             found_here = chosen.sum() * 0
             flag = found_here if flag is None else flag + on_device(found_here, flag.device)
         return batches, flag
+
+    def finish_step(self, params: Sequence[torch.Tensor], batches: UnscaleBatches) -> None:
+        """The pass that `plan_step` gave has run, so these gradients are true."""
+        batches.assign_grads()
+        if not self.is_empty:
+            self._unmark(params)
+            for param in params:
+                self._measured.pop(id(param), None)
 
 
 # These are facts about tensors, not about a scaler: one scaler may step what another's backward reached.
@@ -159,11 +184,9 @@ def _ratio(wanted: ScaleValue | None, carried: ScaleValue | None) -> torch.Tenso
 
 
 def _add_unscaling(
-    batches: UnscaleBatches, leaf: torch.Tensor, earlier: torch.Tensor | None, scale: ScaleValue
+    batches: UnscaleBatches, leaf: torch.Tensor, grad: torch.Tensor, earlier: torch.Tensor | None, scale: ScaleValue
 ) -> None:
-    """Arrange that `leaf.grad` becomes `earlier + leaf.grad / scale`, in fp32 for a weight of ours."""
-    grad = leaf.grad
-    assert grad is not None
+    """Arrange that `leaf.grad` becomes `earlier + grad / scale`, in fp32 for a weight of ours."""
     widens = grad.dtype in HALF and master_of(leaf) is not None
     dense = grad.layout is torch.strided and type(grad) is torch.Tensor and is_dense(grad) and not grad.is_complex()
     if not grad.requires_grad:
@@ -174,7 +197,7 @@ def _add_unscaling(
         )
         if dense and fits:
             target = torch.empty_like(grad, dtype=FP32) if earlier is None else earlier
-            set_grad(leaf, target)
+            batches.replace_grad(leaf, target)
             return batches.add(leaf, Mode.WRITE if earlier is None else Mode.ADD, grad, target, scale.inverse)
     with torch.enable_grad():  # After `create_graph=True`, the true gradient must stay differentiable.
         wide = grad.float() if grad.dtype in HALF else grad
@@ -182,6 +205,6 @@ def _add_unscaling(
         if earlier is not None:
             true = true + earlier if earlier.is_sparse else earlier + true
         true = true if widens else true.to(grad.dtype)
-    set_grad(leaf, true)
+    batches.replace_grad(leaf, true)
     measured = true.detach()
     return batches.add(leaf, Mode.READ, measured, measured, scale.inverse)

@@ -42,6 +42,8 @@ class ScaleValue:
 
 
 class LossScale:
+    """A fixed or dynamic loss scale. A step proposes its next value, which holds from the next `commit`."""
+
     def __init__(self, scale: float, rule: ScaleRule, *, dynamic: bool, clean_steps: int = 0) -> None:
         self.rule = rule
         self.dynamic = dynamic

@@ -89,6 +89,8 @@ class Outcome:
 
 
 class StepMonitor:
+    """The counts of steps taken and skipped, updated as their outcomes arrive from the device."""
+
     def __init__(self) -> None:
         self.taken = 0
         self.skipped = 0

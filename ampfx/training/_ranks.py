@@ -49,7 +49,7 @@ def is_inside_ddp(module: torch.nn.Module) -> bool:
 
 
 class Replicas:
-    """What a DDP wrapper leaves undone for half weights."""
+    """A companion of one DDP wrapper, which does for half weights what that leaves undone."""
 
     def __init__(self, wrapper: Any, notices: Notices) -> None:
         self._notices = notices

@@ -10,13 +10,13 @@ import torch
 
 from ampfx._dtypes import HALF
 from ampfx._torch.modules import own_parameters
-from ampfx.training._optimizer_hooks import params_of
+from ampfx.training._optimizer_state import params_of
 from ampfx.training._ranks import Replicas, is_distributed
 from ampfx.training._running_stats import RunningStats
 
 
 class Model(Protocol):
-    """What the scaler needs from a transformed model."""
+    """A transformed model, as far as the scaler needs it."""
 
     replicas: Replicas | None
     statistics: dict[Any, RunningStats]
@@ -37,6 +37,8 @@ class Model(Protocol):
 
 
 class ScalerRegistry:
+    """The models and optimizers of one scaler, held weakly."""
+
     def __init__(self) -> None:
         # Dicts keep their order, which the collectives of different ranks depend on.
         self.models: weakref.WeakKeyDictionary[Model, None] = weakref.WeakKeyDictionary()

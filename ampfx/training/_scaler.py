@@ -9,26 +9,32 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from ampfx._dtypes import HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brief, check_flag
 from ampfx.masters._master_weight import master_of
+from ampfx.passes.step._lower_step import compiled
+from ampfx.passes.step._step_graph import Shape, backward_graph, on_device, step_graph
 from ampfx.rules._modes import outside_any_scope
-from ampfx.training import _optimizer_hooks, _scaler_state, _update_plan
+from ampfx.training import _scaler_state
 from ampfx.training._backward import Backward
 from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._grad_scales import GRAD_SCALES
 from ampfx.training._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
 from ampfx.training._monitor import StepMonitor, StepResult
-from ampfx.training._registry import ScalerRegistry
+from ampfx.training._optimizer_state import attach, check_optimizer, params_of
+from ampfx.training._paths import take_step, why_general_path
+from ampfx.training._registry import Model, ScalerRegistry, distinct
 from ampfx.training._scaler_state import ScalerState
-from ampfx.training._step import Stepper
+from ampfx.training._step import Step, StepInputs
+from ampfx.training._update_plan import is_fused_type
 
 _LOSSES_KEPT = 64
 
 
 class Scaler:
-    """Scales the loss, unscales and checks the gradients, and steps optimizers.
+    """A loss scaler that also unscales and checks the gradients, and steps optimizers.
 
     Use `backward` and `step`, or the calls of `torch.amp.GradScaler`. A dynamic scale is multiplied by `backoff_factor`
     after a non-finite step and by `growth_factor` after `growth_interval` clean ones, between `min_scale` and
@@ -113,7 +119,7 @@ class Scaler:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
         refuse_capture("scaler.unscale_")
         self.attach(optimizer)
-        GRAD_SCALES.unscale(_optimizer_hooks.params_of(optimizer))
+        GRAD_SCALES.unscale(params_of(optimizer))
 
     @outside_any_scope
     def step(
@@ -137,43 +143,39 @@ class Scaler:
             )
         refuse_capture("scaler.step")
         self.attach(optimizer)
-        if closure is not None and _update_plan.is_fused_type(optimizer):  # These evaluate it once, first.
+        if closure is not None and is_fused_type(optimizer):  # These evaluate it once, first.
             with torch.enable_grad():
                 closure()
             closure = None
-        group = self._group or self._registry.group_with_strays(_optimizer_hooks.params_of(optimizer))
-        stepper = Stepper(optimizer, self._scale, group, max_norm, self._losses)
-        reason = _update_plan.why_not_fused(optimizer) if self._enabled else "the scaler is disabled"
-        self._registry.optimizers[optimizer] = reason
-        if closure is not None:
-            stepper.with_closure(closure, can_skip=self._enabled)
-        elif reason is None:
-            stepper.fused()
-        else:
-            stepper.general(can_skip=self._enabled)
-        self._stepped = True
+        stepped = take_step(self._inputs(optimizer, max_norm), closure, can_skip=self._enabled)
+        self._registry.optimizers[optimizer], self._stepped = stepped.why_not_fused, True
         self._registry.repair_statistics()
-        if self._enabled and stepper.outcome is not None:
-            self._monitor.add(stepper.outcome)
+        if self._enabled and stepped.outcome is not None:
+            self._monitor.add(stepped.outcome)
             self._monitor.catch_up()
             if self._monitor.in_a_row >= self._max_skipped:
                 raise NonFiniteError(self._describe_failure())
-        return StepResult(stepper.total, can_skip=self._enabled)
+        return StepResult(stepped.total, can_skip=self._enabled)
+
+    def _inputs(self, optimizer: Any, max_norm: float = math.inf) -> StepInputs:
+        params = params_of(optimizer)
+        group = self._group or self._registry.group_with_strays(params)
+        return StepInputs(optimizer, params, self._scale, group, max_norm, self._losses)
 
     def attach(self, *optimizers: torch.optim.Optimizer) -> None:
         """Keep these optimizers' state in fp32 at O2. Call it before `optimizer.load_state_dict`; `step` does too."""
         for optimizer in optimizers:
-            _optimizer_hooks.check_optimizer(optimizer)
+            check_optimizer(optimizer)
         for optimizer in optimizers:
-            params = _optimizer_hooks.params_of(optimizer)
+            params = params_of(optimizer)
             is_new = optimizer not in self._registry.optimizers
             if is_new or any(param.dtype in HALF and master_of(param) is None for param in params):
                 for model in self._registry.models:
                     model.adopt_half_weights()
-            _optimizer_hooks.attach(optimizer)
+            attach(optimizer)
             if is_new:
                 self._backward.meet(params)
-                self._registry.optimizers[optimizer] = _update_plan.why_not_fused(optimizer)
+                self._registry.optimizers[optimizer] = why_general_path(optimizer)
 
     @outside_any_scope
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
@@ -215,6 +217,48 @@ class Scaler:
         if state.scale.is_one and any(model.needs_scaling for model in self._registry.models):
             state = state._replace(scale=self._scale)
         self._set_state(state)
+
+    # What the other parts of ampfx may call. They leave the fields alone.
+
+    def _add_model(self, model: Model) -> None:
+        self._registry.models[model] = None
+
+    def _remove_model(self, model: Model) -> None:
+        self._registry.models.pop(model, None)
+
+    def _is_attached(self, optimizer: Any) -> bool:
+        return optimizer in self._registry.optimizers
+
+    def _is_scaling(self) -> bool:
+        return not self._scale.is_one
+
+    def _is_accumulating_locally(self) -> bool:
+        """Whether a model's last forward ran under DDP's `no_sync`."""
+        return any(model.replicas is not None and not model.replicas.syncing for model in self._registry.models)
+
+    def _unscale_after_each_backward(self) -> None:
+        """From now on, `scale(loss).backward()` leaves true gradients."""
+        self._backward.unscales_at_once = True
+
+    def _unscale_all(self, leaves: Iterable[torch.Tensor]) -> None:
+        """Make true the gradients of these leaves, and of every model and optimizer of this scaler."""
+        GRAD_SCALES.unscale(distinct(leaves, self._registry.parameters()))
+
+    def _found_inf(self, optimizers: Iterable[Any]) -> bool:
+        """Unscale and check these optimizers' gradients, with one wait for the device and no step."""
+        totals = [Step(self._inputs(optimizer), fuses=False).run().total for optimizer in optimizers]
+        self._registry.repair_statistics()
+        return not math.isfinite(sum(on_device(total, totals[0].device) for total in totals))
+
+    def _graphs(self, devices: tuple[torch.device, ...]) -> list[GraphModule]:
+        """The graphs of a backward and a step, for weights on these devices."""
+        step = compiled(step_graph, Shape(devices, devices, devices[0] if self._scale.dynamic else None))
+        return [compiled(backward_graph, devices[0]), step] if self._is_scaling() else [step]
+
+    def _general_paths(self) -> list[tuple[Any, str]]:
+        """The optimizers that are not fused, each with the reason."""
+        reasons = ((each, last or why_general_path(each)) for each, last in self._registry.optimizers.items())
+        return [(optimizer, reason) for optimizer, reason in reasons if reason is not None]
 
     def _state(self) -> ScalerState:
         self._monitor.catch_up(wait=True)

@@ -15,6 +15,8 @@ _FIX = "Load what scaler.state_dict() or GradScaler.state_dict() returned, or go
 
 
 class ScalerState(NamedTuple):
+    """All that a scaler saves."""
+
     scale: LossScale
     max_skipped: int
     taken: int = 0

@@ -9,6 +9,8 @@ import torch
 from ampfx._dtypes import CASTABLE, FP32
 from ampfx._torch.tensors import local_part, sparse_values
 from ampfx.kernels.step._batches import Gradients, Mode, is_dense
+from ampfx.kernels.step._select import kernels_for
+from ampfx.masters._master_weight import set_grad
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import Shape, on_device, unscale_graph
 
@@ -23,12 +25,14 @@ def numbers_of(grad: torch.Tensor) -> torch.Tensor:
 
 
 class UnscaleBatches:
-    """Gradients to multiply, check and measure, each with the leaf that owns it."""
+    """Gradients to multiply, check and measure, each with the leaf that owns it. Adding one changes nothing."""
 
     def __init__(self) -> None:
         self.batches: list[Gradients] = []
         self.factors: list[torch.Tensor] = []
         self.owners: list[list[torch.Tensor]] = []
+        self.new_grads: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        """Each leaf, by its id, whose `.grad` is to be another tensor once the kernels have filled that."""
         self._index: dict[tuple[Any, ...], int] = {}
 
     def add(
@@ -49,12 +53,27 @@ class UnscaleBatches:
         self.batches[at].targets.append(target)
         self.owners[at].append(owner)
 
+    def replace_grad(self, leaf: torch.Tensor, grad: torch.Tensor) -> None:
+        self.new_grads[id(leaf)] = leaf, grad
+
     @property
     def devices(self) -> tuple[torch.device, ...]:
         return tuple(batch.device for batch in self.batches)
 
+    def check_kernels(self) -> None:
+        """Get each kernel's first-use check done, which may warn or run out of memory, before any gradient changes."""
+        for batch in self.batches:
+            kernels_for(batch.device).for_gradients(batch)
+
+    def assign_grads(self) -> None:
+        for leaf, grad in self.new_grads.values():
+            set_grad(leaf, grad)
+
     def run(self) -> list[torch.Tensor]:
-        """Each batch's sums of squares."""
+        """Launch the kernels, and give each batch's sums of squares."""
         if not self.batches:
             return []
-        return compiled(unscale_graph, Shape(self.devices)).forward(self.batches, self.factors)  # type: ignore[no-any-return]
+        self.check_kernels()
+        squares = compiled(unscale_graph, Shape(self.devices)).forward(self.batches, self.factors)
+        self.assign_grads()
+        return squares  # type: ignore[no-any-return]

@@ -1,35 +1,33 @@
-"""The fused path: torch's Adam, AdamW and SGD as batches for the update kernel, on torch's own state."""
+"""Plans the fused update of torch's Adam, AdamW and SGD, on torch's own state. Planning changes nothing.
+
+The kernels write through raw addresses, so each tensor's dtype, device and layout must be right at every step. The
+first step validates them one by one and keeps an `UpdatePlan`. Later steps only compare them with it, in one call.
+"""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
+import weakref
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from ampfx._dtypes import CASTABLE, FP32, HALF
+from ampfx._dtypes import CASTABLE, FP32
 from ampfx._errors import UsageError
-from ampfx._torch.modules import has_own_step
-from ampfx._torch.tensors import FakeTensor, local_part
+from ampfx._torch.modes import no_grad_no_modes
+from ampfx._torch.tensors import FakeTensor, guard_metadata, local_part
 from ampfx.kernels.step._batches import LowBits, Rule, Settings, Weights, is_dense, same_layout
+from ampfx.kernels.step._select import kernels_for
 from ampfx.masters._master_weight import MasterWeight, master_of
 
 _Class = TypeVar("_Class", bound=type)
 _FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}
 _MOMENTS = {Rule.SGD: (), Rule.MOMENTUM: ("momentum_buffer",), Rule.ADAM: ("exp_avg", "exp_avg_sq")}
-
-
-@dataclasses.dataclass
-class Update:
-    """One step's input to the update kernel."""
-
-    settings: list[Settings]
-    batches: list[Weights] = dataclasses.field(default_factory=list)
-    params: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    masters: list[MasterWeight] = dataclasses.field(default_factory=list)
-    new_states: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    """The parameters whose state was made for this step."""
+_PLAIN = (torch.nn.Parameter, torch.Tensor)
+_PLANS: weakref.WeakKeyDictionary[Any, UpdatePlan] = weakref.WeakKeyDictionary()
 
 
 def adapts(kind: _Class) -> _Class:
@@ -42,36 +40,179 @@ def is_fused_type(optimizer: object) -> bool:
     return type(optimizer) in _FUSED_TYPES
 
 
-def why_not_fused(optimizer: Any, *, in_its_step: bool = False) -> str | None:
-    """Why an optimizer takes the general path, or None. It changes nothing."""
+@dataclasses.dataclass
+class Update:
+    """One step's input to the update kernel, with what must be done around its launch."""
+
+    settings: list[Settings]
+    batches: list[Weights]
+    operands: _Operands
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        return tuple(batch.device for batch in self.batches)
+
+    def begin(self) -> None:
+        """Hand the optimizer the state that was made for it. The gradients must be true by now."""
+        for param, made in self.operands.new_states.items():
+            self.operands.optimizer.state[param].update(made)
+        for copy, grad in self.operands.grad_copies:
+            copy.copy_(grad)
+
+    def finish(self) -> None:
+        """Tell autograd that the weights changed, as an in-place op would."""
+        torch.autograd.graph.increment_version(self.operands.params)
+        for master in filter(None, self.operands.masters):
+            master.mark_written()
+            master.finish_backward()
+
+    def drop_first_state(self) -> None:
+        """After a skip, take away again the state of the weights that had none."""
+        for param in self.operands.had_no_state:
+            del self.operands.optimizer.state[param]
+
+
+class _Operands:
+    """The tensors of the weights that have a gradient now, in columns with a row for each weight."""
+
+    def __init__(self, optimizer: Any, true_grads: Mapping[int, torch.Tensor]) -> None:
+        self.optimizer = optimizer
+        self.params: list[torch.Tensor] = []
+        self.groups: list[int] = []
+        for index, group in enumerate(optimizer.param_groups):
+            self.params += [param for param in group["params"] if param.grad is not None]
+            self.groups += [index] * (len(self.params) - len(self.groups))
+        self.grads: list[Any] = [true_grads.get(id(param), param.grad) for param in self.params]
+        self.masters: list[MasterWeight | None] = list(map(master_of, self.params))
+        self.states: list[dict[str, Any]] = [optimizer.state.get(param) or {} for param in self.params]
+        self.new_states: dict[torch.Tensor, dict[str, Any]] = {}
+        self.had_no_state: list[torch.Tensor] = []
+        self.grad_copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def identity(self, rules: list[Rule]) -> tuple[Any, ...] | None:
+        """What a plan rests on besides the tensors' metadata. None for subclasses, which are validated at each step."""
+        if not set(map(type, self.params)).issubset(_PLAIN):
+            return None
+        exact = [master and master.exact for master in self.masters]
+        return rules, self.groups, exact
+
+    def batch(self, rule: Rule, kind: LowBits, rows: list[int], *, is_plain: bool) -> Weights:
+        def column(values: list[Any]) -> list[Any]:
+            chosen = [values[row] for row in rows]
+            return chosen if is_plain else list(map(local_part, chosen))
+
+        def from_state(name: str) -> list[Any]:
+            return column([state.get(name) for state in self.states])
+
+        batch = Weights(rule, kind, column(self.params), column(self.grads), groups=column(self.groups))
+        if kind is not LowBits.NONE:
+            batch.low_bits = column([master and master.low_bits for master in self.masters])
+        if rule is not Rule.SGD:
+            batch.first_moments = from_state(_MOMENTS[rule][0])
+        if rule is Rule.ADAM:
+            batch.second_moments, batch.steps = from_state("exp_avg_sq"), from_state("step")
+        return batch
+
+
+class UpdatePlan:
+    """Which weights share each launch, and the metadata that all tensors had when they were validated.
+
+    It holds no tensor, so state that is moved or dropped between steps is freed.
+    """
+
+    def __init__(self, identity: Any, launches: list[tuple[Rule, LowBits, list[int]]], batches: list[Weights]) -> None:
+        self._identity, self._launches = identity, launches
+        self._is_as_validated = guard_metadata(_tensors_in(batches))
+        self._addresses = _addresses_in(batches)
+
+    def batches_for(self, operands: _Operands, identity: Any) -> list[Weights] | None:
+        """This step's batches, or None if anything has changed."""
+        if identity != self._identity:
+            return None
+        batches = [operands.batch(*launch, is_plain=True) for launch in self._launches]
+        # Weights that have moved may now share memory.
+        return (
+            batches
+            if self._is_as_validated(*_tensors_in(batches)) and _addresses_in(batches) == self._addresses
+            else None
+        )
+
+
+def _addresses_in(batches: list[Weights]) -> list[list[int]]:
+    return [list(map(torch.Tensor.data_ptr, batch.weights)) for batch in batches]
+
+
+def _tensors_in(batches: list[Weights]) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    for batch in batches:
+        tensors += (
+            batch.weights + batch.grads + batch.low_bits + batch.first_moments + batch.second_moments + batch.steps
+        )
+    return tensors
+
+
+@no_grad_no_modes
+def plan_update(
+    optimizer: Any, max_norm: float = math.inf, true_grads: Mapping[int, torch.Tensor] | None = None
+) -> Update | str:
+    """The optimizer's next update, or the reason that it cannot be fused. All that can fail has been done by then.
+
+    `true_grads` are the tensors into which gradients are about to be unscaled, by the id of their weight.
+    """
+    reason = _why_not_options(optimizer)
+    if reason is not None:
+        return reason
+    groups = [
+        _settings(group, not isinstance(optimizer, torch.optim.SGD), max_norm) for group in optimizer.param_groups
+    ]
+    rules, operands = [rule for rule, _ in groups], _Operands(optimizer, true_grads or {})
+    identity, plan = operands.identity(rules), _PLANS.get(optimizer)
+    batches = None if plan is None else plan.batches_for(operands, identity)
+    if batches is None:
+        reason = _why_not_tensors(operands)
+        if reason is not None:
+            return reason
+        launches = _prepare(operands, rules)
+        batches = [operands.batch(*launch, is_plain=identity is not None) for launch in launches]
+        for batch in batches:
+            kernels_for(batch.device).for_weights(batch)
+        if identity is not None and batches:
+            _PLANS[optimizer] = UpdatePlan(identity, launches, batches)
+    return Update([settings for _, settings in groups], batches, operands)
+
+
+def why_not_fused(optimizer: Any) -> str | None:
+    """Why `plan_update` would refuse an optimizer as it is now, or None. It allocates nothing."""
+    return _why_not_options(optimizer) or _why_not_tensors(_Operands(optimizer, {}))
+
+
+def _why_not_options(optimizer: Any) -> str | None:
     if not is_fused_type(optimizer):
         return "only torch's own Adam, AdamW and SGD are fused"
-    if not in_its_step and has_own_step(optimizer):  # From a hook, the replacement has had its turn.
-        return "its step was replaced"
-    seen, count = set(), 0
     for group in optimizer.param_groups:
         for option in ("amsgrad", "capturable", "differentiable", "dampening"):
             if group.get(option):
                 return f"{option} is not fused"
         if any(isinstance(value, torch.Tensor) for value in (*group.values(), *group.get("betas", ()))):
             return "an option that is a tensor is not fused"
-        for param in group["params"]:
-            grad = param.grad
-            if grad is None:
-                continue
-            weight = param if type(param) is torch.nn.Parameter else local_part(param)
-            if type(weight) not in (torch.nn.Parameter, torch.Tensor, FakeTensor):
-                return "it has a tensor subclass among its weights"
-            if grad.layout is not torch.strided or weight.layout is not torch.strided:
-                return "it has a sparse gradient"
-            if (weight.dtype is not FP32 and master_of(param) is None) or grad.dtype not in CASTABLE:
-                return f"it has a {weight.dtype} weight that ampfx does not manage"
-            if not is_dense(weight):
-                return "it has a weight that is not one run of memory"
-            if type(weight) is not FakeTensor and weight.numel():
-                seen.add(weight.data_ptr())
-                count += 1
-    return "two of its weights share memory" if len(seen) < count else None
+    return None
+
+
+def _why_not_tensors(operands: _Operands) -> str | None:
+    addresses = []
+    for param, grad, master in zip(operands.params, operands.grads, operands.masters, strict=True):
+        weight = local_part(param)
+        if type(weight) not in (*_PLAIN, FakeTensor):
+            return "it has a tensor subclass among its weights"
+        if grad.layout is not torch.strided or weight.layout is not torch.strided:
+            return "it has a sparse gradient"
+        if (weight.dtype is not FP32 and master is None) or grad.dtype not in CASTABLE:
+            return f"it has a {weight.dtype} weight that ampfx does not manage"
+        if not is_dense(weight):
+            return "it has a weight that is not one run of memory"
+        if type(weight) is not FakeTensor and weight.numel():
+            addresses.append(weight.data_ptr())
+    return "two of its weights share memory" if len(set(addresses)) < len(addresses) else None
 
 
 def _settings(group: dict[str, Any], adam: bool, max_norm: float) -> tuple[Rule, Settings]:
@@ -84,88 +225,46 @@ def _settings(group: dict[str, Any], adam: bool, max_norm: float) -> tuple[Rule,
     return Rule.ADAM, Settings(lr, sign, l2, factor, beta1, beta2, group["eps"], max_norm=max_norm)
 
 
-def prepare(optimizer: Any, max_norm: float = math.inf) -> Update:
-    """The update of an optimizer that `why_not_fused` accepts. It creates the state that is missing.
-
-    The kernels write through raw addresses, so each tensor's dtype, device and layout is checked at every step.
-    """
-    update = Update([])
-    batches: dict[tuple[Any, ...], Weights] = {}
-    adam = not isinstance(optimizer, torch.optim.SGD)
-    for index, group in enumerate(optimizer.param_groups):
-        rule, settings = _settings(group, adam, max_norm)
-        update.settings.append(settings)
-        for param in group["params"]:
-            weight, grad = param, param.grad
-            if grad is None:
-                continue
-            if type(param) is not torch.nn.Parameter:
-                weight, grad = local_part(param), local_part(grad)
-            device = weight.device
-            if not same_layout(grad, weight):
-                grad = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
-            kind, low_bits = LowBits.NONE, None
-            if weight.dtype in HALF:
-                update.masters.append(master := master_of(param))  # type: ignore[arg-type]
-                kind, low_bits = master.low_bits_for_update()  # type: ignore[union-attr]
-            key = rule, kind, device, weight.dtype, grad.dtype
-            batch = batches.get(key)
-            if batch is None:
-                batch = batches[key] = Weights(rule, kind)
-            batch.weights.append(weight)
-            batch.grads.append(grad)
-            batch.groups.append(index)
-            update.params.append(param)
-            if low_bits is not None:
-                batch.low_bits.append(low_bits)
-            if rule is not Rule.SGD:
-                _add_state(update, batch, optimizer.state[param], param, weight, device)
-    update.batches = list(batches.values())
-    return update
+def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, LowBits, list[int]]]:
+    """Make whatever tensor is missing or unfit for the kernels, and sort the rows into launches."""
+    launches: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
+    for row, (param, master) in enumerate(zip(operands.params, operands.masters, strict=True)):
+        rule, weight, grad = rules[operands.groups[row]], local_part(param), local_part(operands.grads[row])
+        if not same_layout(grad, weight):
+            operands.grads[row] = torch.empty_like(weight, dtype=grad.dtype)
+            operands.grad_copies.append((operands.grads[row], grad))
+        state = operands.states[row]
+        if made := _missing_state(rule, state, param):
+            operands.states[row], operands.new_states[param] = {**state, **made}, made
+            if not state:
+                operands.had_no_state.append(param)
+        kind = LowBits.NONE if master is None else master.low_bits_for_update()[0]
+        launches[rule, kind, weight.device, weight.dtype, grad.dtype].append(row)
+    return [(rule, kind, rows) for (rule, kind, *_), rows in launches.items()]
 
 
-def _add_state(
-    update: Update,
-    batch: Weights,
-    state: dict[str, Any],
-    param: torch.Tensor,
-    weight: torch.Tensor,
-    device: torch.device,
-) -> None:
-    if not state:
-        update.new_states.append(param)
-    if batch.rule is Rule.ADAM:
-        step = state.get("step")
-        # As with torch's fused=True, the count lives on the device, where a skipped step can leave it alone.
-        if step is None:
-            step = state["step"] = torch.zeros((), dtype=FP32, device=device)
-        elif not isinstance(step, torch.Tensor) or step.dtype is not FP32 or step.device != device:
-            step = state["step"] = torch.as_tensor(step).to(device, FP32)
-        batch.steps.append(step)
-    for name, column in zip(_MOMENTS[batch.rule], (batch.first_moments, batch.second_moments), strict=False):
+def _missing_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The entries that a weight's state lacks, or has in another dtype, device or layout than the kernels need."""
+    weight, made = local_part(param), {}
+    step = state.get("step")
+    # As with torch's fused=True, the count lives on the device, where a skipped step can leave it alone.
+    if rule is Rule.ADAM and not (
+        isinstance(step, torch.Tensor) and step.dtype is FP32 and step.device == weight.device
+    ):
+        made["step"] = (
+            torch.zeros((), dtype=FP32, device=weight.device)
+            if step is None
+            else torch.as_tensor(step).to(weight.device, FP32)
+        )
+    for name in _MOMENTS[rule]:
         moment = state.get(name)
-        local = moment if moment is None or type(moment) is torch.Tensor else local_part(moment)
-        if local is None or local.dtype is not FP32 or local.device != device or not same_layout(local, weight):
-            state[name] = _laid_out_like(param, moment, name)
-            local = local_part(state[name])
-        column.append(local)
-
-
-def _laid_out_like(param: torch.Tensor, moment: torch.Tensor | None, name: str) -> torch.Tensor:
-    result = torch.zeros_like(param, dtype=FP32)
-    if moment is not None:
-        if moment.shape != param.shape:
+        if moment is None:
+            made[name] = torch.zeros_like(param, dtype=FP32)
+        elif moment.shape != param.shape:
             raise UsageError(
                 f"Optimizer state must have its weight's shape, but {name} is {tuple(moment.shape)} and the weight is "
                 f"{tuple(param.shape)}. Load the state that was saved with this model, or make a new optimizer."
             )
-        result.copy_(moment)
-    return result
-
-
-def mark_written(update: Update) -> None:
-    """Tell autograd that the weights changed, as an in-place op would."""
-    torch.autograd.graph.increment_version(update.params)
-    for master in update.masters:
-        master.mark_written()
-        master.finish_backward()
+        elif not (moment.dtype is FP32 and moment.device == param.device and same_layout(local_part(moment), weight)):
+            made[name] = torch.empty_like(param, dtype=FP32).copy_(moment)
+    return made

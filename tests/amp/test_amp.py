@@ -14,7 +14,7 @@ from torch import nn
 import ampfx
 from ampfx import amp
 from ampfx.optimizers import FusedAdam, FusedSGD
-from ampfx.training._update_plan import why_not_fused
+from ampfx.training._paths import why_general_path
 
 X = torch.linspace(-1, 1, 32).view(4, 8)
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])
@@ -296,7 +296,7 @@ def test_the_fused_optimizers_are_torchs(ours, theirs):
         for _ in range(3):
             optimizer.zero_grad()
             backward(model(X).square().mean(), optimizer)
-            assert why_not_fused(optimizer) is None
+            assert why_general_path(optimizer) is None
             optimizer.step()
     assert torch.equal(*map(weights, models))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from kit import BF16, F16, F32
 
+from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
 from ampfx.kernels.step import _samples
 from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, Settings, Weights
 
@@ -127,7 +128,7 @@ def test_cross_entropy_is_one_kernel_with_128_bit_accesses_for_any_vocabulary(co
         args = logits, torch.zeros(2 + offset, dtype=torch.int64)[offset:], -100, 0.0
 
         def both_ways():
-            losses, *kept = cross_entropy.forward(*args)
+            losses, *kept = ROW_LOSSES.run_forward(cross_entropy, args)
             cross_entropy.backward(losses, kept, (True,), *args)
 
         return dict(compile_launches(both_ways, ()))

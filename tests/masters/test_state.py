@@ -197,6 +197,8 @@ def test_safetensors(mode, tmp_path):
 @pytest.mark.parametrize("how", ["restore a copy", "load as float32"])
 def test_save_pretrained_and_back(mode, how, tmp_path, device):
     hf = pytest.importorskip("transformers")
+    if device == "cuda":  # transformers loads onto a default device only through it.
+        pytest.importorskip("accelerate")
     config = hf.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     model, _ = mixed(hf.GPT2LMHeadModel(config), mode)
     if how == "restore a copy":

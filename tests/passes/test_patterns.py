@@ -292,10 +292,10 @@ def test_channels_last_changes_nothing_that_a_model_can_see(name):
 def test_channels_last_keeps_hooked_activations_dropouts_masks_and_the_gradients_layout():
     plain, x = image_net(lambda m, h: torch.dropout(m.middle(h), 0.5, True))
     model, _ = transformed(plain, output_dtype=None)
-    found = []
+    found, seen = [], []
     for each in (model, plain):
-        seen = []
-        each.middle.register_forward_hook(lambda module, args, out, seen=seen: seen.append(out))
+        seen.clear()
+        each.middle.register_forward_hook(lambda module, args, out: seen.append(out))
         torch.manual_seed(1)
         loss = weighted(each(x).float())
         found.append(torch.autograd.grad(loss, [*seen, each.middle.weight]))
@@ -304,10 +304,11 @@ def test_channels_last_keeps_hooked_activations_dropouts_masks_and_the_gradients
     assert max(map(error, *found)) < 0.02
 
 
-def test_one_convolution_or_a_heavy_one_keeps_its_layout():
+def test_one_convolution_or_a_heavy_one_keeps_its_layout(monkeypatch):
+    monkeypatch.setattr("ampfx._hardware._cpu_has", lambda dtype: True)
     single, heavy = (
         nn.Sequential(nn.Conv2d(3, 16, 3)),
         nn.Sequential(nn.Conv2d(256, 256, 3, padding=1), nn.Conv2d(256, 256, 3)),
     )
     for plain, x in ((single, torch.randn(8, 3, 32, 32)), (heavy, torch.randn(8, 256, 4, 4))):
-        assert not ampfx.explain(transformed(plain, disable_passes="emulate_bf16")[0], x).rewrites
+        assert not ampfx.explain(transformed(plain)[0], x).rewrites

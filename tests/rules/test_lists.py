@@ -140,7 +140,7 @@ def test_results_have_the_dtype_that_cuda_autocast_gives(name, half):
 
 def test_every_callable_that_reaches_the_scope_has_an_entry():
     functions = [function for group in torch.overrides.get_overridable_functions().values() for function in group]
-    assert {op_of(function).kind for function in functions} == set(Kind)
+    assert {op_of(function).kind for function in functions} == set(Kind) - {Kind.OPAQUE}
     # Some builtins of different names compare equal, and so share a place in the cache.
     assert all(op_of.__wrapped__(function).kind is op_of(function).kind for function in functions)
 
@@ -158,7 +158,7 @@ def test_no_op_is_in_two_lists():
 
 
 def test_every_listed_name_is_an_op_of_torchs():
-    operators_and_properties = {"getitem", "setitem", "data", "is_leaf", "requires_grad", "grad", "__array__"}
+    operators_and_properties = {"getitem", "setitem", "data", "is_leaf", "requires_grad", "grad", "__array__", "T", "H"}
     names = (KINDS.keys() | DENY_REASONS.keys() | set(_lists.ALIASES.values())) - operators_and_properties
     assert {name for name in names if _find(name) is None and _find(name + "_") is None} == set()
 

@@ -10,7 +10,7 @@ from kit import BF16, F16, F32, MODES, every_mode, mixed, mlp, needs_sparse_ops,
 from torch import nn, optim
 
 import ampfx
-from ampfx.training._update_plan import why_not_fused
+from ampfx.training._paths import why_general_path
 
 pytestmark = pytest.mark.each_device
 
@@ -114,13 +114,13 @@ def check_against_torch(make, mode, plain_step=False):
 @STORAGES
 @pytest.mark.parametrize("make", FUSED, ids=label)
 def test_the_fused_path_agrees_with_torch(make, mode):
-    assert why_not_fused(check_against_torch(make, mode)) is None
+    assert why_general_path(check_against_torch(make, mode)) is None
 
 
 @STORAGES
 @pytest.mark.parametrize("make", GENERAL, ids=label)
 def test_the_general_path_agrees_with_torch(make, mode):
-    assert why_not_fused(check_against_torch(make, mode)) is not None
+    assert why_general_path(check_against_torch(make, mode)) is not None
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.RMSprop, Halving, Wrapper], ids=label)

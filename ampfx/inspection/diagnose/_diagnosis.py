@@ -22,6 +22,8 @@ _LIMITS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat1
 
 
 class Cause:
+    """The values of `NonFinite.cause`."""
+
     INPUT = "bad input"
     WEIGHTS = "bad weights"
     FP32 = "fp32 too"
@@ -32,6 +34,8 @@ class Cause:
 
 @dataclasses.dataclass(frozen=True)
 class NonFinite:
+    """The op at which an inf or a NaN began, and why it did."""
+
     module: str
     op: str
     """"" if it began outside the ops that can be followed."""
@@ -54,7 +58,10 @@ class NonFinite:
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """Magnitudes are the fp32 run's, or the half run's for a fused op. A gradient's include the loss scale."""
+    """The magnitudes of one op's result or gradient, against the limits of the half type.
+
+    Magnitudes are the fp32 run's, or the half run's for a fused op. A gradient's include the loss scale.
+    """
 
     smallest: float
     largest: float
@@ -70,6 +77,8 @@ class Range:
 
 @dataclasses.dataclass(frozen=True)
 class MeasuredRow(Row):
+    """A row with the ranges of its result and of that result's gradient."""
+
     forward: Range | None = None
     backward: Range | None = None
 
@@ -140,20 +149,19 @@ class Diagnosis(Report):
     def _summary(self) -> list[str]:
         found, checked = self.first_nonfinite, "forward and backward" if self.losses else "forward"
         if found is None:
-            lines = [
-                f"Nothing is non-finite in the {checked}."
-                + " Pass loss= to check the backward too." * (not self.losses)
-            ]
+            hint = "" if self.losses else " Pass loss= to check the backward too."
+            lines = [f"Nothing is non-finite in the {checked}.{hint}"]
         else:
             where = f"{found.op} in {found.module or '(model)'}" if found.op else "outside the ops that can be followed"
             lines = [f"First non-finite op, in the {found.phase}: {where}"]
-            lines += [f"{found.source}: {found.code}"] * bool(found.source) + [self._cause(found)]
+            if found.source:
+                lines.append(f"{found.source}: {found.code}")
+            lines.append(self._cause(found))
             if found.cause in (Cause.INPUT, Cause.WEIGHTS, Cause.FP32):
                 return lines
-        advice = [f"keep_fp32={self.keep_fp32!r}"] * bool(self.keep_fp32)
-        advice += [f"scaler=ampfx.Scaler(init_scale=2**{math.log2(self.init_scale):g})"] * (
-            self.init_scale != self.scale
-        )
+        advice = [f"keep_fp32={self.keep_fp32!r}"] if self.keep_fp32 else []
+        if self.init_scale != self.scale:
+            advice.append(f"scaler=ampfx.Scaler(init_scale=2**{math.log2(self.init_scale):g})")
         if not self.verified:
             lines.append(
                 f"No repair was found: a run with {', '.join(advice) or 'these options'} still fails. Look for a "

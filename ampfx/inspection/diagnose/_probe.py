@@ -24,6 +24,8 @@ _MOVES = re.compile("View|Transpose|TBackward|Permute|queeze|Clone|Alias|Reshape
 
 @dataclasses.dataclass
 class Numbers:
+    """A summary of one tensor's values, small enough to keep for every op."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     peak: float
@@ -86,6 +88,8 @@ class Reading:
 
 
 class Probe(Recorder):
+    """A recorder that also measures each op's result and gradient."""
+
     def __init__(self, root: torch.nn.Module) -> None:
         super().__init__(root)
         self.readings: list[Reading] = []
@@ -131,7 +135,7 @@ class Probe(Recorder):
     def _watch_backward(self, reading: Reading, result: torch.Tensor) -> None:
         index = len(self.readings)
 
-        def info(numbers: Numbers) -> None:
+        def note(numbers: Numbers) -> None:
             reading.gradient_peak = max(reading.gradient_peak, numbers.peak)
             if self.backward_origin is None and not numbers.is_finite:
                 self.backward_origin = index
@@ -139,12 +143,12 @@ class Probe(Recorder):
         def arrives(grad: torch.Tensor | None) -> None:
             if grad is not None:
                 reading.gradient = measure(grad)
-                info(reading.gradient)
+                note(reading.gradient)
 
         def computed(grads: Sequence[torch.Tensor | None], _: Any) -> None:
             for grad in grads:
                 if grad is not None and grad.is_floating_point():
-                    info(measure(grad, sampled=False))
+                    note(measure(grad, sampled=False))
 
         result.register_hook(arrives)
         stack = [result.grad_fn]

@@ -42,7 +42,7 @@ def largest_of(half: Trial, own: Reading, other: Reading | None) -> float:
 
 
 class Repair:
-    """Grows a `keep_fp32` list."""
+    """A `keep_fp32` list, while it is grown by one failing op after another."""
 
     def __init__(self, model: torch.nn.Module, kept: list[str], dtype: torch.dtype) -> None:
         self.kept = list(kept)

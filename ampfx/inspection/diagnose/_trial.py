@@ -31,6 +31,8 @@ _IN_THE_LOSS = key_of(Policy(FP32, fp32_reason="it is in the loss, outside the m
 
 @dataclasses.dataclass
 class Trial:
+    """The measurements of one run of the sample at one level."""
+
     rows: list[Row]
     readings: list[Reading]
     scale: float
@@ -52,7 +54,9 @@ class Trial:
         for fields in (("module", "op"), ("module", "op", "source")):
             theirs = _grouped(other.rows, fields)
             for key, places in _grouped(self.rows, fields).items():
-                for own, at in zip(places, theirs[key], strict=True) if len(places) == len(theirs[key]) else ():
+                if len(places) != len(theirs[key]):
+                    continue
+                for own, at in zip(places, theirs[key], strict=True):
                     one, another = self.readings[own].value, other.readings[at].value
                     if one is not None and another is not None and one.shape == another.shape:
                         found[own] = other.readings[at]

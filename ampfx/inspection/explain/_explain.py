@@ -15,8 +15,8 @@ from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._rows import Row
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection.explain._plan import Plan
-from ampfx.inspection.explain._step import kernels_in, step_graphs, step_notes
-from ampfx.kernels.runtime._fused_op import NOTICES
+from ampfx.inspection.explain._step import kernels_in, step_notes
+from ampfx.kernels.runtime._fused_op import FIRST_USE
 from ampfx.model._module_state import state_of
 from ampfx.model._transform import root_of
 from ampfx.rules import _lists
@@ -50,11 +50,11 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
         weights[short_name(param.dtype)] += param.numel()
     options, scaler = model_states[0].options, model_states[0].scaler
     devices = tuple(dict.fromkeys(param.device for param in root.parameters())) or (torch.device("cpu"),)
-    step = step_graphs(scaler, devices)
+    step = scaler._graphs(devices)
     notes = [text for each in model_states for topic, text in each.notices.messages.items() if topic != "fallback"]
     if state_of(root) is None:
         notes.append("only part of this model has been transformed. The rest runs as it is, and is not listed.")
-    notes += NOTICES.messages.values()
+    notes += FIRST_USE.notices.messages.values()
     notes += _tf32_notes(recorder.rows, devices)
     if options.disable_passes:
         notes.append(f"these passes are turned off: {', '.join(sorted(options.disable_passes))}.")

@@ -90,7 +90,7 @@ class Plan(Report):
         for row, count in fold(self.rows):
             table.add_row(
                 as_text(row.module or "(model)"),
-                as_text(row.op + " *" * (row.outside is not None)),
+                as_text(row.op if row.outside is None else f"{row.op} *"),
                 Text(row.dtype, _COLOURS.get(row.dtype, "")),
                 str(count),
                 str(row.casts or ""),

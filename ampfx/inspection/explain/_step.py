@@ -8,10 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from ampfx.kernels.step._select import kernels_for
-from ampfx.passes.step._lower_step import compiled
-from ampfx.passes.step._step_graph import Shape, backward_graph, step_graph
 from ampfx.training._scaler import Scaler
-from ampfx.training._update_plan import why_not_fused
 
 _WORK = {
     "seed": "scaled backward",
@@ -23,17 +20,13 @@ _WORK = {
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
+    """One operation of the step, and the implementation that runs it on a device."""
+
     name: str
     work: str
     implementation: str
     """"Triton", "Numba", "foreach" or "reference"."""
     device: str
-
-
-def step_graphs(scaler: Scaler, devices: tuple[torch.device, ...]) -> list[GraphModule]:
-    scale = scaler._scale
-    step = compiled(step_graph, Shape(devices, devices, devices[0] if scale.dynamic else None))
-    return [step] if scale.is_one else [compiled(backward_graph, devices[0]), step]
 
 
 def kernels_in(graphs: list[GraphModule]) -> list[Kernel]:
@@ -42,7 +35,7 @@ def kernels_in(graphs: list[GraphModule]) -> list[Kernel]:
         for node in graph.graph.nodes:
             if node.op == "call_method" and node.target in _WORK:
                 kernels = kernels_for(node.meta["device"])
-                implementation = kernels.replaced.get(node.target, kernels.name)
+                implementation = kernels.first_use.replaced.get(node.target, kernels.name)
                 found.append(Kernel(node.target, _WORK[node.target], implementation, str(node.meta["device"])))
     return found
 
@@ -51,14 +44,12 @@ def step_notes(scaler: Scaler, devices: tuple[torch.device, ...]) -> list[str]:
     """The step's fallbacks."""
     notes = []
     for kernels in map(kernels_for, devices):
-        notes += [message for topic, message in kernels.notices.messages.items() if topic != "missing"]
+        notes += [message for topic, message in kernels.first_use.notices.messages.items() if topic != "missing"]
         if kernels.missing:
             notes.append(f"the step runs on the {kernels.name} kernels: {kernels.missing}")
-    for optimizer, last_reason in scaler._registry.optimizers.items():
-        reason = last_reason or why_not_fused(optimizer)
-        if reason is not None:
-            notes.append(
-                f"{type(optimizer).__name__} takes the general path ({reason}): its own step does the update, and "
-                "each step waits for the device once."
-            )
+    for optimizer, reason in scaler._general_paths():
+        notes.append(
+            f"{type(optimizer).__name__} takes the general path ({reason}): its own step does the update, and each "
+            "step waits for the device once."
+        )
     return notes

@@ -32,6 +32,8 @@ def _as_it_is(graph: GraphModule, inputs: list[Any]) -> Any:
 
 
 class _Collector(Recorder):
+    """A recorder that keeps each graph with the arguments and results of its run."""
+
     def __init__(self, root: torch.nn.Module) -> None:
         super().__init__(root)
         self.captured: list[Captured] = []
@@ -85,8 +87,8 @@ def _exported(
     model_copy: torch.nn.Module, args: Args, kwargs: Kwargs, method: str, own: Options, *, sizes_vary: bool
 ) -> GraphModule:
     function, args, kwargs = sample_call(model_copy, fresh_inputs(args), fresh_inputs(kwargs), method)
-    for tensor in tree_leaves((args, kwargs)) if sizes_vary else ():
-        if isinstance(tensor, torch.Tensor):
+    for tensor in tree_leaves((args, kwargs)):
+        if sizes_vary and isinstance(tensor, torch.Tensor):
             let_sizes_vary(tensor)
     collector = _Collector(model_copy)
     with state_kept(model_copy), collector.recording():

@@ -31,12 +31,16 @@ _INLINED = {
 
 
 class Captured(NamedTuple):
+    """One run of a rewritten graph."""
+
     graph: GraphModule
     args: Sequence[Any]
     results: Sequence[Any]
 
 
 class _Builder:
+    """The exported graph and its attributes, while they are copied from captured graphs."""
+
     def __init__(self, model_copy: torch.nn.Module) -> None:
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
@@ -71,7 +75,9 @@ class _Builder:
         pairs = list(zip(captured.graph.graph.find_nodes(op="placeholder"), captured.args, strict=True))
         sizes: dict[str, Node] = {}
         for placeholder, value in pairs:
-            for dim, size in enumerate(traced(placeholder).shape) if id(value) in given else ():
+            if id(value) not in given:
+                continue
+            for dim, size in enumerate(traced(placeholder).shape):
                 node = self.graph.call_method("size", (self.known[id(value)], dim))
                 if str(size).isdigit():
                     self.require(node, value.shape[dim], f"{given[id(value)]}.size({dim})")

@@ -17,6 +17,8 @@ from ampfx.kernels.runtime._pages import in_huge_pages
 
 
 class _Embedding(torch.autograd.Function):
+    """A lookup whose backward sums in fp32 only the rows that were read."""
+
     @staticmethod
     def forward(ids: torch.Tensor, table: torch.Tensor, padding: int | None) -> torch.Tensor:
         return F.embedding(ids, table)

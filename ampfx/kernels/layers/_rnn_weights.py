@@ -98,6 +98,8 @@ def _flattened(layout: Layout, dtype: torch.dtype, weights: Sequence[torch.Tenso
 
 
 class _Flatten(torch.autograd.Function):
+    """A differentiable copy of an RNN's weights into views of one buffer."""
+
     @staticmethod
     def forward(ctx: Any, layout: Layout, dtype: torch.dtype, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(part.detach() for part in _flattened(layout, dtype, weights))

@@ -38,7 +38,7 @@ def _all(element: Any, value: float) -> Any:
 
 
 class _SimdType(types.Type):  # type: ignore[misc]
-    pass
+    """Numba's type for one register of fp32 numbers."""
 
 
 Simd = _SimdType("ampfx_lanes")
@@ -46,6 +46,8 @@ Simd = _SimdType("ampfx_lanes")
 
 @register_model(_SimdType)
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    """The LLVM vector in which Numba stores that type."""
+
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, _vector(_F32))
 

@@ -19,6 +19,8 @@ class Mode(enum.IntEnum):
 
 
 class Rule(enum.IntEnum):
+    """The optimizer's formula. Weight decay and Nesterov's momentum are `Settings` of it."""
+
     SGD = 0
     MOMENTUM = 1
     ADAM = 2
@@ -50,6 +52,8 @@ class Settings(NamedTuple):
 
 
 class ScaleRule(NamedTuple):
+    """The numbers by which a dynamic loss scale grows and backs off."""
+
     growth_factor: float
     backoff_factor: float
     growth_interval: int
@@ -65,7 +69,10 @@ SCALE, INVERSE, CLEAN_STEPS = range(3)
 
 @dataclasses.dataclass
 class Gradients:
-    """A target is fp32, in its source's layout; but if the dtypes agree and nothing is added, it is the source."""
+    """The gradients that one launch of `unscale` takes.
+
+    A target is fp32, in its source's layout; but if the dtypes agree and nothing is added, it is the source.
+    """
 
     mode: Mode
     sources: list[torch.Tensor]
@@ -84,7 +91,10 @@ class Gradients:
 
 @dataclasses.dataclass
 class Weights:
-    """The tensors of one weight are dense and share its layout. Lists that the rule does not need are empty."""
+    """The weights that one launch of `update` takes, with their gradients and state.
+
+    The tensors of one weight are dense and share its layout. Lists that the rule does not need are empty.
+    """
 
     rule: Rule
     low_bits_kind: LowBits

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, pois
         in_place = mode is not Mode.ADD and source_dtype is target_dtype
         return Gradients(mode, sources, sources if in_place else _values(device, 2, target_dtype)), scale[1]
     rule, low_bits, weight_dtype, grad_dtype = variant
-    batch = Weights(rule, low_bits, _values(device, 1, weight_dtype), _values(device, 2, grad_dtype), groups=[0, 0])
+    batch = Weights(rule, low_bits, _values(device, 1, weight_dtype), _values(device, 2, grad_dtype), groups=[0, 1])
     if low_bits is not LowBits.NONE:
         batch.low_bits = _values(device, 0, torch.int16 if low_bits is LowBits.SPARE else FP32)
         for master, weight, low in zip(_values(device, 1), batch.weights, batch.low_bits, strict=True):
@@ -59,7 +60,9 @@ def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, pois
     settings = Settings(
         lr=0.1, l2=0.1, decay=0.99 if rule is Rule.ADAM else 1.0, beta1=0.9, beta2=0.99, eps=1e-8, max_norm=1.5
     )
-    return batch, [settings], total
+    # The second group takes the other side of each branch: no weight decay, no clipping, maximize and Nesterov.
+    others = settings._replace(l2=0.0, decay=1.0, sign=-1.0, nesterov=1.0, max_norm=math.inf)
+    return batch, [settings, others], total
 
 
 def _results(kernels: Kernels, operation: str, inputs: tuple[Any, ...]) -> list[torch.Tensor]:

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from ampfx._errors import Notices, brief, is_out_of_memory
-from ampfx._torch.modes import no_dispatch_modes
 from ampfx._torch.tensors import FakeTensor
+from ampfx.kernels.runtime._first_use import REFERENCE, FirstUseCheck
 from ampfx.kernels.step import _foreach, _reference, _samples
 from ampfx.kernels.step._batches import Gradients, Kernels, ScaleRule, Settings, Weights
 
@@ -25,62 +24,52 @@ class DeviceKernels:
     """The kernels in use on one device: the first of `candidates` that passes its check, or else the reference."""
 
     def __init__(self, candidates: dict[str, Kernels], missing: str = "") -> None:
-        self.name = next(iter(candidates), "reference")
+        self.name = next(iter(candidates), REFERENCE)
         self.missing = missing
         """Why there are no kernels of ampfx's own, and the fix."""
-        self.notices = Notices()
-        self.replaced: dict[str, str] = {}
-        """For each operation whose kernel failed, the name of those that run it instead."""
+        self.first_use = FirstUseCheck()
         self._candidates = candidates
-        self._chosen: dict[tuple[Any, ...], Kernels] = {}
 
     def _choose(self, operation: str, variant: tuple[Any, ...], tensor: torch.Tensor, plain: bool = True) -> Kernels:
-        if not self._candidates or not plain or isinstance(tensor, FakeTensor):
+        if not plain or isinstance(tensor, FakeTensor):
             return _reference
-        key = (operation, *variant)
-        if key not in self._chosen:
-            name, failure = self._first_to_pass(operation, variant, tensor.device)
-            self._chosen[key] = self._candidates.get(name, _reference)
-            if failure is not None:
-                self.replaced[operation] = name
-                self.notices.once(
-                    operation,
-                    f"the {self.name} kernel for {operation} failed its first-use check on {tensor.device} "
-                    f"({brief(failure)}). The slower {name} kernel runs in its place.",
-                )
-        return self._chosen[key]
+        key = operation, variant
+        name = self.first_use.passed.get(key) or self.first_use.choose(
+            key,
+            operation,
+            tensor.device,
+            self._candidates,
+            lambda name: _samples.check(self._candidates[name], operation, variant, tensor.device),
+        )
+        return self._candidates.get(name, _reference)
 
-    def _first_to_pass(
-        self, operation: str, variant: tuple[Any, ...], device: torch.device
-    ) -> tuple[str, Exception | None]:
-        failure = None
-        for name, kernels in self._candidates.items():
-            try:
-                with no_dispatch_modes(), torch.no_grad():
-                    _samples.check(kernels, operation, variant, device)
-            except Exception as error:  # Compilers raise many kinds.
-                if is_out_of_memory(error):  # That is no fault of the kernel's, so the next step checks again.
-                    raise
-                failure = failure or error
-            else:
-                return name, failure
-        return "reference", failure
+    def for_gradients(self, batch: Gradients) -> Kernels:
+        """The kernels that will unscale this batch. Asking ahead of a step gets their check, and its warning, done."""
+        return self._choose("unscale", batch.variant, batch.sources[0], batch.plain)
+
+    def for_weights(self, batch: Weights) -> Kernels:
+        """Likewise for the update."""
+        if self.missing and sum(map(torch.Tensor.numel, batch.weights)) >= _NOTICEABLE_WEIGHTS:
+            self.first_use.notices.once("missing", f"the step runs on slow {self.name} kernels: {self.missing}")
+        return self._choose("update", batch.variant, batch.weights[0])
+
+    def for_scale(self, scale: torch.Tensor) -> Kernels:
+        """Likewise for the change of the scale."""
+        return self._choose("update_scale", (), scale)
 
     def seed(self, gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         plain = type(gradient) is torch.Tensor and gradient.dtype is torch.float32 and not gradient.requires_grad
         return self._choose("seed", (), gradient, plain).seed(gradient, scale)
 
     def unscale(self, batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
-        return self._choose("unscale", batch.variant, batch.sources[0], batch.plain).unscale(batch, factor)
+        return self.for_gradients(batch).unscale(batch, factor)
 
     def update(self, batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
-        if self.missing and sum(map(torch.Tensor.numel, batch.weights)) >= _NOTICEABLE_WEIGHTS:
-            self.notices.once("missing", f"the step runs on slow {self.name} kernels: {self.missing}")
-        self._choose("update", batch.variant, batch.weights[0]).update(batch, settings, total)
+        self.for_weights(batch).update(batch, settings, total)
 
     def update_scale(self, scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
-        plain = not isinstance(total, FakeTensor)
-        return self._choose("update_scale", (), scale, plain).update_scale(scale, total, rule)
+        kernels = _reference if isinstance(total, FakeTensor) else self.for_scale(scale)
+        return kernels.update_scale(scale, total, rule)
 
 
 @functools.cache

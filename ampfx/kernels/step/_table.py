@@ -24,6 +24,8 @@ LR, SIGN, L2, DECAY, BETA1, BETA2, EPS, NESTEROV, MAX_NORM = range(SETTINGS)
 
 
 class Table(NamedTuple):
+    """The sizes and addresses of a batch's tensors, on their device."""
+
     cells: torch.Tensor
     owners: torch.Tensor
     """For each block, the row of its tensor, as int32."""

@@ -8,6 +8,7 @@ replaced if it gives the op's values.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,55 +19,57 @@ from torch.fx.node import map_arg
 
 from ampfx._torch.modes import isolated
 from ampfx.passes._node_info import info, planned
-from ampfx.passes._patterns import add_before, is_dense_float, is_number, mark, may_fuse, name_of, replace, sole_user
+from ampfx.passes._patterns import is_dense_float, is_number, name_of, sole_user
+from ampfx.passes._rewrite import begin_rewrite
+from ampfx.rules import _lists
 
-_CORES = ("erf", "tanh", "sigmoid")
-# No clamp and no `where`, which could differ from the op only where it is not tried.
-_SMOOTH = (*_CORES, "add", "sub", "mul", "div", "neg", "pow", "square", "sqrt")
 _OPS: tuple[tuple[Any, dict[str, Any]], ...] = ((F.gelu, {}), (F.gelu, {"approximate": "tanh"}), (F.silu, {}))
 _REACH = 7
 _TOLERANCE = 1e-5  # Admits constants cut to six digits. The two GELUs differ by 5e-4.
 
 
 def fuse_gelu(graph: GraphModule) -> None:
-    for core in [node for node in graph.graph.nodes if name_of(node) in _CORES]:
-        with isolated():
-            found = next(
-                filter(None, (_match(x, last) for last in _results(core) for x in _sources(core, _REACH))), None
-            )
-        if found is not None:
-            x, parts, last, function, options = found
-            fused = add_before(last, function, (x,), planned(last), **options)
-            mark(fused, "fuse_gelu", "it was written out by hand")
-            replace(last, fused, parts)
+    for core in [node for node in graph.graph.nodes if name_of(node) in _lists.S_CURVES]:
+        for last, x in itertools.product(list(_results(core)), list(_sources(core, _REACH))):
+            if _fuse(x, last):
+                break
 
 
 def _results(core: Node) -> Iterator[Node]:
     node = sole_user(core)
-    while node is not None and name_of(node) in _SMOOTH:
+    while node is not None and name_of(node) in _lists.SMOOTH:
         yield node
         node = sole_user(node)
 
 
 def _sources(node: Node, reach: int) -> Iterator[Node]:
-    for source in node.all_input_nodes if reach and name_of(node) in _SMOOTH else ():
+    """The values from which a node is computed, and that are read more than once, as a GELU's input is."""
+    if not reach or name_of(node) not in _lists.SMOOTH:
+        return
+    for source in node.all_input_nodes:
         if len(source.users) > 1 and is_dense_float(source):
             yield source
         yield from _sources(source, reach - 1)
 
 
-def _match(x: Node, last: Node) -> tuple[Node, list[Node], Node, Any, dict[str, Any]] | None:
-    near, far = torch.linspace(-8, 8, 129, dtype=torch.float64, device="cpu"), torch.tensor([30, 1e3], device="cpu")
-    samples = torch.cat([near, far, -far])
-    values = {x: samples}
-    if not _evaluate(last, values, 2 * _REACH) or planned(last).ndim != planned(x).ndim:
-        return None
-    parts = [node for node in values if node is not x]
-    if may_fuse([part for part in parts if values[part].ndim], last, "fuse_gelu"):
-        for function, options in _OPS:
-            if torch.allclose(values[last], function(samples, **options), rtol=_TOLERANCE, atol=_TOLERANCE):
-                return x, parts, last, function, options
-    return None
+def _fuse(x: Node, last: Node) -> bool:
+    with isolated():
+        near, far = torch.linspace(-8, 8, 129, dtype=torch.float64, device="cpu"), torch.tensor([30, 1e3], device="cpu")
+        values = {x: torch.cat([near, far, -far])}
+        if not _evaluate(last, values, 2 * _REACH) or not values[last].ndim:
+            return False
+        equal = [
+            (function, options)
+            for function, options in _OPS
+            if torch.allclose(values[last], function(values[x], **options), rtol=_TOLERANCE, atol=_TOLERANCE)
+        ]
+    parts = [node for node in values if node is not x and values[node].ndim]
+    constants = [node for node in values if not values[node].ndim]
+    rewrite = begin_rewrite("fuse_gelu", parts, shared=constants) if equal else None
+    if rewrite is None:
+        return False
+    function, options = equal[0]
+    return rewrite.commit(rewrite.add(function, x, remark="it was written out by hand", **options), saves_result=False)
 
 
 def _evaluate(node: Node, values: dict[Node, torch.Tensor], reach: int) -> bool:
@@ -75,6 +78,8 @@ def _evaluate(node: Node, values: dict[Node, torch.Tensor], reach: int) -> bool:
         return True
     if name_of(node) == "tensor" and node.args and is_number(node.args[0]) and len(node.users) == 1:
         values[node] = torch.tensor(node.args[0], dtype=planned(node).dtype, device="cpu")
-    elif reach and name_of(node) in _SMOOTH and all(_evaluate(n, values, reach - 1) for n in node.all_input_nodes):
+    elif (
+        reach and name_of(node) in _lists.SMOOTH and all(_evaluate(n, values, reach - 1) for n in node.all_input_nodes)
+    ):
         values[node] = info(node).function(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
     return isinstance(values.get(node), torch.Tensor)

@@ -19,21 +19,17 @@ from ampfx._dtypes import HALF
 from ampfx.kernels.layers.norm import rms_norm
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
-    add_before,
     arguments,
     both_ways,
-    call_instead,
     changes_dtype_only,
     is_contiguous,
     is_dense_float,
     is_number,
-    mark,
-    may_fuse,
     name_of,
     operands,
-    replace,
     sole_user,
 )
+from ampfx.passes._rewrite import begin_rewrite
 
 _NAME = "fuse_rms_norm"
 
@@ -45,18 +41,23 @@ def fuse_rms_norm(graph: GraphModule) -> None:
             continue
         x, eps, parts = found
         weight, with_weight = _weighted(parts, planned(x).shape[-1])
-        if not may_fuse(with_weight, with_weight[-1], _NAME):
-            weight, with_weight = None, parts
-        last = with_weight[-1]
-        if is_contiguous(last) and info(last).depends_on_parameter and may_fuse(with_weight, last, _NAME):
-            result = add_before(last, F.rms_norm, (x, (planned(x).shape[-1],), weight, eps), planned(last))
-            if info(result).policy.eager:
-                call_instead(result, rms_norm, result.args)
-            mark(result, _NAME, "it was written out by hand")
-            if planned(last).dtype in HALF:  # The model's own cast stays, in case the norm runs in fp32.
-                result = add_before(last, torch.Tensor.to, (result, planned(last).dtype), planned(last))
-                info(result).added = False
-            replace(last, result, with_weight)
+        if weight is None or not _fuse(x, weight, eps, with_weight):
+            _fuse(x, None, eps, parts)
+
+
+def _fuse(x: Node, weight: Node | None, eps: float, parts: list[Node]) -> bool:
+    last = parts[-1]
+    # A norm of data alone stays in fp32 as it is. Only a contiguous result has the same strides on every device.
+    rewrite = begin_rewrite(_NAME, parts) if is_contiguous(last) and info(last).depends_on_parameter else None
+    if rewrite is None:
+        return False
+    result = rewrite.add(F.rms_norm, x, (planned(x).shape[-1],), weight, eps, remark="it was written out by hand")
+    if info(result).policy.eager:
+        result.target = rms_norm
+    if planned(last).dtype in HALF:  # The model's own cast stays, in case the norm runs in fp32.
+        result = rewrite.add(torch.Tensor.to, result, planned(last).dtype)
+        info(result).added = False
+    return rewrite.commit(result, saves_result=False)
 
 
 def _normalised(mean: Node) -> tuple[Node, float, list[Node]] | None:
@@ -76,7 +77,9 @@ def _normalised(mean: Node) -> tuple[Node, float, list[Node]] | None:
         parts, power = [*parts, user], power * step
     if user is None:
         return None
-    sides = both_ways(user, "mul") if power == -0.5 else [operands(user, "div")] if power == 0.5 else []
+    if abs(power) != 0.5:
+        return None
+    sides = both_ways(user, "mul") if power < 0 else [operands(user, "div")]
     other = next((pair[0] for pair in sides if pair is not None and pair[1] is parts[-1]), None)
     if not isinstance(other, Node):
         return None

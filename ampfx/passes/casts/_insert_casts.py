@@ -28,7 +28,7 @@ from ampfx.rules._operands import Args, Kwargs
 
 
 class _InGraph(Builder):
-    """Adds helper nodes before one node, and after it once its own call is made."""
+    """The builder that writes nodes. It adds helpers before one node, and after it once its own call is made."""
 
     def __init__(self, node: Node) -> None:
         self._node = node

@@ -17,16 +17,20 @@ from ampfx._dtypes import FP32, HALF, MOST_HALF_SUMS
 from ampfx.passes._node_info import Narrowing, info, is_view, planned, tensor_inputs
 from ampfx.passes._origins import origin_of
 from ampfx.passes._patterns import arguments, changes_dtype_only, is_dense_float, may_rewrite, name_of
+from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
-from ampfx.rules._decide import Origin
+from ampfx.rules._provenance import Origin
 
-NORMS = ("layer_norm", "rms_norm", "group_norm")
 _REACH = 8
 
 
 def narrow_norms(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        if name_of(node) not in NORMS or not may_rewrite(node, "narrow_norms") or not info(node).depends_on_parameter:
+        if (
+            name_of(node) not in _lists.NORMS
+            or not may_rewrite(node, "narrow_norms")
+            or not info(node).depends_on_parameter
+        ):
             continue
         readers = _readers(node)
         if not readers or not all(map(is_dense_float, tensor_inputs(node))):
@@ -53,7 +57,7 @@ def _reads_half(node: Node) -> bool:
 
 def _follows(node: Node) -> bool:
     """Whether an op is content with half, or is another norm."""
-    is_safe = info(node).op.kind in (Kind.FOLLOW, Kind.PROMOTE, Kind.BATCHNORM) or name_of(node) in NORMS
+    is_safe = info(node).op.kind in (Kind.FOLLOW, Kind.PROMOTE, Kind.BATCHNORM) or name_of(node) in _lists.NORMS
     return is_safe and may_rewrite(node, "narrow_norms")
 
 

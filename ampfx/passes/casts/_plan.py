@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._torch.tensors import tree_leaves, tree_map
+from ampfx.passes._aliases import written_by
 from ampfx.passes._node_info import (
     Narrowing,
     checkpointed,
@@ -26,7 +27,6 @@ from ampfx.passes._node_info import (
     subgraphs_of,
     tensor_inputs,
     traced,
-    written_by,
 )
 from ampfx.passes._origins import origin_of
 from ampfx.rules._catalog import Kind

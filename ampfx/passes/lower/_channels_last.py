@@ -16,9 +16,11 @@ import math
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
+from ampfx._hardware import is_native
 from ampfx.kernels.layers.convolution._faults import channels_last_fault, geometry_of
 from ampfx.kernels.layers.convolution._layout import to_channels_last, to_contiguous
-from ampfx.passes._node_info import add_call, info, planned, written_by
+from ampfx.passes._aliases import may_alias
+from ampfx.passes._node_info import add_call, info, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
@@ -31,16 +33,9 @@ from ampfx.passes._patterns import (
     may_rewrite,
     shape_of,
 )
-from ampfx.rules._catalog import Kind
+from ampfx.rules import _lists
 
 _NAME = "channels_last"
-_CONVOLUTIONS = ("conv2d", "conv_transpose2d")
-_POOLS = ("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d")
-_POINTWISE = (
-    *("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "hardtanh", "hardswish", "hardsigmoid"),
-    *("sigmoid", "tanh", "add", "sub", "mul", "div"),
-)
-_BLIND = (*_POOLS, *_POINTWISE, "batch_norm", "cat", "interpolate", "dropout2d")
 
 
 def channels_last(graph: GraphModule) -> None:
@@ -58,13 +53,13 @@ def channels_last(graph: GraphModule) -> None:
 
     # Alone, a convolution gains less than the two changes of layout cost.
     gains = collections.Counter(
-        id(stack) for node, stack in stacks.items() if info(node).op.name in (*_CONVOLUTIONS, "max_pool2d")
+        id(stack) for node, stack in stacks.items() if info(node).op.name in (*_lists.IMAGE_CONVOLUTIONS, "max_pool2d")
     )
     for node, stack in stacks.items():
         if gains[id(stack)] < 2:
             continue
         info(node).channels_last = node in kept
-        if info(node).op.name in _CONVOLUTIONS:
+        if info(node).op.name in _lists.IMAGE_CONVOLUTIONS:
             for at, operand in enumerate(node.args[:2]):
                 if operand not in kept:
                     node.update_arg(at, add_before(node, to_channels_last, (operand,), planned(operand)))
@@ -85,7 +80,11 @@ def _has_layout(node: Node) -> bool:
 
 
 def _is_worthy_convolution(node: Node) -> bool:
-    if info(node).op.name not in _CONVOLUTIONS or len(node.args) < 2 or not all(map(_is_image, (node, *node.args[:2]))):
+    if (
+        info(node).op.name not in _lists.IMAGE_CONVOLUTIONS
+        or len(node.args) < 2
+        or not all(map(_is_image, (node, *node.args[:2])))
+    ):
         return False
     value = planned(node)
     if not (may_rewrite(node, _NAME) and info(node).policy.eager and value.dtype in HALF):
@@ -94,7 +93,8 @@ def _is_worthy_convolution(node: Node) -> bool:
     if geometry is not None and channels_last_fault(geometry):
         return False
     x, weight, out = (shape_of(each) for each in (*node.args[:2], node))  # type: ignore[arg-type]
-    if math.prod(weight[2:]) == 1 or value.is_cuda:
+    # An fp32 kernel that stands in for a half one would otherwise reorder both operands itself.
+    if math.prod(weight[2:]) == 1 or value.is_cuda or not is_native(value.device, value.dtype):
         pays = value.is_cpu or value.is_cuda
     else:  # A CPU pays for transposing the weights, and their gradient, by transposing fewer activations.
         pays = value.is_cpu and math.prod(x) + math.prod(out) >= 2 * math.prod(weight)
@@ -104,7 +104,7 @@ def _is_worthy_convolution(node: Node) -> bool:
 def _is_blind(node: Node) -> bool:
     """Whether an op gives the same numbers for any layout of its inputs, and its result's can be put right."""
     name = info(node).op.name
-    if name in _CONVOLUTIONS:
+    if name in _lists.IMAGE_CONVOLUTIONS:
         return _is_worthy_convolution(node)
     if name == "avg_pool2d" and is_dense_float(node) and not planned(node).is_cpu:
         # In torch 2.11, CUDA's channels-last backward ignores the padding:
@@ -117,7 +117,7 @@ def _is_blind(node: Node) -> bool:
             shape_of(node.all_input_nodes[0])[:2] + ones for ones in ((), (1, 1))
         )
     return (
-        (name in _BLIND or changes_dtype_only(node))
+        (name in _lists.LAYOUT_BLIND or changes_dtype_only(node))
         and _is_image(node)
         and "out" not in node.kwargs
         and bool(node.args)
@@ -125,13 +125,11 @@ def _is_blind(node: Node) -> bool:
 
 
 def _may_alias(node: Node) -> bool:
-    """Whether an op can return its first input itself."""
-    if info(node).op.kind is Kind.CAST:
-        return planned(node).dtype is planned(node.args[0]).dtype
-    return written_by(node) is not None or info(node).op.name == "dropout2d"
+    return isinstance(node.args[0], Node) and may_alias(node, node.args[0])
 
 
 def _escapes(node: Node) -> bool:
+    """Whether an op that could tell the layout reads this value, or an alias of it."""
     for user in node.users:
         is_alias = _is_blind(user) and _may_alias(user) and user.args[0] is node
         if not (_is_blind(user) or info(user).op.name == "size") or (is_alias and _escapes(user)):

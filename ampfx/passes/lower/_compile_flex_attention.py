@@ -17,9 +17,9 @@ from torch.fx import GraphModule
 from ampfx._errors import brief, is_out_of_memory
 from ampfx._torch.dynamo import mark_static
 from ampfx._torch.ops import flex_attention_op
-from ampfx.kernels.runtime._fused_op import NOTICES
+from ampfx.kernels.runtime._fused_op import FIRST_USE
 from ampfx.passes._node_info import info, planned
-from ampfx.passes._patterns import call_instead, mark
+from ampfx.passes._rewrite import call_instead
 
 _NAME = "compile_flex_attention"
 _COMPILED: dict[tuple[Any, ...], Callable[..., Any] | None] = {}
@@ -34,8 +34,7 @@ def compile_flex_attention(graph: GraphModule) -> None:
         if info(node).policy.eager and planned(node.args[0]).is_cpu:
             info(node).remark = "it is attention; on a CPU it holds every score, unless the model compiles it"
         elif info(node).policy.eager:
-            call_instead(node, fused_flex_attention, node.args)
-            mark(node, _NAME, "compiled by Inductor")
+            call_instead(node, fused_flex_attention, _NAME, "compiled by Inductor")
 
 
 def fused_flex_attention(
@@ -63,7 +62,7 @@ def fused_flex_attention(
             if is_out_of_memory(error):
                 raise
             _COMPILED[variant] = None
-            NOTICES.once(
+            FIRST_USE.notices.once(
                 _NAME,
                 f"FlexAttention could not be compiled ({brief(error)}), so it runs unfused and holds every score in "
                 "memory. See that torch.compile(flex_attention) works on this machine.",

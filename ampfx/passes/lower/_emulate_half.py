@@ -14,6 +14,7 @@ from ampfx._dtypes import BF16, FP16, short_name
 from ampfx.kernels.layers.attention import attention, differentiable_attention
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import mark
+from ampfx.passes._rewrite import call_instead
 from ampfx.passes.casts._insert_casts import compute_in_fp32
 from ampfx.rules._substitutes import EMULATIONS, emulated_attention, is_emulated
 
@@ -32,8 +33,9 @@ def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
         if node.target in (attention, differentiable_attention):  # These widen for themselves.
             continue
         if is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)):
+            remark = f"computed in fp32 and rounded to {short_name(dtype)}"
             if own.op.name == "multi_head_attention_forward" and own.policy.eager:
-                node.target = emulated_attention(node.target)
+                call_instead(node, emulated_attention(node.target), EMULATIONS[dtype], remark)
             else:
                 compute_in_fp32(node)
-            mark(node, EMULATIONS[dtype], f"computed in fp32 and rounded to {short_name(dtype)}")
+                mark(node, EMULATIONS[dtype], remark)

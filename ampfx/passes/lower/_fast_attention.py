@@ -7,21 +7,21 @@ The same goes for the attention inside `nn.MultiheadAttention`.
 
 from __future__ import annotations
 
-import torch.nn.functional as F
-from torch.fx import GraphModule
+from typing import Any
 
-from ampfx.kernels.layers.attention import attention
-from ampfx.kernels.runtime._fused_op import has_kernels
+import torch.nn.functional as F
+from torch.fx import GraphModule, Node
+
+from ampfx.kernels.layers.attention import ATTENTION, attention
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     arguments,
-    call_instead,
     is_contiguous,
     is_dense_float,
-    mark,
     may_be_large,
     memory_order,
 )
+from ampfx.passes._rewrite import call_instead
 from ampfx.rules._substitutes import substitute
 
 _NAME = "fast_attention"
@@ -29,25 +29,30 @@ _NAME = "fast_attention"
 
 def fast_attention(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
-        function, policy = info(node).function, info(node).policy
+        function = info(node).function
         if function not in (F.scaled_dot_product_attention, F.multi_head_attention_forward):
             continue
-        q, k, _, _, fifth = arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0)
-        if not (is_dense_float(q) and is_dense_float(k) and planned(q).is_cpu):
+        q, k = arguments(node, query=None, key=None)
+        if not (is_dense_float(q) and is_dense_float(k) and ATTENTION.has_kernels(planned(q).device)):
             continue
-        in_scope, options = substitute(policy, function, planned(q).device), dict(node.kwargs)
-        if function is F.multi_head_attention_forward:  # It may add two keys, and its fifth argument is the heads.
-            chosen, scores = in_scope, (*planned(q).shape[:-1], planned(k).shape[0] + 2, fifth)
+        # With dropout it must be what the scope would run, which draws the same mask.
+        chosen, options = substitute(info(node).policy, function, planned(q).device), {}
+        if function is F.multi_head_attention_forward:
+            heads = arguments(node, query=None, key=None, value=None, embed_dim_to_check=None, num_heads=None)[-1]
+            scores = *planned(q).shape[:-1], planned(k).shape[0] + 2, heads  # It may add two keys.
         else:
-            usable = policy.allows(_NAME) and policy.eager and has_kernels("cpu")
-            chosen, scores = (
-                in_scope if fifth or not usable else attention,
-                (*planned(q).shape[:-1], planned(k).shape[-2]),
-            )
-            if is_contiguous(node) or (planned(node).ndim == 4 and memory_order(node) in ([0, 2, 1, 3], [2, 1, 3])):
-                options["heads_inside"] = not is_contiguous(node)
-            elif not fifth:
-                continue
+            scores, options = (*planned(q).shape[:-1], planned(k).shape[-2]), _layout_of_result(node)
+            if not arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0)[-1]:
+                chosen = (
+                    attention if options and info(node).policy.eager and info(node).policy.allows(_NAME) else function
+                )
         if chosen is not function and may_be_large(*scores):
-            call_instead(node, chosen, node.args, options)
-            mark(node, _NAME, "a CPU kernel that keeps no scores")
+            call_instead(node, chosen, _NAME, "a CPU kernel that keeps no scores", **options)
+
+
+def _layout_of_result(node: Node) -> dict[str, Any]:
+    """The option with which our kernel gives torch's strides, or none if it cannot."""
+    if is_contiguous(node):
+        return {"heads_inside": False}
+    is_transposed = planned(node).ndim == 4 and memory_order(node) in ([0, 2, 1, 3], [2, 1, 3])
+    return {"heads_inside": True} if is_transposed else {}

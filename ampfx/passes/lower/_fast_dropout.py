@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from ampfx.passes._node_info import info, planned
-from ampfx.passes._patterns import arguments, call_instead, is_dense_float, mark, may_be_large
+from ampfx.passes._patterns import arguments, is_dense_float, may_be_large
+from ampfx.passes._rewrite import call_instead
 from ampfx.rules._substitutes import substitute
 
 
@@ -20,5 +21,4 @@ def fast_dropout(graph: GraphModule) -> None:
         _, p, training, in_place = arguments(node, input=None, p=0.5, training=True, inplace=False)
         function = substitute(info(node).policy, F.dropout, planned(node).device)
         if function is not F.dropout and p and training and not in_place and may_be_large(*planned(node).shape):
-            call_instead(node, function, node.args, dict(node.kwargs))
-            mark(node, "fast_dropout", "its mask is hashed, and not kept")
+            call_instead(node, function, "fast_dropout", "its mask is hashed, and not kept")

@@ -13,22 +13,17 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.cross_entropy import cross_entropy
-from ampfx.kernels.runtime._fused_op import has_kernels
-from ampfx.passes._node_info import info, is_view, is_written, planned, retyped, tensor_inputs
+from ampfx.kernels.layers.cross_entropy import ROW_LOSSES, cross_entropy
+from ampfx.passes._node_info import info, is_view, planned, tensor_inputs
 from ampfx.passes._patterns import (
     arguments,
     before_widening,
-    call_instead,
     is_contiguous,
     is_dense_float,
-    mark,
-    may_be_large,
-    may_fuse,
     memory_order,
     name_of,
-    replace,
 )
+from ampfx.passes._rewrite import begin_rewrite
 
 _NAME = "fuse_cross_entropy"
 _ARGUMENTS: dict[str, Any] = {
@@ -57,27 +52,21 @@ def fuse_cross_entropy(graph: GraphModule) -> None:
         if not (is_dense_float(logits) and info(node).policy.eager and average is None and reduce is None):
             continue
         value = planned(logits)
-        if memory_order(logits)[-1:] != [1] or planned(target).is_floating_point() or not may_be_large(*value.shape):
+        if memory_order(logits)[-1:] != [1] or planned(target).is_floating_point() or not ROW_LOSSES.pays_for(value):
             continue
         views, cast = _views_before(logits)
         half = before_widening(cast)
-        if (
-            half is cast
-            or (views and not is_contiguous(half))
-            or is_written(half)
-            or not has_kernels(value.device.type)
-        ):
+        if half is cast or (views and not is_contiguous(half)):  # The cast may be what made the views possible.
             continue
-        if may_fuse([*parts, *views, cast], node, _NAME):
-            replace(cast, half)
-            for view in views:
-                info(view).value = retyped(planned(view), planned(half).dtype)
-            call_instead(
-                node, cross_entropy, (logits if views else half, target, weight, ignored, reduction, smoothing)
-            )
-            for part in parts[1:]:
-                graph.graph.erase_node(part)
-            mark(node, _NAME, "it reads the half logits, and keeps no fp32 copy")
+        rewrite = begin_rewrite(_NAME, [*parts, *views, cast])
+        if rewrite is None:
+            continue
+        for view in reversed(views):
+            options: dict[str, Any] = view.kwargs
+            half = rewrite.add(info(view).function, half, *view.args[1:], like=view, **options)
+        remark = "it reads the half logits, and keeps no fp32 copy"
+        loss = rewrite.add(cross_entropy, half, target, weight, ignored, reduction, smoothing, like=node, remark=remark)
+        rewrite.commit(loss, saves_result=False)
 
 
 def _views_before(node: Node) -> tuple[list[Node], Node]:

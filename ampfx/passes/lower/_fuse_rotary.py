@@ -1,31 +1,28 @@
-"""On a CPU, replaces a rotary position embedding with one kernel. The angles stay fp32, but `x` is not widened.
+"""Replaces a rotary position embedding with one kernel. The angles stay fp32, but `x` is not widened.
 
 y = (x * cos + cat((-x[..., h:], x[..., :h]), -1) * sin).to(bfloat16)      ->      y = rotation(x, cos, sin, bfloat16)
 """
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from ampfx.kernels.layers.rotation import rotation
+from ampfx.kernels.layers.rotation import ROTATION
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
-    add_before,
     arguments,
     before_widening,
     both_ways,
+    changes_dtype_only,
     is_dense_float,
-    mark,
-    may_fuse,
-    may_use_cpu_kernel,
-    memory_order,
+    may_use_kernel,
     name_of,
-    replace,
-    shape_of,
     with_narrowing,
 )
+from ampfx.passes._rewrite import begin_rewrite
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import Decision
 
@@ -34,33 +31,30 @@ _OP = Op("rotary_embedding", Kind.PROMOTE)
 
 
 def fuse_rotary(graph: GraphModule) -> None:
-    for node in [node for node in graph.graph.nodes if name_of(node) == "add" and may_use_cpu_kernel(node, _NAME)]:
+    for node in [
+        node for node in graph.graph.nodes if name_of(node) == "add" and may_use_kernel(node, ROTATION, _NAME)
+    ]:
         found = _match(node)
         if found is None:
             continue
         (x, cos, sin, parts), last = found, with_narrowing(node)
-        same_layout = shape_of(x) == shape_of(node) and memory_order(x) == memory_order(node)
-        if same_layout and may_fuse({*parts, node, last}, last, _NAME):
-            fused = add_before(last, rotation, (x, cos, sin, planned(last).dtype), planned(last))
+        # Another op may read the widened `x` too.
+        casts = [part for part in parts if changes_dtype_only(part) and part.args[0] is x]
+        rewrite = begin_rewrite(_NAME, {*parts, node, last}.difference(casts), shared=casts)
+        if rewrite is not None:
+            fused = rewrite.add(ROTATION, x, cos, sin, planned(last).dtype, remark="one CPU kernel")
             info(fused).op, info(fused).decision = _OP, Decision(planned(last).dtype, "fp32 arithmetic inside")
-            mark(fused, _NAME, "one CPU kernel")
-            replace(last, fused, [*parts, node])
+            rewrite.commit(fused, saves_result=False)
 
 
 def _match(node: Node) -> tuple[Node, Node, Node, list[Node]] | None:
+    """`x`, the cosines, the sines, and the nodes between those and the sum."""
     for straight, crossed in both_ways(node, "add"):
-        for swapped, sin in both_ways(crossed, "mul"):
-            found = _swapped(swapped) if is_dense_float(sin) else None
-            for x, cos in both_ways(straight, "mul"):
-                if (
-                    found is not None
-                    and is_dense_float(x)
-                    and is_dense_float(cos)
-                    and found[0] in (x, before_widening(x))
-                ):
-                    tables = planned(cos), planned(sin)
-                    if not any(table.requires_grad or not table.is_cpu for table in tables):
-                        return found[0], cos, sin, [straight, crossed, *found[1], *({x} - {found[0]})]
+        for (swapped, sin), (wide, cos) in itertools.product(both_ways(crossed, "mul"), both_ways(straight, "mul")):
+            found = _swapped(swapped) if all(map(is_dense_float, (sin, wide, cos))) else None
+            if found is not None and found[0] in (wide, before_widening(wide)):
+                x, parts = found
+                return x, cos, sin, [straight, crossed, *parts, *({wide} - {x})]
     return None
 
 

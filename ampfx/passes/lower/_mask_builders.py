@@ -7,11 +7,9 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ampfx._torch.fx import is_checkpoint_op
-from ampfx._torch.tensors import tree_leaves
 from ampfx.kernels.layers.attention._masks import MaskBuilder
-from ampfx.passes._node_info import draws_numbers, info, is_barrier, is_opaque, read_inputs, written_by
-from ampfx.rules._catalog import Kind
+from ampfx.passes._aliases import hides_effects, is_barrier, may_alias, writes_of, written_by
+from ampfx.passes._node_info import draws_numbers, info, is_opaque, is_tensor, tensor_inputs
 
 _BUILDERS: dict[tuple[str, tuple[bool, ...]], MaskBuilder] = {}
 """By their code, so that the layers of a model share one, and what it remembers."""
@@ -45,7 +43,8 @@ def recipe_for(mask: Node, reader: Node) -> Recipe:
             continue
         steps.add(node)
         inputs |= {source: inputs.get(source, False) for source in node.all_input_nodes}
-        waiting += [*read_inputs(node), *writers]
+        numbers = [source for source in node.all_input_nodes if not is_tensor(source)]
+        waiting += [*tensor_inputs(node), *numbers, *writers]
     return Recipe(sorted(steps), {node: inputs[node] for node in sorted(inputs.keys() - steps)})
 
 
@@ -57,30 +56,22 @@ def _can_repeat(node: Node) -> bool:
     if "functorch" in (getattr(own.function, "__module__", None) or ""):  # It needs the levels that vmap has entered.
         return False
     # A node that a pass added is marked as fed whatever it reads, so it is judged by its own inputs in its turn.
-    if any(
-        info(source).depends_on_parameter and _is_tensor(source) and not info(source).added
-        for source in read_inputs(node)
-    ):
+    if any(info(source).depends_on_parameter and not info(source).added for source in tensor_inputs(node)):
         return False
-    return written_by(node) is not None or own.added or (_is_tensor(node) and not is_barrier(node))
-
-
-def _is_tensor(node: Node) -> bool:
-    return any(isinstance(value, torch.Tensor) for value in tree_leaves(info(node).value))
+    return written_by(node) is not None or own.added or (is_tensor(node) and not is_barrier(node))
 
 
 def _writers(node: Node, reader: Node) -> list[Node] | None:
     """The in-place writes to a value or its aliases before `reader`; None if other code may write to it."""
     found = []
     for user in node.users:
-        if not user < reader or node not in read_inputs(user):
+        if not user < reader or node not in tensor_inputs(user):
             continue
-        own, is_first = info(user), bool(user.args) and user.args[0] is node
         if written_by(user) is node:
             found.append(user)
-        elif own.op.written or is_opaque(user) or is_checkpoint_op(own.function):
+        elif node in writes_of(user) or hides_effects(user):
             return None
-        elif not (is_first and own.op.kind in (Kind.INERT, Kind.VIEW, Kind.CAST, Kind.LOOKUP, Kind.FOLLOW)):
+        elif not may_alias(user, node):
             continue
         more = _writers(user, reader)
         if more is None:

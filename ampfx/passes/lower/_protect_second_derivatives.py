@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from ampfx.kernels.layers.convolution._second_derivative import with_fp32_second_derivative
 from ampfx.passes._node_info import info, planned
-from ampfx.passes._patterns import mark
+from ampfx.passes._rewrite import call_instead
 from ampfx.rules._substitutes import guards_second_derivative
 
 
@@ -21,5 +21,5 @@ def protect_second_derivatives(graph: GraphModule) -> None:
         if node.target is own.function and guards_second_derivative(
             own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)
         ):
-            node.target = with_fp32_second_derivative(own.function, own.op.name)
-            mark(node, "protect_second_derivatives", "a second derivative is computed in fp32")
+            guarded = with_fp32_second_derivative(own.function, own.op.name)
+            call_instead(node, guarded, "protect_second_derivatives", "a second derivative is computed in fp32")

@@ -15,7 +15,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF, MOST_HALF_SUMS
-from ampfx.passes._node_info import info, is_added_cast, is_barrier, is_float, is_opaque, planned, written_by
+from ampfx.passes._aliases import is_barrier, written_by
+from ampfx.passes._node_info import info, is_added_cast, is_float, is_opaque, planned
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind
 

@@ -1,7 +1,7 @@
 """Makes a captured checkpoint behave as `torch.utils.checkpoint` does.
 
 Dynamo's node is meant for a compiler. Run as it is, it draws new dropout masks when it recomputes (torch 2.14), which
-gives wrong gradients, or it does not checkpoint at all (torch 2.11).
+gives wrong gradients, or it does not checkpoint at all (torch 2.11): https://github.com/pytorch/pytorch/issues/160773
 
     tag_activation_checkpoint(body, x, w)      ->      run_checkpoint(body, x, w)
 """
@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from ampfx._torch.dynamo import under_another_tracer
 from ampfx._torch.fx import selective_options
 from ampfx._torch.ops import checkpoint_op
-from ampfx.passes._node_info import checkpointed, is_written
+from ampfx.passes._aliases import is_written
+from ampfx.passes._node_info import checkpointed
 
 
 def run_checkpoint(body: GraphModule, *args: Any, written: tuple[int, ...] = (), **options: Any) -> Any:

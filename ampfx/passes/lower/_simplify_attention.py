@@ -21,18 +21,17 @@ from ampfx._torch.modes import isolated
 from ampfx.kernels.layers.attention import differentiable_attention
 from ampfx.kernels.layers.attention._gpu import chosen_mask, gpu_attention, is_square_mask, takes_grouped_keys
 from ampfx.kernels.layers.attention._masks import Pattern, note_from_graph, pattern_of
-from ampfx.passes._node_info import info, is_written, planned
+from ampfx.passes._node_info import info, planned, retyped
 from ampfx.passes._patterns import (
     add_before,
     arguments,
-    cast_before,
     changes_dtype_only,
     is_dense_float,
-    mark,
     may_rewrite,
     name_of,
     shape_of,
 )
+from ampfx.passes._rewrite import begin_rewrite, call_instead
 from ampfx.passes.lower._mask_builders import Recipe, builder_of, erase_unread, recipe_for
 from ampfx.rules._probe import made_up
 
@@ -46,31 +45,49 @@ def simplify_attention(graph: GraphModule) -> None:
     for node in [node for node in graph.graph.nodes if _is_gpu_attention(node)]:
         q, k, v, mask, dropout_p, is_causal = arguments(node, **_ARGUMENTS)
         options = {name: value for name, value in node.kwargs.items() if name not in _ARGUMENTS}
-        is_eager = info(node).policy.eager
+        is_eager, simpler = info(node).policy.eager, None
         if isinstance(mask, Node) and is_causal is False and is_square_mask(*planned((mask, q, k))):
             recipe = recipe_for(mask, node)
             simpler = _mask_for(recipe, mask, node, dropout_p, masks)
             if simpler is not None:
                 mask, unread = simpler, [*unread, *recipe.steps]
-                mark(node, _NAME, "its mask goes if it is causal or hides nothing" if is_eager else "it needs no mask")
         elif mask is not None:
             continue
         if isinstance(mask, Pattern):
             mask, is_causal = None, mask is Pattern.CAUSAL
-
-        keys, values = _before_repeating(k, q), _before_repeating(v, q)
-        if keys and values and shape_of(keys[-1])[1] == shape_of(values[-1])[1]:
-            fewer = [cast_before(node, chain[-1], planned(q).dtype) for chain in (keys, values)]
-            if is_eager or (mask is None and takes_grouped_keys(*planned((q, *fewer, dropout_p, is_causal)))):
-                options |= {"repeats": shape_of(q)[1] // shape_of(fewer[0])[1]} if is_eager else {"enable_gqa": True}
-                (k, v), unread = fewer, [*unread, *keys[:-1], *values[:-1]]
-                mark(node, _NAME, "its keys stay grouped if they can")
-        if any(name == _NAME for name, _ in info(node).rewrites):
+        if simpler is not None:
             node.args, node.kwargs = (q, k, v, mask, dropout_p, is_causal), options
-            if is_eager and node.target is F.scaled_dot_product_attention:
-                node.target = gpu_attention
+            remark = "its mask goes if it is causal or hides nothing" if is_eager else "it needs no mask"
+            call_instead(node, _with_run_time_choices(node), _NAME, remark)
+        _keep_keys_grouped(node, options)
     erase_unread(unread)
     _note_returned_masks(graph.graph.output_node())
+
+
+def _with_run_time_choices(node: Node) -> Any:
+    """The function that takes a mask's pattern and `repeats`. A compiler's graph has settled both."""
+    return gpu_attention if info(node).policy.eager and node.target is F.scaled_dot_product_attention else node.target
+
+
+def _keep_keys_grouped(node: Node, options: dict[str, Any]) -> None:
+    q, k, v, mask, dropout_p, is_causal = arguments(node, **_ARGUMENTS)
+    keys, values = _before_repeating(k, q), _before_repeating(v, q)
+    if not (keys and values and shape_of(keys[-1])[1] == shape_of(values[-1])[1]):
+        return
+    if info(node).policy.eager:
+        options = {**options, "repeats": shape_of(q)[1] // shape_of(keys[-1])[1]}
+    else:
+        fewer = [retyped(planned(chain[-1]), planned(q).dtype) for chain in (keys, values)]
+        if mask is not None or not takes_grouped_keys(planned(q), fewer[0], fewer[1], planned(dropout_p), is_causal):
+            return
+        options = {**options, "enable_gqa": True}
+    rewrite = begin_rewrite(_NAME, [node], shared=[*keys[:-1], *values[:-1]])
+    if rewrite is not None:
+        k, v = (rewrite.cast(chain[-1], planned(q).dtype) for chain in (keys, values))
+        args = q, k, v, mask, dropout_p, is_causal
+        remark, value = "its keys stay grouped if they can", planned(node)
+        function = _with_run_time_choices(node)
+        rewrite.commit(rewrite.add(function, *args, like=node, remark=remark, fake=lambda *_, **__: value, **options))
 
 
 def _note_returned_masks(output: Node) -> None:
@@ -129,7 +146,7 @@ def _before_repeating(tensor: Node, query: Node) -> list[Node]:
     elif name_of(last) in ("reshape", "flatten") and name_of(expanded := last.args[0]) == "expand":
         widened = expanded.all_input_nodes[0]  # type: ignore[union-attr]
         chain += [expanded, widened, widened.args[0]] if _adds_axis_of_repeats(widened, expanded) else []  # type: ignore[list-item]
-    if chain[-1] is last or not is_dense_float(chain[-1]) or any(map(is_written, chain)):
+    if chain[-1] is last or not is_dense_float(chain[-1]):
         return []
     fewer, repeated = planned(chain[-1]).shape, shape_of(tensor)
     has_fixed_heads = len(fewer) == 4 and isinstance(fewer[1], int) and isinstance(planned(query).shape[1], int)
@@ -140,7 +157,7 @@ def _before_repeating(tensor: Node, query: Node) -> list[Node]:
 def _swaps_last_two(node: Node) -> bool:
     if name_of(node) == "transpose":
         return set(node.args[1:]) in ({-1, -2}, {2, 3})
-    return name_of(node) == "mT" or (node.target is getattr and "mT" in node.args)  # By torch's version.
+    return name_of(node) == "mT"
 
 
 def _adds_axis_of_repeats(widened: Node, expanded: Any) -> bool:

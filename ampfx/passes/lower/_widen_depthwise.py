@@ -9,7 +9,15 @@ from torch.fx import GraphModule
 
 from ampfx._dtypes import HALF
 from ampfx.passes._node_info import info, planned
-from ampfx.passes._patterns import arguments, is_dense_float, mark, may_be_large, may_rewrite, name_of, shape_of
+from ampfx.passes._patterns import (
+    arguments,
+    is_dense_float,
+    mark,
+    may_be_large,
+    may_rewrite,
+    name_of,
+    shape_of,
+)
 from ampfx.passes.casts._insert_casts import compute_in_fp32
 
 _NAME = "widen_depthwise"

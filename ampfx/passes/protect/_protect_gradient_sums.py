@@ -15,7 +15,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import MOST_HALF_SUMS
-from ampfx.passes._node_info import add_call, info, is_float, is_view, is_written
+from ampfx.passes._aliases import is_written
+from ampfx.passes._node_info import add_call, info, is_float, is_view
+from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
 _MANY_USES = 4 * MOST_HALF_SUMS
@@ -43,7 +45,7 @@ def protect_gradient_sums(graph: GraphModule) -> None:
 
 def _rearranges(node: Node) -> bool:
     """A view of all of its input. The gradients of slices do not overlap, and add up exactly."""
-    return is_view(node) and info(node).op.name not in ("getitem", "select", "narrow")
+    return is_view(node) and info(node).op.name not in _lists.SLICING
 
 
 def _readers(node: Node) -> list[Node]:

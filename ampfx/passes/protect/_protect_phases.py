@@ -15,12 +15,12 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
-from ampfx.passes._node_info import info, is_float, is_view, is_written, tensor_inputs
+from ampfx.passes._aliases import is_written
+from ampfx.passes._node_info import info, is_float, is_view, tensor_inputs
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
 _REACH = 6  # Ops to go back through; further would climb a residual stream.
-_STEEP = ("exp", "exp2", "pow", "reciprocal", "neg", "abs", "softplus")  # Frequencies are often stored through these.
 _REASON = "it forms the argument of a periodic function"
 
 
@@ -37,13 +37,13 @@ def protect_phases(graph: GraphModule) -> None:
                 own.pinned = own.pinned or _REASON
                 _read_masters(node)
             continue
-        elif left and (own.op.kind in (Kind.PROMOTE, Kind.CAST) or own.op.name in _STEEP):
+        elif left and (own.op.kind in (Kind.PROMOTE, Kind.CAST) or own.op.name in _lists.REPARAMETRIZING):
             own.pinned = own.pinned or _REASON
             _read_masters(node)
             left -= 1
         elif not is_view(node):
             continue
-        for source in tensor_inputs(node) if left else ():
+        for source in tensor_inputs(node):
             reach[source] = max(reach.get(source, 0), left)
 
 

@@ -16,15 +16,13 @@ from ampfx.passes._node_info import info, subgraphs_of, tensor_inputs
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
-_JOINS = ("cat", "stack", "hstack", "vstack", "where", "setitem", "index_put", "copy")
-
 
 def protect_saturation(graph: GraphModule) -> None:
     carriers: set[Node] = set()  # Values computed from saturating activations and data alone.
     for node in graph.graph.nodes:
         op = info(node).op
         fed = [n for n in tensor_inputs(node) if info(n).depends_on_parameter] if node.op.startswith("call") else []
-        combine = any if op.name in _JOINS else all
+        combine = any if op.name in _lists.JOINS else all
         if op.name in _lists.SATURATING or (fed and op.kind is not Kind.ALLOW and combine(n in carriers for n in fed)):
             carriers.add(node)
 

@@ -16,11 +16,11 @@ from ampfx._dtypes import FP16
 from ampfx._torch.tensors import size_hint
 from ampfx.passes._node_info import add_call, info, is_view, planned, tensor_inputs
 from ampfx.passes._origins import origin_of
+from ampfx.passes._rewrite import begin_rewrite
+from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
-from ampfx.rules._decide import Origin
+from ampfx.rules._provenance import Origin
 
-_PRODUCTS = ("matmul", "mm", "bmm", "einsum", "tensordot", "inner")
-_ON_THE_WAY = ("add", "sub", "masked_fill", "where", "tril", "triu", "cat")
 _SMALLEST_FACTOR = 2**-6
 _REACH = 4
 _REASON = "its result can overflow fp16 before it is scaled down"
@@ -29,7 +29,7 @@ _REASON = "its result can overflow fp16 before it is scaled down"
 def protect_scores(graph: GraphModule) -> None:
     for node in list(graph.graph.nodes):
         own = info(node)
-        if own.op.name not in _PRODUCTS or own.policy.half is not FP16 or own.policy.fp32_reason or own.pinned:
+        if own.op.name not in _lists.PRODUCTS or own.policy.half is not FP16 or own.policy.fp32_reason or own.pinned:
             continue
         operands = tensor_inputs(node)
         if origin_of(node) is not Origin.MODEL or any(_is_weight(operand) for operand in operands):
@@ -38,14 +38,12 @@ def protect_scores(graph: GraphModule) -> None:
         if found is None:
             own.pinned = _REASON if _is_scaled_later(node, _REACH) else None
             continue
-        scaling, scaled, amount = found
+        parts, amount = found
         if isinstance(amount, (int, float)) and amount:
-            factor = amount if info(scaling).op.name == "mul" else 1 / amount
+            factor = amount if info(parts[-1]).op.name == "mul" else 1 / amount
             if abs(factor) >= 1:
                 continue
-            if abs(factor) >= _SMALLEST_FACTOR and not info(scaling).op.in_place and _scale_operand(node, factor):
-                scaling.replace_all_uses_with(scaled)
-                graph.graph.erase_node(scaling)
+            if abs(factor) >= _SMALLEST_FACTOR and _move_ahead(parts, factor):
                 continue
         own.pinned = _REASON
 
@@ -56,17 +54,17 @@ def _is_weight(node: Node) -> bool:
     return isinstance(info(node).value, torch.nn.Parameter)
 
 
-def _scaling_of(product: Node) -> tuple[Node, Node, object] | None:
-    """If all that reads `product` is a scaling by one number: that node, its operand, and the number."""
-    last = product
-    while len(last.users) == 1:
-        (user,) = last.users
+def _scaling_of(product: Node) -> tuple[list[Node], object] | None:
+    """If all that reads `product` is a scaling by one number: the nodes up to that one, and the number."""
+    parts = [product]
+    while len(parts[-1].users) == 1:
+        last, (user,) = parts[-1], parts[-1].users
+        parts.append(user)
         amount = _amount(user, last)
         if amount is not None:
-            return user, last, amount
+            return parts, amount
         if not (is_view(user) or info(user).op.kind is Kind.CAST) or user.args[0] is not last:
             return None
-        last = user
     return None
 
 
@@ -84,19 +82,24 @@ def _amount(node: Node, operand: Node) -> object:
 
 def _is_scaled_later(node: Node, reach: int) -> bool:
     """Whether a scaling down follows within a few masks, sums and views."""
-    for user in node.users if reach else ():
+    if not reach:
+        return False
+    for user in node.users:
         amount, op = _amount(user, node), info(user).op
         if amount is not None:
             if not isinstance(amount, (int, float)) or (abs(amount) < 1) == (op.name == "mul"):
                 return True
-        elif (is_view(user) or op.kind is Kind.CAST or op.name in _ON_THE_WAY) and _is_scaled_later(user, reach - 1):
+        elif (is_view(user) or op.kind is Kind.CAST or op.name in _lists.MASKING) and _is_scaled_later(user, reach - 1):
             return True
     return False
 
 
-def _scale_operand(product: Node, factor: float) -> bool:
+def _move_ahead(parts: list[Node], factor: float) -> bool:
+    """Take out the scaling, which is the last of the parts, and scale an operand of the product instead."""
+    product = parts[0]
     position = next((at for at, argument in enumerate(product.args) if isinstance(argument, Node)), None)
-    if position is None:
+    rewrite = begin_rewrite("protect_scores", parts)
+    if position is None or rewrite is None or not rewrite.commit(parts[-2], saves_result=False):
         return False
     operand = product.args[position]
     assert isinstance(operand, Node)

@@ -17,11 +17,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP16, FP32
-from ampfx.passes._node_info import add_call, info, is_float, is_view, planned, tensor_inputs, written_by
+from ampfx.passes._aliases import written_by
+from ampfx.passes._node_info import add_call, info, is_float, is_view, planned, tensor_inputs
+from ampfx.passes._origins import origin_of
 from ampfx.passes.protect._protect_reductions import LONG_CHAIN
 from ampfx.rules import _lists
 from ampfx.rules._catalog import DENY_FP16_REASONS, Kind
 from ampfx.rules._decide import cast_target, fragile_constant
+from ampfx.rules._provenance import Origin
 
 
 def protect_writes(graph: GraphModule) -> None:
@@ -34,13 +37,13 @@ def protect_writes(graph: GraphModule) -> None:
         target = written_by(node)
         if target is not None:
             root = roots[node] = roots.get(target, target)
-            sums[root] += own.op.name in ("add", "sub", "addcmul", "addmm")
+            sums[root] += own.op.name in _lists.ACCUMULATING
             reason = _needs_fp32(node, root, sums[root], bool(casts[root]))
             if reason is not None:
                 reasons.setdefault(root, f"{own.op.name}_ later writes to it: {reason}")
-        elif is_view(node) or (own.op.kind is Kind.CAST and is_float(planned(node.args[0]))):
+        elif is_view(node) or _aliased_in_fp32(node):
             source = tensor_inputs(node)[0]
-            if own.op.name != "clone":
+            if own.op.name not in _lists.COPIES:
                 roots[node] = roots.get(source, source)
             if own.op.kind is Kind.CAST and cast_target(own.op, planned(node.args), planned(node.kwargs)) is not None:
                 casts[roots[node]].append(node)
@@ -50,6 +53,11 @@ def protect_writes(graph: GraphModule) -> None:
             _widen(root, reason)
             for cast in casts[root]:
                 info(cast).pinned = reason
+
+
+def _aliased_in_fp32(node: Node) -> bool:
+    """Whether this is a cast that gave the fp32 model its operand itself. One that names half made a copy."""
+    return info(node).op.kind is Kind.CAST and is_float(planned(node.args[0])) and origin_of(node) is not Origin.BY_HAND
 
 
 def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None:

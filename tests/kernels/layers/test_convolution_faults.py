@@ -34,6 +34,7 @@ both_ways = pytest.mark.parametrize("capture", [True, False])
 @pytest.fixture
 def amx(monkeypatch):
     monkeypatch.setattr("ampfx._hardware.has_amx", lambda: True)
+    monkeypatch.setattr("ampfx._hardware._cpu_has", lambda dtype: dtype is torch.bfloat16)
 
 
 def wrapped(layer):

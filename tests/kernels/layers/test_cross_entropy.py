@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from implementations import CASES, load
 from kit import BF16, F16, error
 
+from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
+
 
 @pytest.fixture(params=[case for case in CASES if case.values[0][0] in ("_numba", "_triton")])
 def run(request):
@@ -17,7 +19,7 @@ def run(request):
 
     def both_ways(logits, target, smoothing, grad):
         args = logits.to(device), target.to(device), -100, smoothing
-        losses, *kept = kernels.forward(*args)
+        losses, *kept = ROW_LOSSES.run_forward(kernels, args)
         return losses.cpu(), kernels.backward(grad.to(device), kept, (True,), *args)[0].cpu()
 
     return both_ways

@@ -10,11 +10,12 @@ from kit import BF16, F16, F32, error
 
 from ampfx.kernels.layers.activation import ACTIVATION
 from ampfx.kernels.layers.attention import ATTENTION, attention
-from ampfx.kernels.layers.batch_norm import BATCH_NORM, Running
+from ampfx.kernels.layers.batch_norm import BATCH_NORM, MEAN, VARIANCE
 from ampfx.kernels.layers.dropout import DROPOUT, dropout, survivors
 from ampfx.kernels.layers.norm import NORM
 from ampfx.kernels.layers.rotation import ROTATION
 from ampfx.kernels.runtime import _fused_op
+from ampfx.kernels.runtime._first_use import FirstUseCheck
 
 pytest.importorskip("numba")
 every_dtype = pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=["bf16", "fp16", "fp32"])
@@ -29,14 +30,20 @@ def leaf(*shape, dtype=F32, scale=1.0, shift=0.0):
     return (torch.randn(shape) * scale + shift).to(dtype).requires_grad_()
 
 
+def on_kernels(op, *args):
+    """The op's result from its kernels, however small the call."""
+    kernels = op.kernels_for(args)
+    assert kernels is not None
+    return op.run(kernels, *args)[0]
+
+
 def matches(operation, args, definition, tolerance):
     """The result and each gradient must be those of definition(*args) in float64."""
-    assert operation.kernels_for(args) is not None
     wide = [
         a.detach().double().requires_grad_(a.requires_grad) if torch.is_tensor(a) and a.is_floating_point() else a
         for a in args
     ]
-    got, want = operation(*args), definition(*wide)
+    got, want = on_kernels(operation, *args), definition(*wide)
     grad = torch.randn(got.shape[::-1]).to(got.dtype).permute(*reversed(range(got.ndim)))
     got_grads, want_grads = (
         torch.autograd.grad(out, [a for a in inputs if getattr(a, "requires_grad", False)], grad.to(out.dtype))
@@ -61,7 +68,7 @@ def test_norm(dtype, centre, rows, shape, affine):
 
 def test_a_norms_weight_gradient_is_summed_in_fp32_and_its_squares_do_not_overflow():
     x, weight, bias = leaf(20_000, 16, dtype=F16, scale=5000), leaf(16), leaf(16)
-    out = NORM(x, weight, bias, (16,), 1e-5, True, F16)
+    out = on_kernels(NORM, x, weight, bias, (16,), 1e-5, True, F16)
     out.backward(torch.full_like(out, 2**-7))
     assert bias.grad.tolist() == [20_000 / 128] * 16
     assert error(out, F.layer_norm(x.double(), (16,), weight.double(), bias.double())) < rounding(F16)
@@ -88,7 +95,7 @@ def test_activation(dtype, name, layout):
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu"])
 def test_an_activation_is_exact_far_out_and_passes_an_overflow_on(name):
     x = torch.tensor([-1e30, -200, 0, 200, 1e30, math.inf, math.nan], dtype=BF16, requires_grad=True)
-    out = ACTIVATION(x, None, name)
+    out = on_kernels(ACTIVATION, x, None, name)
     out.sum().backward()
     assert out[:5].tolist() == x[:5].relu().tolist()
     assert x.grad[:5].tolist() == [0, 0, 0.5, 1, 1]
@@ -117,8 +124,7 @@ def test_a_kernel_is_used_for_any_mix_of_dtypes_and_rounds_only_to_each_results_
         ATTENTION: (x, x, x, table[:, :19].float(), 0.1, False, 0.0, 0, False),
     }
     for operation, args in calls.items():
-        assert operation.kernels_for(args) is not None
-        results = operation(*args), operation.reference(*args)
+        results = on_kernels(operation, *args), operation.definition(*args)
         grad = torch.randn_like(results[0])
         assert error(*(torch.autograd.grad(out, x, grad)[0] for out in results)) <= rounding(dtype), operation.name
 
@@ -127,24 +133,15 @@ def test_a_kernel_is_used_for_any_mix_of_dtypes_and_rounds_only_to_each_results_
 @pytest.mark.parametrize(("residual", "ceiling"), [(False, 0), (False, 6.0), (True, 0), (True, math.inf)])
 def test_batch_norm(dtype, residual, ceiling):
     x, skip = (leaf(5, 23, 13, 19, dtype=dtype, shift=shift).permute(0, 3, 1, 2) for shift in (2, 0))
-    running, want = [torch.rand(19), torch.rand(19)], []
 
     def definition(x, weight, bias, skip, *_):
-        out = F.batch_norm(x, *want, weight, bias, True, 0.25, 1e-5) + (0 if skip is None else skip)
+        out = F.batch_norm(x, None, None, weight, bias, True, 0.25, 1e-5) + (0 if skip is None else skip)
         return out.clamp(0, ceiling) if ceiling else out
 
-    want += [each.double() for each in running]
-    args = (
-        x,
-        leaf(19, scale=0.5),
-        leaf(19, scale=0.5),
-        skip if residual else None,
-        1e-5,
-        ceiling,
-        Running(*running, 0.25),
-    )
+    args = x, leaf(19, scale=0.5), leaf(19, scale=0.5), skip if residual else None, 1e-5, ceiling
     matches(BATCH_NORM, args, definition, rounding(dtype))
-    torch.testing.assert_close(running, [each.float() for each in want])
+    statistics = BATCH_NORM.run(BATCH_NORM.kernels_for(args), *args)[1]
+    torch.testing.assert_close((statistics[VARIANCE], statistics[MEAN]), torch.var_mean(x.float(), (0, 2, 3)))
 
 
 def masks(queries, keys, dtype):
@@ -185,13 +182,13 @@ def test_attention(dtype, mask, queries, keys, key_heads, width, p):
 
 def test_attention_gives_zeros_for_a_query_that_sees_nothing_and_passes_an_overflow_on():
     q, k, v = (leaf(1, 1, 3, 8) for _ in range(3))
-    out = ATTENTION(q, k, v, torch.tensor([[False], [True], [True]]), 1.0, False, 0.0, 0, False)
+    out = on_kernels(ATTENTION, q, k, v, torch.tensor([[False], [True], [True]]), 1.0, False, 0.0, 0, False)
     out.sum().backward()
     assert not out[0, 0, 0].any()
     assert not q.grad[0, 0, 0].any()
     assert k.grad.isfinite().all()
     for poison in (math.inf, math.nan):
-        assert ATTENTION(q, k + poison, v, None, 1.0, False, 0.0, 0, False).isnan().all()
+        assert on_kernels(ATTENTION, q, k + poison, v, None, 1.0, False, 0.0, 0, False).isnan().all()
 
 
 @pytest.mark.parametrize("batch", [(), (6,), (2, 3), (1, 2, 3)], ids=str)
@@ -255,16 +252,19 @@ def test_dropout_follows_the_seed_whatever_the_dtype_layout_and_threads():
 
 def test_a_profile_names_the_kernel():
     with torch.profiler.profile() as run:
-        ACTIVATION(leaf(9), None, "silu").sum().backward()
+        on_kernels(ACTIVATION, leaf(9), None, "silu").sum().backward()
     assert {"ampfx_activation", "ampfx_activationBackward"} <= {event.name for event in run.events()}
 
 
-def test_a_kernel_that_is_wrong_gives_way_to_the_reference(monkeypatch):
+@pytest.mark.parametrize("wrong_for", ["gelu", "gelu_tanh", "silu"])
+def test_a_kernel_that_is_wrong_in_any_branch_gives_way_to_the_definition(wrong_for, monkeypatch):
     kernels = importlib.import_module("ampfx.kernels.layers.activation._numba")
-    monkeypatch.setattr(kernels, "backward", lambda grad, *others: (grad, grad))
-    monkeypatch.setattr(ACTIVATION, "_chosen", {})
-    monkeypatch.setattr(_fused_op.NOTICES, "messages", {})
-    x = leaf(9)
-    with pytest.warns(UserWarning, match="kernel for activation failed its first-use check"):
+    right = kernels.backward
+    monkeypatch.setattr(
+        kernels, "backward", lambda grad, *args: (grad, grad) if args[-1] == wrong_for else right(grad, *args)
+    )
+    monkeypatch.setattr(_fused_op, "FIRST_USE", FirstUseCheck())
+    x = leaf(ACTIVATION.smallest)
+    with pytest.warns(UserWarning, match="Numba kernel for activation failed its first-use check"):
         got = torch.autograd.grad(ACTIVATION(x, None, "silu").sum(), x)
-    torch.testing.assert_close(got, torch.autograd.grad(F.silu(x).sum(), x))
+    torch.testing.assert_close(got, torch.autograd.grad(F.silu(x).sum(), x), rtol=0, atol=0)

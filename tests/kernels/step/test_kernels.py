@@ -169,7 +169,7 @@ def in_float64(batch, at, norm):
     return [master * group.decay - group.lr * change, first, second, torch.tensor(count, device=master.device)]
 
 
-@pytest.mark.parametrize(("rule", "rest", "weight_dtype", "grad_dtype"), UPDATES, ids=name)
+@pytest.mark.parametrize(("rule", "low_bits", "weight_dtype", "grad_dtype"), UPDATES, ids=name)
 def test_update(case, rule, low_bits, weight_dtype, grad_dtype):
     kernels, device = case
     tensors = Tensors(*case)
@@ -203,7 +203,7 @@ def test_a_flagged_update_writes_nothing(case, variant, total):
     assert all(map(torch.equal, written, before))
 
 
-@pytest.mark.parametrize(("rest", "dtype"), [(LowBits.SPARE, BF16), (LowBits.WHOLE, F16)], ids=name)
+@pytest.mark.parametrize(("low_bits", "dtype"), [(LowBits.SPARE, BF16), (LowBits.WHOLE, F16)], ids=name)
 def test_an_edit_by_hand_wins_over_old_low_bits(case, low_bits, dtype):
     kernels, device = case
     batch = weight_batch(Tensors(*case), Rule.SGD, low_bits, dtype, F32)

@@ -86,10 +86,8 @@ def _as_rows(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
     return rows, rows.stride(0)
 
 
-def forward(x: torch.Tensor, other: torch.Tensor | None, name: str) -> tuple[torch.Tensor]:
-    out = in_huge_pages(torch.empty_like(x))
+def forward(out: torch.Tensor, statistics: None, x: torch.Tensor, other: torch.Tensor | None, name: str) -> None:
     _run(name, (x, other, None), out)
-    return (out,)
 
 
 def backward(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,23 +18,25 @@ from ampfx._torch.tensors import is_plain
 from ampfx.kernels.layers._emulation import computed_in_fp32
 from ampfx.kernels.layers.attention._gpu import sdpa_arguments
 from ampfx.kernels.layers.dropout import draw_seed, dropout, is_hashed, survivors
-from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, gradients_by_reference, sample_tensor
+from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definition
+from ampfx.kernels.runtime._first_use import sample_tensor
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, broadcasts_to
+from ampfx.kernels.runtime._fused_op import Outputs as Outputs
 
-OptionalTensor = torch.Tensor | None
 _FEWEST_QUERIES = 16  # With fewer, laying out the keys costs more than the products.
 _FEWEST_FOR_AMX = 768  # Queries. From here torch's kernel works in its largest blocks, which suit a matrix unit.
 
 
-def _reference(
+def _definition(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     mask: OptionalTensor,
     scale: float,
-    causal: bool = False,
-    p: float = 0.0,
-    seed: int = 0,
-    heads_inside: bool = False,
+    causal: bool,
+    p: float,
+    seed: int,
+    heads_inside: bool,
 ) -> torch.Tensor:
     """A query that may see no key gives zeros. `heads_inside` lays the result out as (batch, query, head, width)."""
     if k.shape[1] != q.shape[1]:
@@ -51,30 +54,38 @@ def _reference(
     return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else out
 
 
-def _samples(q: torch.Tensor, k: Any, v: Any, mask: OptionalTensor, *others: Any) -> tuple[Any, ...]:
+def empty_heads(like: torch.Tensor, width: int, heads_inside: bool) -> torch.Tensor:
+    shape, order = (*like.shape[:3], width), (0, 2, 1, 3) if heads_inside else (0, 1, 2, 3)
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+
+
+def _samples(q: torch.Tensor, k: Any, v: Any, mask: OptionalTensor, *others: Any) -> Iterator[tuple[Any, ...]]:
     if mask is not None:
         mask = sample_tensor((35, 37), q, 3) > -0.5 if mask.dtype is torch.bool else sample_tensor((35, 37), mask, 3)
-    return (
-        sample_tensor((1, 2, 35, 5), q, 0),
-        sample_tensor((1, 1, 37, 5), q, 1),
-        sample_tensor((1, 1, 37, 7), q, 2),
-        mask,
-        0.5,
-        True,
-        0.25,
-        9,
-        True,
-    )
+    heads = sample_tensor((1, 2, 35, 5), q, 0), sample_tensor((1, 1, 37, 5), q, 1), sample_tensor((1, 1, 37, 7), q, 2)
+    yield *heads, mask, 0.5, False, 0.0, 0, False
+    yield *heads, None, 0.5, True, 0.25, 9, True
 
 
-ATTENTION = FusedOp("attention", _reference, _samples)
+def _takes(q: torch.Tensor, k: Any, v: Any, mask: OptionalTensor, scale: float, causal: bool, *options: Any) -> bool:
+    return q.ndim == 4 and _is_ordinary(q, k, v, mask, causal, grouped=True)
+
+
+ATTENTION = FusedOp(
+    "attention",
+    _definition,
+    outputs=lambda q, k, v, *options: (empty_heads(q, v.shape[3], heads_inside=options[-1]), None),
+    samples=_samples,
+    takes=_takes,
+    smallest=1,  # What it saves goes by the number of scores, which `attention` counts.
+)
 
 
 def _is_ordinary(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: OptionalTensor, causal: bool, grouped: bool
 ) -> bool:
     """Any other call goes to torch, which runs it or says what is wrong with it."""
-    if not all(is_plain(each) and each.is_cpu and each.dtype is q.dtype and each.numel() for each in (q, k, v)):
+    if not all(each.dtype is q.dtype and each.numel() for each in (q, k, v)):
         return False
     if not (q.dtype in CASTABLE and q.ndim == k.ndim == v.ndim > 1 and q.shape[-1] == k.shape[-1]):
         return False
@@ -84,9 +95,8 @@ def _is_ordinary(
         return False
     if mask is None:
         return True
-    sizes = zip(reversed(mask.shape), reversed((*q.shape[:-1], k.shape[-2])), strict=False)
-    broadcasts = mask.ndim <= q.ndim and all(own in (1, wanted) for own, wanted in sizes)
-    return broadcasts and not causal and is_plain(mask) and mask.dtype in (torch.bool, FP32, q.dtype)
+    broadcasts = broadcasts_to(mask, (*q.shape[:-1], k.shape[-2]))
+    return broadcasts and not causal and mask.dtype in (torch.bool, FP32, q.dtype)
 
 
 def attention(
@@ -106,7 +116,9 @@ def attention(
     `heads_inside` is the layout of torch's result. Without it only a call with dropout is taken over, for which that
     layout is always contiguous.
     """
-    if _is_ordinary(query, key, value, attn_mask, is_causal, enable_gqa):
+    tensors = query, key, value, attn_mask
+    is_real = all(each is None or is_plain(each) for each in tensors)
+    if is_real and query.device.type in ATTENTION.devices and _is_ordinary(*tensors, is_causal, enable_gqa):
         size = query.shape[:-1].numel() * key.shape[-2]
         if is_hashed(query, size, dropout_p) or (
             heads_inside is not None and not dropout_p and size >= SMALLEST and _is_faster(query, key)
@@ -114,12 +126,12 @@ def attention(
             scale = query.shape[-1] ** -0.5 if scale is None else scale
             options = scale, is_causal, dropout_p, draw_seed() if dropout_p else 0, bool(heads_inside)
             if query.ndim == 4:
-                return ATTENTION(query, key, value, attn_mask, *options)
+                return ATTENTION(*tensors, *options)
             mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.shape[-2])
-            tensors = [
+            flat = [
                 None if each is None else each.reshape(1, -1, *each.shape[-2:]) for each in (query, key, value, mask)
             ]
-            return ATTENTION(*tensors, *options).view(*query.shape[:-1], -1)
+            return ATTENTION(*flat, *options).view(*query.shape[:-1], -1)
     function: Any = F.scaled_dot_product_attention
     if query.is_cpu and query.dtype in HALF and not (query.is_nested or _hardware.is_native(query.device, query.dtype)):
         function = computed_in_fp32(function, "attention")
@@ -141,6 +153,8 @@ multi_head_attention = with_globals(
 
 
 class _SecondDerivative(torch.autograd.Function):
+    """An identity on attention's result that, under `create_graph`, takes the gradient around torch's kernel."""
+
     @staticmethod
     def forward(ctx: Any, out: torch.Tensor, *args: Any) -> torch.Tensor:
         ctx.options = args[4:]
@@ -152,7 +166,7 @@ class _SecondDerivative(torch.autograd.Function):
         needs = ctx.needs_input_grad[1:]
         if not torch.is_grad_enabled():
             return grad, *[None] * len(needs)
-        return None, *gradients_by_reference(_reference, (*ctx.saved_tensors, *ctx.options), needs, grad)
+        return None, *gradients_by_definition(_definition, (*ctx.saved_tensors, *ctx.options), needs, grad)
 
 
 def differentiable_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -162,12 +176,13 @@ def differentiable_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     """
     call = sdpa_arguments(*args, **kwargs)
     query, mask = call["query"], call["attn_mask"]
-    tensors, options = (query, call["key"], call["value"], mask), (call["scale"], call["is_causal"])
+    tensors: tuple[Any, ...] = query, call["key"], call["value"], mask
+    options: tuple[Any, ...] = call["scale"], call["is_causal"], 0.0, 0, False
     if transforms_ops():
-        return _reference(*tensors, *options)
+        return _definition(*tensors, *options)
     # torch's backward is wrong for a row whose whole bias is hugely negative.
     if mask is not None and mask.is_floating_point() and query.is_cpu:
-        return (ATTENTION if _is_ordinary(*tensors, False, False) else _reference)(*tensors, *options, 0.0, 0, False)
+        return ATTENTION(*tensors, *options)
     out = attention(**call, heads_inside=False)
     if not out.requires_grad or isinstance(out.grad_fn, torch.autograd.function.BackwardCFunction):
         return out

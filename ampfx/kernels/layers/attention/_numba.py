@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.attention import OptionalTensor
+from ampfx.kernels.layers.attention import empty_heads
 from ampfx.kernels.layers.dropout import threshold_of
+from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._numba_jobs import (
     AS_FP32,
     BLOCKS,
@@ -293,17 +294,8 @@ def _run(tensors: Sequence[Any], scale: float, causal: bool, p: float, seed: int
     run(_program, blocks, *operands, *numbers, *offsets, threads=threads)
 
 
-def _result(like: torch.Tensor, width: int, heads_inside: bool) -> torch.Tensor:
-    shape, order = (*like.shape[:3], width), (0, 2, 1, 3) if heads_inside else (0, 1, 2, 3)
-    return in_huge_pages(torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device))
-
-
-def forward(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: OptionalTensor, *options: Any
-) -> tuple[torch.Tensor]:
-    out = _result(q, v.shape[3], options[-1])
+def forward(out: torch.Tensor, statistics: None, q: Any, k: Any, v: Any, mask: OptionalTensor, *options: Any) -> None:
     _run((q, k, v, mask, out, None, None, None, None), *options[:-1])
-    return (out,)
 
 
 def backward(
@@ -317,7 +309,7 @@ def backward(
     *options: Any,
 ) -> tuple[OptionalTensor, ...]:
     # In each input's layout, so that undoing its transposition is only a view.
-    grads = [_result(each, each.shape[3], each.stride(1) < each.stride(2)) for each in (q, k, v)]
+    grads = [in_huge_pages(empty_heads(each, each.shape[3], each.stride(1) < each.stride(2))) for each in (q, k, v)]
     mask_grad = q.new_zeros((*q.shape[:3], k.shape[2]), dtype=FP32) if needs[3] else None
     _run((q, k, v, mask, grad, *grads, mask_grad), *options[:-1])
     return *grads, None if mask is None or mask_grad is None else mask_grad.sum_to_size(mask.shape).to(mask.dtype)

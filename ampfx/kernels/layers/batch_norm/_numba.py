@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.batch_norm import OptionalTensor, Running
+from ampfx.kernels.layers.batch_norm import GAIN, INVERSE, MEAN, VARIANCE
+from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._numba_jobs import AS_FP32, BLOCKS, compiled, extras, f32s, inlined, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, if_below, load, splat, store
@@ -17,7 +18,6 @@ from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, if_below, load, spl
 _BLOCK = 1 << 14
 _MOST_BLOCKS = 256
 _RUN = 16  # Rows that are added up in registers.
-_MEAN, _INVERSE, _GAIN = range(3)  # The rows of a table with a column for each channel.
 
 
 @inlined
@@ -55,15 +55,15 @@ def _sums(job: Any) -> None:
 
 @compiled
 def _statistics(job: Any) -> None:
-    """Fills the table from the sums around the first pixel, and updates the running statistics."""
-    x, kind, rows, width, blocks, partial_sums, table, weight, eps, means, variances, momentum = extras(job, 0, 12)
+    """Fills the table from the sums around the first pixel."""
+    x, kind, rows, width, blocks, partial_sums, table, weight, eps = extras(job, 0, 9)
     for channel in range(width):
         offset, square = 0.0, 0.0
         for block in range(blocks):
             offset += f32s(partial_sums)[2 * block * width + channel] / rows
             square += f32s(partial_sums)[(2 * block + 1) * width + channel] / rows
         store(
-            element(table, AS_FP32, _MEAN * width),
+            element(table, AS_FP32, MEAN * width),
             AS_FP32,
             channel,
             channel + 1,
@@ -71,14 +71,11 @@ def _statistics(job: Any) -> None:
         )
         variance = 0.0 if square < offset * offset else square - offset * offset
         inverse = 1 / np.sqrt(variance + real(eps))
-        f32s(table)[_INVERSE * width + channel], f32s(table)[_GAIN * width + channel] = (
+        f32s(table)[INVERSE * width + channel], f32s(table)[GAIN * width + channel] = (
             inverse,
             inverse * f32s(weight)[channel],
         )
-        if means:
-            kept = 1 - real(momentum)
-            f32s(means)[channel] = kept * f32s(means)[channel] + real(momentum) * f32s(table)[_MEAN * width + channel]
-            f32s(variances)[channel] = kept * f32s(variances)[channel] + real(momentum) * variance * rows / (rows - 1)
+        f32s(table)[VARIANCE * width + channel] = variance * rows / (rows - 1)
 
 
 @compiled
@@ -123,29 +120,28 @@ def _laid_out(tensor: OptionalTensor) -> Any:
 
 
 def forward(
+    out: torch.Tensor,
+    table: torch.Tensor,
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor,
     residual: OptionalTensor,
     eps: float,
     ceiling: float,
-    running: Running,
-) -> tuple[OptionalTensor, ...]:
+) -> None:
     blocks, rows, width, height = _sizes(x)
-    partial_sums, table = x.new_zeros((blocks, 2, width), dtype=FP32), x.new_empty((3, width), dtype=FP32)
-    out, source = in_huge_pages(torch.empty_like(x)), (x, None, None, float(ceiling), x.dtype, rows, width, height)
+    partial_sums = x.new_zeros((blocks, 2, width), dtype=FP32)
+    source = x, None, None, float(ceiling), x.dtype, rows, width, height
     run(_sums, blocks, *source, x, x.dtype, partial_sums)
-    updated = running.mean, running.variance, float(running.momentum)
-    run(_statistics, 1, x, x.dtype, rows, width, blocks, partial_sums, table, weight, float(eps), *updated)
-    run(_write, blocks, *source, table[_MEAN], table[_GAIN], None, bias, _laid_out(residual), out)
-    return out, table, out if ceiling else None
+    run(_statistics, 1, x, x.dtype, rows, width, blocks, partial_sums, table, weight, float(eps))
+    run(_write, blocks, *source, table[MEAN], table[GAIN], None, bias, _laid_out(residual), out)
 
 
 def backward(
     grad: torch.Tensor, kept: Sequence[Any], needs: Sequence[bool], x: torch.Tensor, *others: Any
 ) -> tuple[OptionalTensor, ...]:
-    (mean, inverse, gain), result = kept[0].contiguous(), _laid_out(kept[1])
-    x, grad, ceiling = _laid_out(x), _laid_out(grad), float(others[-2])
+    (mean, _, inverse, gain), result = kept[0].contiguous(), _laid_out(kept[1])
+    x, grad, ceiling = _laid_out(x), _laid_out(grad), float(others[-1])
     blocks, rows, width, height = _sizes(x)
     partial_sums, source = (
         x.new_zeros((blocks, 2, width), dtype=FP32),

@@ -2,7 +2,7 @@
 
 They were found by comparing random convolutions with fp32 on oneDNN 3.12, which `benchmarks/convolutions.py` repeats.
 Each rule is somewhat wider than the failures seen. A comparison with a varying size becomes a guard of the graph, so
-constants are compared first.
+constants are compared first. The faults with a stride are known upstream: https://github.com/pytorch/pytorch/issues/169688
 """
 
 from __future__ import annotations
@@ -25,6 +25,8 @@ SIGNATURES = {
 
 
 class _Axis(NamedTuple):
+    """The sizes and options of a convolution along one spatial axis."""
+
     size: Any
     results: Any
     taps: Any
@@ -38,7 +40,7 @@ class _Axis(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Of a convolution, or of the one whose gradient a transposed convolution is. The same kernels run both."""
+    """The sizes of a convolution, or of the one whose gradient a transposed one is. The same kernels run both."""
 
     images: Any
     channels: Any

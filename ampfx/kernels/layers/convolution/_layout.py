@@ -11,6 +11,8 @@ from ampfx._torch.tensors import is_plain
 
 
 class _Layout(torch.autograd.Function):
+    """A copy into one memory format, whose backward copies into the other."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, there: torch.memory_format, back: torch.memory_format) -> torch.Tensor:
         ctx.back = back

@@ -11,10 +11,10 @@ import torch
 from ampfx._torch.modes import transforms_ops
 from ampfx._torch.tensors import is_plain
 from ampfx.kernels.layers.convolution._faults import geometry_of, may_fail_twice_derived
-from ampfx.kernels.runtime._fused_op import gradients_by_reference
+from ampfx.kernels.runtime._autograd import gradients_by_definition
 
 
-def in_fp32(convolve: Callable[..., torch.Tensor], x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+def _in_fp32(convolve: Callable[..., torch.Tensor], x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
     return convolve(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
 
 
@@ -28,7 +28,7 @@ def with_fp32_second_derivative(function: Any, name: str) -> Callable[..., torch
         if geometry is None or not may_fail_twice_derived(geometry):
             return convolve(input, weight, bias)
         if transforms_ops() or not (is_plain(input) and is_plain(weight)):
-            return in_fp32(convolve, input, weight, bias)
+            return _in_fp32(convolve, input, weight, bias)
         result = convolve(input, weight, bias)
         return _Fork.apply(convolve, result, input, weight, bias) if input.requires_grad else result  # type: ignore[no-any-return]
 
@@ -36,7 +36,7 @@ def with_fp32_second_derivative(function: Any, name: str) -> Callable[..., torch
 
 
 class _Fork(torch.autograd.Function):
-    """Hands the gradient on to torch's backward or, under `create_graph`, around it."""
+    """An identity that hands the gradient on to torch's backward or, under `create_graph`, around it."""
 
     @staticmethod
     def forward(ctx: Any, convolve: Any, result: torch.Tensor, *operands: Any) -> torch.Tensor:
@@ -48,5 +48,5 @@ class _Fork(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if not torch.is_grad_enabled():
             return None, grad, None, None, None
-        reference = functools.partial(in_fp32, ctx.convolve)
-        return None, None, *gradients_by_reference(reference, ctx.saved_tensors, ctx.needs_input_grad[2:], grad)
+        reference = functools.partial(_in_fp32, ctx.convolve)
+        return None, None, *gradients_by_definition(reference, ctx.saved_tensors, ctx.needs_input_grad[2:], grad)

@@ -2,23 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
+from ampfx._dtypes import FP32
+from ampfx._torch.tensors import is_plain
+from ampfx.kernels.runtime._autograd import OptionalTensor as OptionalTensor
+from ampfx.kernels.runtime._first_use import sample_tensor
+from ampfx.kernels.runtime._fused_op import SMALLEST as SMALLEST
+from ampfx.kernels.runtime._fused_op import FusedOp, Outputs
 
 
-def _reference(logits: torch.Tensor, target: torch.Tensor, ignored: int, smoothing: float) -> torch.Tensor:
+def _definition(logits: torch.Tensor, target: torch.Tensor, ignored: int, smoothing: float) -> torch.Tensor:
     return F.cross_entropy(logits.float(), target, ignore_index=ignored, reduction="none", label_smoothing=smoothing)
 
 
-def _samples(logits: torch.Tensor, *others: Any) -> tuple[Any, ...]:
-    return sample_tensor((3, 4099), logits, 0), torch.tensor([4098, -100, 3], device=logits.device), -100, 0.125
+def _outputs(logits: torch.Tensor, *others: Any) -> Outputs:
+    """The statistics are each row's largest logit, and the sum of the exponentials below that."""
+    rows = logits.shape[0]
+    return logits.new_empty(rows, dtype=FP32), logits.new_empty((rows, 2), dtype=FP32)
 
 
-ROW_LOSSES = FusedOp("cross_entropy", _reference, _samples)
+def _samples(logits: torch.Tensor, *others: Any) -> Iterator[tuple[Any, ...]]:
+    for smoothing in (0.0, 0.125):
+        yield sample_tensor((3, 4099), logits, 0), torch.tensor([4098, -100, 3], device=logits.device), -100, smoothing
+
+
+def _takes(logits: torch.Tensor, target: torch.Tensor, *options: Any) -> bool:
+    return logits.ndim == 2 and target.dtype is torch.int64 and target.shape == logits.shape[:1]
+
+
+ROW_LOSSES = FusedOp("cross_entropy", _definition, _outputs, _samples, _takes, devices=("cpu", "cuda"))
+"""Each row's loss. A label must be in range, or be the ignored one."""
 
 
 def cross_entropy(
@@ -32,7 +50,7 @@ def cross_entropy(
     """`F.cross_entropy(logits.float(), ...)`. The classes are the innermost dimension in memory."""
     fits = logits.ndim > 1 and target.dtype is torch.int64 and target.shape == logits.shape[:1] + logits.shape[2:]
     fits = fits and (weight is None or (weight.shape == logits.shape[1:2] and not label_smoothing))
-    if not fits or logits.numel() < SMALLEST:
+    if not (is_plain(logits) and fits and ROW_LOSSES.pays_for(logits)):
         options: dict[str, Any] = {"reduction": reduction, "label_smoothing": label_smoothing}
         return F.cross_entropy(logits.float(), target, weight, ignore_index=ignore_index, **options)
     rows, labels = logits.movedim(1, -1).reshape(-1, logits.shape[1]), target.reshape(-1)
@@ -40,7 +58,7 @@ def cross_entropy(
     if rows.is_cpu:
         outside = labels[counted & ((labels < 0) | (labels >= rows.shape[1]))]
         if len(outside):
-            _reference(rows[:1], outside[:1], ignore_index, 0.0)  # Raises torch's own error.
+            _definition(rows[:1], outside[:1], ignore_index, 0.0)  # Raises torch's own error.
     # A lookup, also of ones: on a GPU it is what refuses a label that is out of range.
     weights = rows.new_ones(rows.shape[1], dtype=torch.float32) if weight is None else weight
     shares = weights.gather(0, labels * counted) * counted

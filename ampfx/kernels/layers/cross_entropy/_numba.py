@@ -1,4 +1,4 @@
-"""Each row's cross-entropy on a CPU. Its largest logit, and the sum of the exponentials below that, are kept."""
+"""Each row's cross-entropy on a CPU."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ampfx._dtypes import FP32
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, f32s, i64s, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, exp, if_below, largest, load, splat, store, total
@@ -25,7 +24,7 @@ def _forward(job: Any) -> None:
             return
         for row in range(block * height, min((block + 1) * height, rows)):
             source, label = element(logits, kind, row * width), i64s(target)[row]
-            f32s(losses)[row] = 0
+            f32s(losses)[row] = f32s(statistics)[2 * row] = f32s(statistics)[2 * row + 1] = 0
             if label == ignored:
                 continue
             peaks, sums, gaps = splat(-math.inf), splat(0), splat(0)
@@ -76,10 +75,15 @@ def _run(program: Any, logits: torch.Tensor, target: torch.Tensor, statistics: t
     run(program, -(-rows // height), *operands, rows, width, height, *others)
 
 
-def forward(logits: torch.Tensor, target: torch.Tensor, ignored: int, smoothing: float) -> tuple[torch.Tensor, ...]:
-    losses, statistics = logits.new_empty(len(logits), dtype=FP32), logits.new_empty((len(logits), 2), dtype=FP32)
+def forward(
+    losses: torch.Tensor,
+    statistics: torch.Tensor,
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    ignored: int,
+    smoothing: float,
+) -> None:
     _run(_forward, logits, target, statistics, ignored, float(smoothing), losses)
-    return losses, statistics
 
 
 def backward(

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ampfx._dtypes import BF16, FP32
+from ampfx._dtypes import BF16
 from ampfx.kernels.runtime._triton import launch, narrow, widen
 
 _BLOCK = 2048
@@ -113,12 +113,17 @@ def _stored(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.int16) if tensor.dtype is BF16 else tensor
 
 
-def forward(logits: torch.Tensor, target: torch.Tensor, ignored: int, smoothing: float) -> tuple[torch.Tensor, ...]:
+def forward(
+    losses: torch.Tensor,
+    statistics: torch.Tensor,
+    logits: torch.Tensor,
+    target: torch.Tensor,
+    ignored: int,
+    smoothing: float,
+) -> None:
     rows, width = logits.shape
-    losses, statistics = logits.new_empty(rows, dtype=FP32), logits.new_empty((rows, 2), dtype=FP32)
     operands = _stored(logits), target.contiguous(), statistics, losses
     launch(row_losses, rows, logits.device, *operands, ignored, float(smoothing), width, _BLOCK)
-    return losses, statistics
 
 
 def backward(

@@ -15,7 +15,10 @@ import torch.nn.functional as F
 from ampfx._dtypes import CASTABLE
 from ampfx._torch.dynamo import under_another_tracer
 from ampfx._torch.tensors import is_plain
-from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
+from ampfx.kernels.runtime._autograd import OptionalTensor as OptionalTensor
+from ampfx.kernels.runtime._first_use import sample_tensor
+from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp
+from ampfx.kernels.runtime._fused_op import Outputs as Outputs
 
 _LOW = 0xFFFFFFFF
 
@@ -43,12 +46,19 @@ def survivors(shape: Sequence[int], p: float, seed: int) -> torch.Tensor:
     return (bits >= threshold_of(p)).view(shape)
 
 
-def _reference(x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
+def _definition(x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
     return (x.float() * survivors(x.shape, p, seed) * (1 / (1 - p))).to(x.dtype)
 
 
 DROPOUT = FusedOp(
-    "dropout", _reference, lambda x, p, seed: (sample_tensor((3, 37), x, 0), 0.25, 2**61 + 5), unread=lambda needs: (0,)
+    "dropout",
+    _definition,
+    outputs=lambda x, p, seed: (torch.empty_like(x), None),  # A later view may rely on the layout.
+    samples=lambda x, p, seed: [
+        (sample_tensor((3, 37), x, 0), 0.25, 2**61 + 5),
+        (sample_tensor((3, 37), x, 0).t(), 0.5, 1),
+    ],
+    unread=(0,),
 )
 
 

@@ -26,19 +26,19 @@ def _program(job: Any) -> None:
             store(out, kind, at, end, load(x, kind, at, end, 0) * survivors(seed, at, threshold) * real(factor))
 
 
-def _dropped(x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
-    source, size = x.contiguous(), x.numel()
-    out = in_huge_pages(torch.empty_like(source))
-    run(_program, -(-size // _BLOCK), source, out, x.dtype, size, seed, threshold_of(p), 1 / (1 - p))
+def _drop(out: torch.Tensor, x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
+    """Into contiguous memory: the mask goes by an element's place in that order."""
+    size = x.numel()
+    run(_program, -(-size // _BLOCK), x.contiguous(), out, x.dtype, size, seed, threshold_of(p), 1 / (1 - p))
     return out
 
 
-def forward(x: torch.Tensor, p: float, seed: int) -> tuple[torch.Tensor]:
-    out = _dropped(x, p, seed)
-    return (
-        out if x.is_contiguous() else in_huge_pages(torch.empty_like(x)).copy_(out),
-    )  # A later view may rely on the layout.
+def forward(out: torch.Tensor, statistics: None, x: torch.Tensor, p: float, seed: int) -> None:
+    if out.is_contiguous():
+        _drop(out, x, p, seed)
+    else:
+        out.copy_(_drop(in_huge_pages(x.new_empty(x.shape)), x, p, seed))
 
 
 def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, p: float, seed: int) -> tuple[torch.Tensor]:
-    return (_dropped(grad, p, seed),)
+    return (_drop(in_huge_pages(grad.new_empty(grad.shape)), grad, p, seed),)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from ampfx._dtypes import FP32
 from ampfx._torch.modes import count_dispatch_modes, no_dispatch_modes, transforms_ops
 from ampfx._torch.tensors import is_plain
-from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, sample_tensor
-
-OptionalTensor = torch.Tensor | None
+from ampfx.kernels.runtime._autograd import OptionalTensor
+from ampfx.kernels.runtime._first_use import sample_tensor
+from ampfx.kernels.runtime._fused_op import SMALLEST as SMALLEST
+from ampfx.kernels.runtime._fused_op import FusedOp, Outputs
 
 
 def rms_norm(x: torch.Tensor, shape: Sequence[int], weight: OptionalTensor, eps: float) -> torch.Tensor:
@@ -24,7 +26,7 @@ def rms_norm(x: torch.Tensor, shape: Sequence[int], weight: OptionalTensor, eps:
     return F.rms_norm(x, shape, weight, eps)
 
 
-def _reference(
+def _definition(
     x: torch.Tensor,
     weight: OptionalTensor,
     bias: OptionalTensor,
@@ -37,32 +39,31 @@ def _reference(
     return wide.to(dtype)
 
 
-def _samples(x: torch.Tensor, *others: Any) -> tuple[Any, ...]:
-    fp32 = x.new_empty(0, dtype=torch.float32)
-    return (
+def _outputs(
+    x: torch.Tensor, weight: Any, bias: Any, shape: Sequence[int], eps: Any, centre: Any, dtype: Any
+) -> Outputs:
+    """The statistics are each row's mean and inverse deviation."""
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty((*x.shape[: -len(shape)], 2), dtype=FP32)
+
+
+def _samples(x: torch.Tensor, *others: Any) -> Iterator[tuple[Any, ...]]:
+    fp32, dtype = x.new_empty(0, dtype=FP32), others[-1]
+    yield (
         sample_tensor((5, 37), x, 0),
         sample_tensor((37,), fp32, 1),
         sample_tensor((37,), fp32, 2),
         (37,),
         1e-3,
         True,
-        others[-1],
+        dtype,
     )
+    yield sample_tensor((5, 37), x, 0), None, None, (37,), 1e-3, False, dtype
 
 
-NORM = FusedOp("norm", _reference, _samples)
+def _takes(x: torch.Tensor, weight: OptionalTensor, bias: OptionalTensor, shape: Sequence[int], *options: Any) -> bool:
+    fits = all(part is None or (part.dtype is FP32 and part.shape == tuple(shape)) for part in (weight, bias))
+    return fits and x.shape[-len(shape) :] == tuple(shape) and math.prod(shape) > 1
 
 
-def norm(
-    x: torch.Tensor,
-    weight: OptionalTensor,
-    bias: OptionalTensor,
-    shape: Sequence[int],
-    eps: float,
-    centre: bool,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """`F.layer_norm` if `centre`, and else `F.rms_norm`, with fp32 weights. The result is contiguous."""
-    fits = all(part is None or (part.dtype is torch.float32 and part.shape == tuple(shape)) for part in (weight, bias))
-    worth_it = x.numel() >= SMALLEST and fits and x.shape[-len(shape) :] == tuple(shape) and math.prod(shape) > 1
-    return (NORM if worth_it else _reference)(x, weight, bias, shape, eps, centre, dtype)
+NORM = FusedOp("norm", _definition, _outputs, _samples, _takes)
+"""`F.layer_norm` if `centre`, and else `F.rms_norm`, with fp32 weights. The result is contiguous."""

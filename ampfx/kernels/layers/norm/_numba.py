@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.norm import OptionalTensor
+from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._numba_jobs import AS_FP32, BLOCKS, compiled, extras, f32s, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, load, splat, store, total
@@ -92,6 +92,8 @@ def _dense(tensor: OptionalTensor) -> OptionalTensor:
 
 
 def forward(
+    out: torch.Tensor,
+    statistics: torch.Tensor,
     x: torch.Tensor,
     weight: OptionalTensor,
     bias: OptionalTensor,
@@ -99,12 +101,10 @@ def forward(
     eps: float,
     centre: bool,
     dtype: torch.dtype,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> None:
     blocks, *sizes = _sizes(x, shape)
-    out, statistics = in_huge_pages(x.new_empty(x.shape, dtype=dtype)), x.new_empty((sizes[0], 2), dtype=FP32)
     operands = x.contiguous(), x.dtype, out, dtype, _dense(weight), _dense(bias), statistics
     run(_forward, blocks, *operands, *sizes, float(eps), centre)
-    return out, statistics
 
 
 def backward(

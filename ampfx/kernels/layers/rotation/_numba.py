@@ -46,11 +46,8 @@ def _program(job: Any) -> None:
                 i, j, k = (i + 1, 0, 0) if j + 1 == middle else (i, j + 1, 0)
 
 
-def _rotated(
-    x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype, transposed: bool
-) -> torch.Tensor:
-    x = x if x.stride(-1) == 1 else x.contiguous()
-    out, shape = in_huge_pages(torch.empty_like(x, dtype=dtype)), (1,) * (4 - x.ndim) + x.shape
+def _rotate(out: torch.Tensor, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, transposed: bool) -> None:
+    shape = (1,) * (4 - x.ndim) + x.shape
     operands: list[Any] = []
     for tensor in (x, cos, sin, out):
         full = tensor.expand(shape)
@@ -58,12 +55,16 @@ def _rotated(
         operands += [full, full.dtype, *full.stride()[:3]]
     rows, height = x.numel() // shape[3], max(1, _BLOCK // shape[3])
     run(_program, -(-rows // height), *operands, rows, shape[1], shape[2], shape[3] // 2, height, transposed)
-    return out
 
 
-def forward(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor]:
-    return (_rotated(x, cos, sin, dtype, False),)
+def forward(out: torch.Tensor, statistics: None, x: torch.Tensor, cos: Any, sin: Any, dtype: torch.dtype) -> None:
+    _rotate(out, x, cos, sin, transposed=False)
 
 
-def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, *others: Any) -> tuple[torch.Tensor]:
-    return (_rotated(grad, others[0], others[1], x.dtype, True),)
+def backward(
+    grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, cos: Any, sin: Any, dtype: torch.dtype
+) -> tuple[torch.Tensor]:
+    grad = grad if grad.stride(-1) == 1 else grad.contiguous()
+    out = in_huge_pages(torch.empty_like(grad, dtype=x.dtype))
+    _rotate(out, grad, cos, sin, transposed=True)
+    return (out,)

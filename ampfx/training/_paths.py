@@ -1,0 +1,142 @@
+"""The paths of `Scaler.step`: the fused one, and the general one on which the optimizer's own step does the update."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ampfx._dtypes import FP32
+from ampfx._torch.modes import no_grad_no_modes
+from ampfx._torch.modules import count_as_stepped, has_own_step, step_hooks
+from ampfx.kernels.step._batches import Mode
+from ampfx.kernels.step._reference import clip_factor
+from ampfx.masters._master_weight import master_of
+from ampfx.training._grad_scales import GRAD_SCALES
+from ampfx.training._monitor import Outcome
+from ampfx.training._optimizer_hooks import OWN_HOOKS
+from ampfx.training._step import Step, StepInputs
+from ampfx.training._unscale_batches import UnscaleBatches
+from ampfx.training._update_plan import is_fused_type, why_not_fused
+
+
+class Stepped(NamedTuple):
+    """The result of a path."""
+
+    total: torch.Tensor
+    outcome: Outcome | None
+    why_not_fused: str | None
+
+
+class _NotFiniteError(Exception):
+    """Raised to leave an optimizer's step from inside its closure."""
+
+
+def why_general_path(optimizer: Any) -> str | None:
+    """Why `Scaler.step` would leave the update to this optimizer, as it is now."""
+    return _why_its_step_must_run(optimizer) or why_not_fused(optimizer)
+
+
+def _why_its_step_must_run(optimizer: Any) -> str | None:
+    return "its step was replaced" if is_fused_type(optimizer) and has_own_step(optimizer) else None
+
+
+def take_step(inputs: StepInputs, closure: Callable[[], Any] | None, *, can_skip: bool) -> Stepped:
+    optimizer = inputs.optimizer
+    if closure is not None:
+        return _with_closure(inputs, closure, can_skip=can_skip)
+    reason = _why_its_step_must_run(optimizer) if can_skip else "the scaler is disabled"
+    # The fused path calls the hooks that torch's step would have. It never waits, so they run on a skip too.
+    before: list[Any] = []
+    after: list[Any] = []
+    if reason is None and is_fused_type(optimizer):
+        before, after = ([hook for hook in hooks if hook not in OWN_HOOKS] for hooks in step_hooks(optimizer))
+    if before and (reason := why_not_fused(optimizer)) is None:
+        GRAD_SCALES.unscale(inputs.params)
+        for hook in before:
+            hook(optimizer, (optimizer,), {})
+    step = Step(inputs, fuses=reason is None).run()
+    reason = reason or step.why_not_fused
+    if reason is None:
+        count_as_stepped(optimizer)
+        for hook in after:
+            hook(optimizer, (optimizer,), {})
+    elif can_skip and not math.isfinite(step.total.item()):
+        count_as_stepped(optimizer)
+    else:
+        _clip(inputs, step.total)
+        optimizer.step()
+    return Stepped(step.total, step.outcome, reason)
+
+
+def _with_closure(inputs: StepInputs, closure: Callable[[], Any], *, can_skip: bool) -> Stepped:
+    """For optimizers that may evaluate the loss many times. One overflow undoes the whole step."""
+    undo = _snapshot(inputs.optimizer, inputs.params) if can_skip else None
+    totals: list[torch.Tensor] = []
+    outcome = None
+
+    def evaluate() -> Any:
+        nonlocal outcome
+        loss, step = closure(), Step(inputs, fuses=False).run()
+        totals.append(step.total)
+        outcome = step.outcome or outcome
+        if can_skip and not math.isfinite(step.total.item()):
+            raise _NotFiniteError
+        _clip(inputs, step.total)
+        return loss
+
+    try:
+        with inputs.scale.held():
+            inputs.optimizer.step(evaluate)
+    except _NotFiniteError:
+        assert undo is not None
+        undo()
+        del totals[:-1]
+    return Stepped(totals[0] if totals else torch.zeros(()), outcome, why_general_path(inputs.optimizer))
+
+
+@no_grad_no_modes
+def _clip(inputs: StepInputs, total: torch.Tensor) -> None:
+    if inputs.max_norm == math.inf:
+        return
+    batches, factor = UnscaleBatches(), clip_factor(total, inputs.max_norm).to(FP32)
+    for param in inputs.params:
+        master = master_of(param)
+        if master is not None:
+            master.widen_grad()
+        if param.grad is not None:
+            batches.add(param, Mode.WRITE, grad := param.grad.detach(), grad, factor)
+    batches.run()
+
+
+@no_grad_no_modes
+def _snapshot(optimizer: Any, params: list[torch.Tensor]) -> Callable[[], None]:
+    """A function that puts weights and optimizer state back as they are now."""
+    weights = [master.value() if (master := master_of(param)) else param.clone() for param in params]
+
+    def keep(value: Any) -> Any:
+        # Items of lists, such as LBFGS's long history, are replaced and never written to.
+        return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+
+    states = {
+        key: {name: keep(value) for name, value in state.items()} if isinstance(state, dict) else keep(state)
+        for key, state in getattr(optimizer, "state", {}).items()
+    }
+
+    @no_grad_no_modes
+    def undo() -> None:
+        for param, weight in zip(params, weights, strict=True):
+            master = master_of(param)
+            if master is None:
+                param.copy_(weight)
+            else:
+                master.assign(weight)
+        with contextlib.suppress(AttributeError):
+            optimizer.state.clear()
+            optimizer.state.update(states)
+
+    return undo

@@ -6,6 +6,7 @@ from ampfx.capture._region import fp32
 from ampfx.inspection.diagnose._diagnose import diagnose
 from ampfx.inspection.explain._explain import explain
 from ampfx.inspection.export._export import export
+from ampfx.model._fp32_weights import fp32_weights
 from ampfx.model._transform import restore, transform
 from ampfx.training._scaler import Scaler
 
@@ -19,6 +20,7 @@ __all__ = [
     "explain",
     "export",
     "fp32",
+    "fp32_weights",
     "optimizers",
     "parallel",
     "restore",

@@ -11,9 +11,13 @@ import torch
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 HALF = (FP16, BF16)
 CASTABLE = (FP32, FP16, BF16)
+WIDE_INTEGERS = (torch.int64, torch.int32, torch.int16)
+"""Half cannot hold all their values."""
 
 # A sum of this many gradients in half is within a rounding or two. At 1,000 it was 47% wrong.
 MOST_HALF_SUMS = 4
+# A sum or a product of this many terms, each rounded to half, has lost a digit.
+LONG_CHAIN = 8
 
 _SHORT_NAMES = {FP32: "fp32", FP16: "fp16", BF16: "bf16", torch.float64: "fp64"}
 

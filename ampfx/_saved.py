@@ -64,7 +64,9 @@ def load_site(
     attached: bool,
 ) -> ModuleState:
     _check(version)
-    state = ModuleState(module, model, fp32_reason, is_root, masters)
+    state = ModuleState(module, model, fp32_reason, is_root)
+    for master in masters.values():
+        model.watch(master)
     if not attached:
         state.retire()
     return state
@@ -91,7 +93,11 @@ def _save_with(kind: type, load: Callable[..., Any], arguments: Callable[[Any], 
 
 
 _save_with(ModelState, load_model, lambda model: (_options_to_dict(model.options), model.scaler))
-_save_with(ModuleState, load_site, attrgetter("module", "model", "fp32_reason", "is_root", "masters", "attached"))
+_save_with(
+    ModuleState,
+    load_site,
+    lambda own: (own.module, own.model, own.fp32_reason, own.is_root, own.records_to_save(), own.attached),
+)
 _save_with(MasterWeight, load_master, attrgetter("param", "exact", "low_bits"))
 _save_with(MethodWrapper, load_entry, attrgetter("state", "name", "inner"))
 _save_with(ModuleOverride, load_override, attrgetter("state", "name", "inner"))

@@ -155,6 +155,6 @@ def convert_syncbn_model(
         setattr(synced, name, getattr(module, name))
     state = state_of(module)
     if state is not None:  # The model is transformed already.
-        ModuleState(synced, state.model, state.fp32_reason, state.is_root, state.masters).attach()
+        ModuleState(synced, state.model, state.fp32_reason, state.is_root).attach()
         state.detach()
     return synced

@@ -40,3 +40,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 def is_checkpoint_hook(unpack: object) -> bool:
     """Whether this saved-tensor hook recomputes a non-reentrant checkpoint."""
     return getattr(unpack, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def hooks_of(tensor: torch.Tensor) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())

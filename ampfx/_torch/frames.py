@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, TypeVar
 
 import torch._dynamo
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+
+from ampfx._quiet import logs_ignored, warnings_ignored
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -71,15 +71,8 @@ class _Converter:
 @contextlib.contextmanager
 def _quiet_dynamo() -> Iterator[None]:
     """Hold back Dynamo's advice on graph breaks, which `explain` reports instead."""
-    before = logging.root.manager.disable
-    if not os.environ.get("TORCH_LOGS"):
-        logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?!ampfx:)")  # Ours may come from another of DataParallel's threads.
-            yield
-    finally:
-        logging.disable(before)
+    with warnings_ignored(), contextlib.nullcontext() if os.environ.get("TORCH_LOGS") else logs_ignored("torch"):
+        yield
 
 
 def capturing(function: _Function, backend: Callable[..., Any], handler: FrameHandler) -> _Function | None:

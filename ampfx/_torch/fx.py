@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch._dynamo.guards import install_guard
 
 from ampfx._torch.ops import checkpoint_op
 
@@ -52,3 +54,32 @@ def call_with_containers(graph: torch.fx.Graph, names: list[str], args: Any, kwa
 
 def is_grad_mode_switch(target: object) -> bool:
     return sets_grad_enabled(target) or "inference_mode" in getattr(target, "__name__", "")
+
+
+class GraphInput(NamedTuple):
+    """Where Dynamo found the tensor behind a placeholder."""
+
+    value: Any
+    source: Any
+
+    @property
+    def is_buffer(self) -> bool:
+        return "._buffers[" in self.source.name
+
+    @property
+    def is_in_place_of_parameter(self) -> bool:
+        return "._parameters[" in self.source.name or self.source.name.endswith(".weight")
+
+    def guard(self, holds: Callable[[Any], bool], text: str) -> None:
+        """Have Dynamo use the graph that it is building only while this is true of the input."""
+
+        def add_guard(builder: Any, guard: Any) -> None:
+            builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{text}: {guard.name}"], guard.user_stack)
+
+        install_guard(self.source.make_guard(add_guard))
+
+
+def graph_input(placeholder: torch.fx.Node) -> GraphInput | None:
+    found = placeholder.meta.get("grapharg")
+    is_tensor = found is not None and found.source is not None and not found.pass_arg_as_tensor
+    return GraphInput(found.example, found.source) if is_tensor else None  # type: ignore[union-attr]

@@ -25,6 +25,7 @@ pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 no_function_modes = torch._C.DisableTorchFunction
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
@@ -42,6 +43,11 @@ def no_grad_no_modes(function: _Function) -> _Function:
                 torch._C._set_grad_enabled(grad_enabled)
 
     return never_captured(run)  # type: ignore[return-value]
+
+
+def unseen_by_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """For bookkeeping that a recomputation would not repeat, which a selective checkpoint must therefore not see."""
+    return no_dispatch_modes() if count_dispatch_modes() else contextlib.nullcontext()
 
 
 def autocast_devices() -> list[str]:

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.conv import _ConvNd as Convolution
 from torch.nn.modules.module import _forward_unimplemented as missing_forward
+from torch.nn.modules.module import _global_backward_hooks, _global_backward_pre_hooks
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-__all__ = ["BatchNorm", "missing_forward"]
+__all__ = ["BatchNorm", "Convolution", "missing_forward"]
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -32,6 +34,23 @@ def rnn_weights(rnn: torch.nn.RNNBase) -> list[Any]:
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
     """Whether `module.compile()` was called."""
     return module._compiled_call_impl is not None
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def backward_hooks(module: torch.nn.Module) -> list[Any]:
+    """The hooks that see the gradients of a module's inputs, outputs or own parameters."""
+    tables: list[Any] = [module._backward_hooks, module._backward_pre_hooks]
+    for param in module._parameters.values():
+        if param is not None:
+            tables += (param._backward_hooks, param._post_accumulate_grad_hooks)
+    return [hook for table in tables if table for hook in table.values()]
+
+
+def global_backward_hooks() -> list[Any]:
+    return [*_global_backward_hooks.values(), *_global_backward_pre_hooks.values()]
 
 
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = ["FakeTensor", "is_fake", "tree_leaves", "tree_map"]
@@ -41,16 +42,43 @@ def ordinary_alias(tensor: torch.Tensor) -> torch.Tensor:
         return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def unowned_alias(row: torch.Tensor) -> torch.Tensor:
+    """A dense 1-d tensor's memory, without keeping it allocated. It may be read only while its owner still has it."""
+    storage = torch._C._construct_storage_from_data_pointer(row.data_ptr(), row.device, row.nbytes)
+    return row.new_empty(0).set_(storage)
+
+
+def swap_data(one: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange all that two tensor objects stand for, autograd's records included."""
+    torch._C._swap_tensor_impl(one, other)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """What tells one run of memory from another, read without touching it."""
     return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def with_storage(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor inside any wrappers of `torch.func`, or None if it has no single storage."""
+    while is_functorch_wrapped(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor if torch._C._has_storage(tensor) else None
+
+
+def is_at_most(size: int | torch.SymInt, most: int) -> bool:
+    """For a size that varies, the graph is captured again when the answer changes."""
+    return guard_or_false(size <= most)
+
+
+PARAMETER_MARK = "_is_param"
+"""The attribute by which a tensor of any class counts as a `Parameter`."""
 
 
 def pass_as_parameter(tensor: torch.Tensor) -> None:
     """Make `isinstance(tensor, Parameter)` true of a tensor, and of the one that it is a view of."""
     for each in (tensor, base_of(tensor)):
         if not isinstance(each, torch.nn.Parameter):
-            each._is_param = True  # type: ignore[attr-defined]
+            setattr(each, PARAMETER_MARK, True)
 
 
 def is_module_state(tensor: torch.Tensor) -> bool:

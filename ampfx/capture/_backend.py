@@ -10,18 +10,20 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx._dtypes import HALF
+from ampfx._dtypes import FP32, HALF
 from ampfx._errors import brief
 from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
 from ampfx._torch.frames import DynamoRestart, lookup_backend
-from ampfx._torch.fx import enables_autocast
+from ampfx._torch.fx import enables_autocast, graph_input
 from ampfx._torch.modes import no_function_modes
 from ampfx.capture._call import unasked_fp32
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.masters._master_weight import exact_weight, master_of
+from ampfx.passes._aliases import is_written
 from ampfx.passes._node_info import NotPlannableError, all_graphs, checkpointed, draws_numbers, info
 from ampfx.passes._pipeline import run_passes
 from ampfx.rules._catalog import Kind
+from ampfx.rules._marks import Feed, Feeds, evident_feed
 from ampfx.rules._modes import current_scope, only_scope
 
 
@@ -48,6 +50,8 @@ class PlannedGraph:
         ]
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._masters_read = [position for position, node in enumerate(placeholders) if info(node).reads_master]
+        self._output_feeds = _feeds_to_mark(graph.graph.output_node().args[0])
+        self._input_feeds = [pair for pair in _feeds_to_mark(placeholders) if is_written(placeholders[pair[0]])]
         for part in all_graphs(graph):
             for node in part.graph.nodes:
                 # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
@@ -60,6 +64,7 @@ class PlannedGraph:
         scope = current_scope()
         if scope is not None:
             scope.arrange_resumption()
+            scope.note_read(args)
             if scope.call is not None:
                 scope.call.note_graph(self)
             if self._weight_uses and scope.counts_uses():
@@ -73,11 +78,23 @@ class PlannedGraph:
         with only_scope(None):
             inputs = self.with_masters(args) if self._masters_read else args
             if scope is not None and scope.recorder is not None:
-                return scope.recorder.run_graph(self.graph, scope.method.module, inputs)
-            return (self.graph.forward if replays else self.run)(*inputs)
+                outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs)
+            else:
+                outputs = (self.graph.forward if replays else self.run)(*inputs)
+            for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)) if scope else ():
+                for position, feed in feeds:
+                    scope.feeds().mark(values[position], feed)
+        return outputs
 
     def with_masters(self, args: Sequence[Any]) -> list[Any]:
         return [exact_weight(value) if position in self._masters_read else value for position, value in enumerate(args)]
+
+
+def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:
+    """By position, the feed of each value that does not show it."""
+    infos = [(at, info(node)) for at, node in enumerate(nodes) if isinstance(node, Node)]
+    tensors = [(at, own) for at, own in infos if isinstance(own.value, torch.Tensor)]
+    return [(at, own.feed) for at, own in tensors if own.feed and own.feed is not evident_feed(own.value)]
 
 
 def _uses(weight: Node) -> int:
@@ -103,6 +120,7 @@ class Backend:
         assert capture is not None
         _check(graph)
         unwrap(graph, capture.policy)
+        _read_feeds(graph, capture.feeds)
         run_passes(
             graph, everything_half=capture.policy.everything_half, disabled={*self._disabled, *capture.failed_passes}
         )
@@ -121,6 +139,24 @@ class Backend:
                 failure = f"the backend {brief(self._lower)} failed ({brief(error)})"
                 planned.warnings["backend"] = f"{failure}, so that graph runs eagerly, with its casts."
         return planned
+
+
+def _read_feeds(graph: GraphModule, feeds: Feeds) -> None:
+    """An fp32 input does not show whether a parameter has fed it, before a graph break. The call's marks do."""
+    for node in graph.graph.find_nodes(op="placeholder"):
+        value, found = info(node).value, graph_input(node)
+        if found is None or not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):
+            continue
+        if found.is_in_place_of_parameter:
+            info(node).feed = Feed.WEIGHTS
+        elif (value.dtype is FP32 or value.is_complex()) and not found.is_buffer:
+            feed = info(node).feed = feeds.of(found.value)
+            found.guard(functools.partial(_has_feed, feed), f"its feed is {feed.name}")
+
+
+def _has_feed(feed: Feed, value: Any) -> bool:
+    scope = current_scope()
+    return scope is not None and isinstance(value, torch.Tensor) and scope.feeds().of(value) is feed
 
 
 def _check(graph: GraphModule) -> None:

@@ -17,7 +17,7 @@ from ampfx._torch.tensors import tree_leaves
 from ampfx.rules import _lists
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind, Op
-from ampfx.rules._decide import Decision
+from ampfx.rules._decide import Decision, writes_integers
 from ampfx.rules._extensions import is_castable
 from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
@@ -85,11 +85,15 @@ class Call:
     """A matmul outside a graph is worth a warning."""
     outer_unpack: Any
     """The saved-tensor hook around the model. A checkpoint there recomputes by calling the model again."""
+    tensor_hooks: list[Any] = dataclasses.field(default_factory=list)
+    """The hooks that were registered on activations, with None for a `retain_grad()`."""
     matmuls_in_half: int = 0
     unasked_fp32: str | None = None
     """The reason that a matmul ran in fp32 although nobody asked for that."""
     fallback: str | None = None
     """Where, and why, a matmul first ran outside a graph."""
+    rounded_integers: Source | None = None
+    """Where integers were first written into a half tensor."""
 
     def note_op(self, policy: Policy, op: Op, decision: Decision, method: RunningMethod) -> None:
         if op.kind is Kind.ALLOW:
@@ -98,6 +102,11 @@ class Call:
             matters = decision.dtype in HALF and op.name not in _lists.RECURRENT and not method.is_single_op
             if matters and self.fallback is None and method.not_captured != OUTER_TRACER and self.minds_fallbacks:
                 self.fallback = f"{running_line()} ({self.why_outside(method)})"
+
+    def note_write(self, policy: Policy, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """For a write to a half tensor, which only a graph could have widened in time."""
+        if self.rounded_integers is None and not policy.everything_half and writes_integers(op, args, kwargs):
+            self.rounded_integers = running_line()
 
     def note_graph(self, graph: PlannedGraph) -> None:
         self.matmuls_in_half += graph.matmuls_in_half
@@ -117,6 +126,12 @@ class Call:
                 "fallback",
                 f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but "
                 "not the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
+            )
+        if self.rounded_integers is not None:
+            self.notices.once(
+                "integers",
+                f"integers are written into a half tensor at {self.rounded_integers}, outside a graph. bf16 rounds "
+                "those above 256, and fp16 those above 2,048. Make that tensor with dtype=torch.float32.",
             )
         if is_whole_model and self.unasked_fp32 is not None and not self.matmuls_in_half:
             self.notices.once(

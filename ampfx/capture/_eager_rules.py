@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ampfx._dtypes import FP32
+from ampfx._dtypes import FP32, HALF, LONG_CHAIN
 from ampfx._sources import Source
-from ampfx._torch.tensors import base_of
+from ampfx.capture._sums import RunningSums
 from ampfx.kernels.layers._rnn_weights import with_flat_weights
 from ampfx.kernels.layers.convolution._second_derivative import with_fp32_second_derivative
 from ampfx.rules import _lists
 from ampfx.rules._apply import EAGERLY, apply, with_fp32_inside
 from ampfx.rules._catalog import Kind, Op
-from ampfx.rules._decide import Decision, cast_target, decide
+from ampfx.rules._decide import LONG_SUM, Decision, cast_target, decide
+from ampfx.rules._marks import Feed, Feeds, StorageTable
 from ampfx.rules._operands import Args, Kwargs, operands_read, tensors_in
 from ampfx.rules._policy import Policy
-from ampfx.rules._provenance import Operand, Origin, origin_of, result_is_widened, shows_a_parameter
+from ampfx.rules._provenance import Operand, Origin, feed_of_result, origin_of, result_is_widened
 from ampfx.rules._substitutes import SUBSTITUTES, emulated_attention, guards_second_derivative, is_emulated, substitute
 
 
@@ -36,50 +37,77 @@ def _in_its_place(policy: Policy, decision: Decision, op: Op, function: Any, arg
 
 
 class EagerRules:
-    """The op lists, applied to tensors. It remembers which ones were widened, so each model call has its own."""
+    """The op lists, applied to tensors. It remembers where they came from, so each model call has its own."""
 
-    def __init__(self, source: Callable[[], Source], *, in_graph: bool = False) -> None:
+    def __init__(self, source: Callable[[], Source], feeds: Feeds, *, in_graph: bool = False) -> None:
         self._source = source
+        self._feeds = feeds
         self._in_graph = in_graph
-        self._widened: weakref.WeakValueDictionary[int, torch.Tensor] | None = None
-        """By the id of their base, so that views need no entries."""
+        self._widened: StorageTable[bool] = StorageTable()
+        self.sums = RunningSums()
 
-    def decide(self, policy: Policy, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Decision:
-        return decide(
-            policy, op, function, args, kwargs, self._origin(policy, op, args, kwargs), in_graph=self._in_graph
-        )
+    def decide(
+        self, policy: Policy, op: Op, function: Any, args: Args, kwargs: Kwargs, *, is_maintenance: bool = False
+    ) -> Decision:
+        origin, pinned = self._origin(policy, op, args, kwargs), None
+        if (
+            is_maintenance
+            and op.kind is Kind.ALLOW
+            and set(map(self._feeds.of, tensors_in(args, kwargs))) == {Feed.WEIGHTS}
+        ):
+            pinned = "a product of weights alone, outside any forward, may become a weight"
+        if self.sums.chains and op.name in ("add", "sub") and self.sums.additions_behind(args) + 1 >= LONG_CHAIN:
+            pinned = LONG_SUM
+        return decide(policy, op, function, args, kwargs, origin, pinned=pinned, in_graph=self._in_graph)
 
     def run(self, policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
-        if decision.dtype is not None and (op.kind is Kind.ALLOW or function in SUBSTITUTES) and not self._in_graph:
-            function = _in_its_place(policy, decision, op, function, args, kwargs)
-        if op.name in _lists.RECURRENT and decision.dtype is not None and not self._in_graph:
-            args = with_flat_weights(op.name, decision.dtype, args)
-        result = apply(EAGERLY, policy, decision, op, function, args, kwargs)
+        chosen, given = function, args
+        if decision.dtype is not None and not self._in_graph:
+            if op.kind is Kind.ALLOW or function in SUBSTITUTES:
+                chosen = _in_its_place(policy, decision, op, function, args, kwargs)
+            if op.name in _lists.RECURRENT:
+                given = with_flat_weights(op.name, decision.dtype, args)
+        is_sum = op.name in _lists.ACCUMULATING and decision.dtype in HALF and self._protects_sums(policy)
+        if is_sum and op.in_place:
+            in_half = functools.partial(apply, EAGERLY, policy, decision, op, chosen, given, kwargs)
+            result = self.sums.add_in_place(function, args, kwargs, in_half)
+        else:
+            result = apply(EAGERLY, policy, decision, op, chosen, given, kwargs)
+        if is_sum and not op.in_place and op.name in ("add", "sub"):
+            self.sums.note_addition(args, result)
+        elif self.sums.chains:
+            self.sums.note_read(args)
         self.follow(op, args, kwargs, result)
         return result
 
-    def follow(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
-        """Note where the result of a call came from."""
-        if (
-            not (self._widened or op.kind is Kind.CAST)
-            or not isinstance(result, torch.Tensor)
-            or result.dtype is not FP32
-        ):
-            return
-        if result_is_widened(op, args, kwargs, self._operands(op, args, kwargs), self._source):
-            if self._widened is None:
-                self._widened = weakref.WeakValueDictionary()
-            self._widened[id(base_of(result))] = base_of(result)
+    def _protects_sums(self, policy: Policy) -> bool:
+        return not (self._in_graph or policy.everything_half) and "protect_reductions" not in policy.disabled
 
-    def _operands(self, op: Op, args: Args, kwargs: Kwargs) -> list[Operand]:
-        widened = self._widened or ()
+    def follow(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
+        """Note where the results of a call came from."""
+        results = tensors_in((args[0] if op.name == "setitem" else result,), {})
+        if not results or op.name in _lists.VIEWS_OF_EACH:  # They share their operands' storages, and so their marks.
+            return
+        read = operands_read(op, tensors_in(args, kwargs))
+        feed = feed_of_result(op, list(map(self._feeds.of, read)))
+        is_widened = (
+            (self._widened.entries or op.kind is Kind.CAST)
+            and results[0].dtype is FP32
+            and result_is_widened(op, args, kwargs, self._operands(read), self._source)
+        )
+        for each in results:
+            self._feeds.mark(each, feed)
+            if is_widened:
+                self._widened.set(each, True)
+
+    def _operands(self, tensors: list[torch.Tensor]) -> list[Operand]:
         return [
-            Operand(tensor, shows_a_parameter(tensor), id(base_of(tensor)) in widened)
-            for tensor in operands_read(op, tensors_in(args, kwargs))
+            Operand(each, self._feeds.of(each), bool(self._widened.get(each)), self._feeds.is_parameter(each))
+            for each in tensors
         ]
 
     def _origin(self, policy: Policy, op: Op, args: Args, kwargs: Kwargs) -> Origin:
         asks_for_half = op.kind in (Kind.CAST, Kind.FACTORY) and cast_target(op, args, kwargs) is policy.half
         if op.kind is Kind.ALLOW or asks_for_half:
-            return origin_of(op, self._operands(op, args, kwargs), self._source)
+            return origin_of(op, self._operands(operands_read(op, tensors_in(args, kwargs))), self._source)
         return Origin.MODEL  # No other rule asks.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import itertools
 import linecache
 import logging
@@ -10,7 +11,7 @@ import math
 import os
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -54,7 +55,8 @@ def _new_start(name: str) -> Callable[..., Any]:
 class CaptureManager:
     """The policy of one transformed model on what Dynamo captures, and its record of what could not be."""
 
-    def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
+    def __init__(self, lower: Any, disabled: frozenset[str], modules: Callable[[], Iterable[torch.nn.Module]]) -> None:
+        self._modules = modules
         self._backend = backend_for(lower, disabled)
         self._starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
         self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -68,6 +70,7 @@ class CaptureManager:
         """The functions and module classes that were left to the model's own `torch.compile`."""
         self.warnings: dict[str, str] = {}
         """Crashes of a pass that no graph can do without."""
+        self._left_garbage = False
         self._is_inductor = lower == "inductor"
         self._unrolled: dict[tuple[str, str], str] = {}
 
@@ -101,10 +104,12 @@ class CaptureManager:
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.method.original.parameters())
         own_compiles = None if self._is_inductor else self.own_compiles
-        capture = Capture(policy_of(scope.key), scope.method.module, most_ops, started + allowed, own_compiles, {})
+        capture = Capture(
+            policy_of(scope.key), scope.method.module, most_ops, started + allowed, own_compiles, {}, scope.feeds()
+        )
         lacked_memory = trials_without_memory()
         try:
-            with capture.running(), wide_grads_hidden():
+            with capture.running(), wide_grads_hidden(self._weights(scope.method.original)):
                 result = self._without_failing_passes(capture, convert)
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             if trials_without_memory() > lacked_memory:
@@ -115,6 +120,7 @@ class CaptureManager:
                 self._unrolled |= {(frame.filename, frame.name): capture.exceeded for frame in capture.stack}
             return leave_frame()
         finally:
+            self._left_garbage |= not code.co_filename.startswith("<ampfx ")
             for why, frames in graph_breaks(breaks):
                 self._backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
                 self._note_stop(frames, _first_line(why))
@@ -124,6 +130,10 @@ class CaptureManager:
             self._captures[counted_as] += 1
             self._first_seconds.setdefault(code, time.thread_time() - started)
         return result
+
+    def _weights(self, module: torch.nn.Module) -> list[torch.Tensor]:
+        """Those that a method of this model may read. Another model's are another thread's to step meanwhile."""
+        return [*module.parameters(), *(param for each in self._modules() for param in each.parameters(recurse=False))]
 
     def _without_failing_passes(self, capture: Capture, convert: Callable[[], Any]) -> Any:
         """A pass that crashes leaves its graph half rewritten, so the function is captured again without it."""
@@ -154,6 +164,12 @@ class CaptureManager:
         places = [(code.co_filename, line) for code, line in frames if not is_library_file(code.co_filename)]
         reasons += map(self._backend.breaks.get, places)
         return next(filter(None, reasons), "Dynamo does not trace this code")
+
+    def collect_garbage(self) -> None:
+        """Dynamo's cycles hold the locals of an inner frame, and so a whole autograd graph with its weights' shapes."""
+        if self._left_garbage:
+            self._left_garbage = False
+            gc.collect()
 
     def mark(self) -> int:
         return len(self.failures)

@@ -10,7 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from ampfx._dtypes import HALF
-from ampfx._sources import running_line
+from ampfx._sources import running_line, running_lines
 from ampfx._torch.autograd import (
     forward_ad_enabled,
     in_function_forward,
@@ -28,7 +28,10 @@ from ampfx.capture._call import Call, Recorder, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._traced import trace_call
 from ampfx.masters._master_weight import master_of
+from ampfx.rules._apply import EAGERLY
 from ampfx.rules._catalog import UNCAST, Kind, op_of
+from ampfx.rules._limits import has_limit, with_fp32_limits
+from ampfx.rules._marks import Feeds
 from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
 from ampfx.rules._operands import tensors_in
 from ampfx.rules._policy import fp32_key, policy_of
@@ -50,6 +53,8 @@ class RunningMethod(NamedTuple):
     """Why the method was not given to Dynamo at all."""
     is_single_op: bool = False
     """The module is one of torch's single ops, in which a pass would see no more than the scope."""
+    is_maintenance: bool = False
+    """Neither it nor the methods around it are a forward or were given a tensor, as in the merge of an adapter."""
 
 
 class Resume(NamedTuple):
@@ -59,10 +64,12 @@ class Resume(NamedTuple):
     is_capturing: bool
     autocast_blocks: int
     """How many autocast blocks the model had entered."""
+    feeds: Feeds
 
     def scope(self) -> Scope:
         scope = Scope(self.key, in_model=True, depth=-1)
         scope.method, scope.resumed = RunningMethod(is_capturing=self.is_capturing), self
+        scope._feeds = self.feeds
         return scope
 
 
@@ -76,6 +83,7 @@ class Scope(BaseScope):
     recorder: Recorder | None = None
     resumed: Resume | None = None
     """Set in a backward."""
+    _feeds: Feeds | None = None
     _rules: EagerRules | None = None
     _functions: dict[int, Resume] | None = None
 
@@ -98,24 +106,32 @@ class Scope(BaseScope):
         op, recorder = op_of(func), self.recorder
         if op.kind in UNCAST or is_compiled_code(func, sys._getframe().f_back):
             result = func(*args, **kwargs)
-            if op.keeps_numbers and self._rules is not None:
-                self._rules.follow(op, args, kwargs, result)
+            if op.name in ("register_hook", "retain_grad") and self.call is not None:
+                self.call.tensor_hooks.append(args[1] if len(args) > 1 else kwargs.get("hook"))
+            if op.keeps_numbers or isinstance(result, torch.Tensor):
+                self.rules().follow(op, args, kwargs, result)
             if recorder is not None:
                 recorder.after_op(op, None, args, kwargs, result)
             return result
         # Such as a checkpoint's own bookkeeping, which must not count as its first op.
         if op.kind is Kind.UNLISTED and not any(tensor.is_floating_point() for tensor in tensors_in(args, kwargs)):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            self.rules().follow(op, args, kwargs, result)  # Its operands may be complex.
+            return result
         if op.kind is Kind.BACKWARD:
             self.hook_functions(tree_leaves(args[:1]))
             return func(*args, **kwargs)
         self.arrange_resumption()
         policy = policy_of(self.policy_key())
-        rules = self._rules = self._rules or EagerRules(running_line)
-        decision = rules.decide(policy, op, func, args, kwargs)
+        rules = self.rules()
+        if has_limit(policy, args, kwargs):
+            args, kwargs = with_fp32_limits(policy.half, op, args, kwargs, running_lines(), EAGERLY.call)
+        decision = rules.decide(policy, op, func, args, kwargs, is_maintenance=self.method.is_maintenance)
         if decision.dtype is not None:
             if self.call is not None:
                 self.call.note_op(policy, op, decision, self.method)
+                if op.in_place and decision.dtype in HALF:
+                    self.call.note_write(policy, op, args, kwargs)
             if self.counts_uses():
                 for tensor in tensors_in(args, kwargs):
                     if tensor.dtype in HALF and (master := master_of(base_of(tensor))) is not None:
@@ -127,6 +143,19 @@ class Scope(BaseScope):
                 op, uncaptured_op(self.method.module, op, decision, args, kwargs, why), args, kwargs, result
             )
         return result
+
+    def feeds(self) -> Feeds:
+        self._feeds = self._feeds or Feeds()
+        return self._feeds
+
+    def rules(self) -> EagerRules:
+        self._rules = self._rules or EagerRules(running_line, self.feeds())
+        return self._rules
+
+    def note_read(self, values: Iterable[Any]) -> None:
+        """A graph is about to read these."""
+        if self._rules is not None and self._rules.sums.chains:
+            self._rules.sums.note_read(values)
 
     def policy_key(self) -> int:
         """The key of the policy in force, with the requests for fp32 that the model's author has made."""
@@ -167,7 +196,9 @@ class Scope(BaseScope):
         return fp32_key(self.key, AUTHORS_FUNCTION) if asks else self.key
 
     def _resume(self, key: int) -> Resume:
-        return Resume(key, self.method.is_capturing, autocast_depth() - self.depth)
+        if self._rules is not None:  # A recomputation counts terms from nothing, and must reach the same dtypes.
+            self._rules.sums.chains.clear()
+        return Resume(key, self.method.is_capturing, autocast_depth() - self.depth, self.feeds())
 
     @property
     def saw_functions(self) -> bool:

@@ -33,6 +33,7 @@ from ampfx.capture._eager_rules import EagerRules
 from ampfx.passes._node_info import add_info, all_graphs, call_target
 from ampfx.rules import _lists
 from ampfx.rules._catalog import UNCAST, Kind, op_of
+from ampfx.rules._marks import Feeds, FeedsByAutograd
 from ampfx.rules._modes import author_key, only_scope
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy, policy_of
@@ -63,10 +64,12 @@ class Capture:
     """Collects what is left to the model's own `torch.compile`. None if Inductor is to compile it all anyway."""
     failed_passes: dict[str, str]
     """The optional passes that crashed in an earlier try, each with its warning."""
+    feeds: Feeds
+    """Those of the call that is being captured."""
     ops: int = 0
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
-    rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(_traced_line, in_graph=True))
+    rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(_traced_line, Feeds(), in_graph=True))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -149,7 +152,7 @@ def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, type
 def scoped_call(token: int, /, *args: Any, **kwargs: Any) -> Any:
     function, key = _CALLS[token]
     capture, policy, op = running_capture(), policy_of(key), op_of(function)
-    rules = EagerRules(Source) if capture is None else capture.rules
+    rules = EagerRules(Source, FeedsByAutograd()) if capture is None else capture.rules
     with only_scope(None):
         return rules.run(policy, rules.decide(policy, op, function, args, kwargs), op, function, args, kwargs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import glob
 import os
 import sys
 import traceback
@@ -18,16 +19,18 @@ from ampfx._errors import AmpfxError, ArgumentError
 from ampfx._sources import Source, users_line
 from ampfx.cli import _bench, _factory, _run, _variants
 from ampfx.cli._environment import environment
+from ampfx.inspection._model_copy import options_of
 from ampfx.inspection._report import Report, as_text
 from ampfx.inspection._sample import state_kept
-from ampfx.inspection.diagnose._diagnose import diagnose_call
+from ampfx.inspection.diagnose._diagnose import TOLERANCE, diagnose_call, parse_tolerance
 from ampfx.inspection.explain._explain import explain_call
+from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 
 _FOUND, _SLIP, _RAISED, _INTERRUPTED = 1, 2, 3, 130
 _EXIT_CODES = """
-Exit codes: 0 all is well; 1 diagnose found a non-finite op, or a variant of bench failed; 2 a slip in the arguments or
-the factory; 3 the model's own code raised."""
+Exit codes: 0 all is well; 1 diagnose found a non-finite or inaccurate op, or a variant of bench failed; 2 a slip in
+the arguments or the factory; 3 the model's own code raised."""
 
 
 def add_machine_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +64,14 @@ def _parser() -> argparse.ArgumentParser:
             add_machine_arguments(made)
         return made
 
-    for made in (
-        command("explain", _explain, "show each op's dtype, with the reason and the source line"),
-        command("diagnose", _diagnose, "find where a NaN began, and what to keep in fp32"),
-    ):
-        made.add_argument("--level", default="O1", help="O1, O2 or O3 (default: O1)")
+    explain = command("explain", _explain, "show each op's dtype, with the reason and the source line")
+    explain.add_argument("--level", default="O1", help="O1, O2 or O3 (default: O1)")
+    diagnose = command("diagnose", _diagnose, "find where a NaN or a wrong result began, and what to keep in fp32")
+    diagnose.add_argument("--level", help="O1, O2 or O3 (default: a transformed model's own, or else O1)")
+    diagnose.add_argument(
+        "--tolerance", type=float, default=TOLERANCE, help="the relative error to allow (default: %(default)s)"
+    )
+    for made in (explain, diagnose):
         made.add_argument(
             "--keep-fp32", nargs="+", default=[], metavar="NAME", help="modules, by name or glob, that stay fp32"
         )
@@ -93,7 +99,7 @@ def _progress() -> Iterator[Callable[[str], object]]:
 
 def _sample(options: argparse.Namespace, tell: Callable[[str], object]) -> _factory.Sample:
     """Slips are found before the long work."""
-    parse_level(options.level)
+    parse_level("O1" if options.level is None else options.level)
     parse_dtype(options.dtype, torch.device(options.device))
     for path in filter(None, (options.html, options.json)):
         if path.is_dir() or not path.parent.is_dir():
@@ -130,6 +136,7 @@ def _explain(options: argparse.Namespace) -> int:
 
 def _diagnose(options: argparse.Namespace) -> int:
     with _progress() as tell:
+        parse_tolerance(options.tolerance)
         sample = _sample(options, tell)
         if sample.loss is None:
             with (
@@ -138,12 +145,27 @@ def _diagnose(options: argparse.Namespace) -> int:
             ):  # The diagnosis meets it again.
                 sample.loss = _factory.own_loss if _factory.own_loss(sample.call(sample.model)) is not None else None  # type: ignore[assignment]
         if options.keep_fp32:
-            ampfx.transform(sample.model, "O1", dtype=options.dtype, keep_fp32=options.keep_fp32)
+            _keep_in_fp32(sample.model, options)
         report = diagnose_call(
-            sample.model, sample.call, sample.loss, options.level, options.dtype, inputs=sample.inputs, tell=tell
+            sample.model,
+            sample.call,
+            sample.loss,
+            options.level,
+            options.dtype,
+            options.tolerance,
+            inputs=sample.inputs,
+            tell=tell,
         )
     _show(report, options)
-    return _FOUND if report.first_nonfinite is not None else 0
+    return _FOUND if report.first_nonfinite or report.first_inaccurate else 0
+
+
+def _keep_in_fp32(model: torch.nn.Module, options: argparse.Namespace) -> None:
+    """A model that the factory has transformed keeps its other options."""
+    state, own = state_of(model), options_of(model)
+    level, dtype = ("O1", None) if state is None else (state.model.options.level, state.model.options.dtype)
+    keep_fp32 = [*map(glob.escape, own.pop("keep_fp32", [])), *options.keep_fp32]
+    ampfx.transform(model, level, dtype=options.dtype or dtype, keep_fp32=keep_fp32, **own)
 
 
 def _run_bench(options: argparse.Namespace) -> int:

@@ -52,7 +52,8 @@ def live_bytes(device: str) -> int:
         return torch.cuda.memory_allocated()
     tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, nn.Parameter)]
     storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout is torch.strided]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    # Several storages may begin at one address, and the largest then holds the others.
+    return sum(dict(sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)).values())
 
 
 def transient_bytes(step: Callable[[], Any], device: str) -> int:

@@ -22,7 +22,7 @@ from ampfx.rules._decide import UNTOUCHED
 from ampfx.rules._operands import Args, Kwargs, tensors_in
 
 _OWN_CAST = "the model's own cast"
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+_INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,9 +134,9 @@ def _describe(node: Node) -> tuple[str, str, str] | None:
 
 def fold(rows: list[Row]) -> list[tuple[Row, int]]:
     """Rows that differ only in the numbers in their module's name, as one row with a count."""
-    groups: dict[Row, list[Row]] = collections.defaultdict(list)
+    groups: dict[tuple[Any, ...], list[Row]] = collections.defaultdict(list)
     for row in rows:
-        groups[dataclasses.replace(row, module=_INDEX.sub("#", row.module), casts=0, inputs=())].append(row)
+        groups[dataclasses.replace(row, module="", casts=0, inputs=()), tuple(_INDEX.split(row.module))].append(row)
     folded = []
     for first, *others in groups.values():
         members = [first, *others]

@@ -5,37 +5,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from ampfx._dtypes import BF16, FP32, HALF, MOST_HALF_SUMS
-from ampfx._torch.modes import no_grad_no_modes
-from ampfx._torch.tensors import FakeTensor, version_of
-from ampfx.kernels.step._batches import LowBits, same_layout
+from ampfx._torch.modes import no_grad_no_modes, unseen_by_dispatch_modes
+from ampfx._torch.tensors import FakeTensor, is_plain, version_of
+from ampfx.kernels.step._batches import LowBits, is_dense, same_layout
 from ampfx.kernels.step._master_bits import join, split, store
 
-# An index only: modules own their records. A record holds its parameter, so an id here is never stale.
-_BY_PARAMETER: dict[int, weakref.ref[MasterWeight]] = {}
+# A record lives exactly as long as its parameter, whichever module holds that, so an id here is never stale.
+_BY_PARAMETER: dict[int, MasterWeight] = {}
 _COPY_OF = "_ampfx_master"
+_SAMPLED = 512  # Elements. An edit that loses bits changes most of a weight.
 
 
 def master_of(tensor: torch.Tensor) -> MasterWeight | None:
     """The record of a weight that is now in half."""
-    reference = _BY_PARAMETER.get(id(tensor))
-    return reference() if reference is not None and tensor.dtype in HALF else None
+    master = _BY_PARAMETER.get(id(tensor))
+    return master if master is not None and tensor.dtype in HALF else None
 
 
 def record_of(tensor: torch.Tensor) -> MasterWeight | None:
     """A weight's record, even while `.float()` has put it out of use."""
-    reference = _BY_PARAMETER.get(id(tensor))
-    return None if reference is None else reference()
-
-
-def _forget(key: int, reference: weakref.ref[MasterWeight], index: dict[int, Any] = _BY_PARAMETER) -> None:
-    if index.get(key) is reference:
-        del index[key]
+    return _BY_PARAMETER.get(id(tensor))
 
 
 def exact_weight(weight: torch.Tensor) -> torch.Tensor:
@@ -49,15 +44,14 @@ def link_copy(copy: torch.Tensor, param: torch.Tensor) -> None:
     setattr(copy, _COPY_OF, master_of(param))
 
 
-def any_masters() -> bool:
-    return len(_BY_PARAMETER) > 0
-
-
 @contextlib.contextmanager
-def wide_grads_hidden() -> Iterator[None]:
+def wide_grads_hidden(params: Iterable[torch.Tensor]) -> Iterator[None]:
     """Dynamo refuses a half weight that has an fp32 gradient: https://github.com/pytorch/pytorch/pull/197381"""
-    params = [master.param for reference in _BY_PARAMETER.copy().values() if (master := reference()) is not None]
-    hidden = [(param, param.grad) for param in params if param.grad is not None and param.grad.dtype is not param.dtype]
+    hidden = [
+        (param, param.grad)
+        for param in dict.fromkeys(params)
+        if master_of(param) and getattr(param.grad, "dtype", None) is FP32
+    ]
     try:
         for param, _ in hidden:
             param.grad = None
@@ -71,7 +65,7 @@ class MasterWeight:
     """A half weight, with the low bits of its fp32 value if `exact`."""
 
     def __init__(self, param: torch.nn.Parameter, exact: bool, low_bits: torch.Tensor | None = None) -> None:
-        self.param = param
+        self._param = weakref.ref(param, functools.partial(_BY_PARAMETER.pop, id(param)))
         self.exact = exact
         self.low_bits = low_bits
         """None while the half weight is the whole value, so that frozen weights loaded in half cost nothing more."""
@@ -79,24 +73,50 @@ class MasterWeight:
         """Uses in forward passes since the last backward or step."""
         self.replicas: Any = None
         """The `Replicas` of the DDP wrapper that reduces this weight's gradient."""
-        self._exported: tuple[str, weakref.ref[torch.Tensor]] | None = None
-        self._own_version = version_of(param)
-        _BY_PARAMETER[id(param)] = weakref.ref(self, functools.partial(_forget, id(param)))
+        self.arrived_in_half = False
+        """The model had it in half before `transform`, so O1 may leave it so."""
+        self.detector: Any = None
+        """The `EditDetector` of its model."""
+        self.sample: torch.Tensor | None = None
+        """The bits of its `head` when ampfx last wrote or compared them."""
+        self.exported: tuple[str, weakref.ref[torch.Tensor]] | None = None
+        """Its last entry in a state dict, with the key."""
+        self.replacement: Callable[[], torch.nn.Parameter | None] = lambda: None
+        """The parameter that an assigning load has put in its place."""
+        self.writes = 0
+        """How often ampfx has written it."""
+        self.mark_written()
+        _BY_PARAMETER[id(param)] = self
+
+    @property
+    def param(self) -> torch.nn.Parameter:
+        return self._param()  # type: ignore[return-value]
+
+    @property
+    def is_current(self) -> bool:
+        """Whether its parameter is still alive, and has not been given another record."""
+        return _BY_PARAMETER.get(id(self._param())) is self
 
     def release(self) -> None:
         _BY_PARAMETER.pop(id(self.param), None)
 
+    def head(self) -> torch.Tensor | None:
+        """The first elements in the weight's memory, as integers, or None if it has no half numbers to read."""
+        param = self.param
+        if not (param.dtype in HALF and is_plain(param) and param.data_ptr() and is_dense(param)):
+            return None
+        return param.data.as_strided((min(param.numel(), _SAMPLED),), (1,)).view(torch.int16)
+
     def valid_low_bits(self) -> torch.Tensor | None:
         """The low bits, after whatever was done to `param.data`."""
         low_bits, param = self.low_bits, self.param
-        if low_bits is not None and (low_bits.device != param.device or not same_layout(low_bits, param)):
-            fits = low_bits.shape == param.shape and not low_bits.is_meta
-            low_bits = self.low_bits = torch.empty_like(param, dtype=low_bits.dtype).copy_(low_bits) if fits else None
-        if low_bits is not None and (
-            param.dtype not in HALF or (low_bits.dtype is not FP32 and param.dtype is not BF16)
-        ):
-            low_bits = self.low_bits = None
-        return low_bits
+        if low_bits is None:
+            return None
+        if param.dtype not in HALF or (low_bits.dtype is not FP32 and param.dtype is not BF16):
+            self.low_bits = None
+        elif low_bits.device != param.device or not same_layout(low_bits, param):
+            self.low_bits = _laid_out_like(param, low_bits)
+        return self.low_bits
 
     @no_grad_no_modes
     def value(self) -> torch.Tensor:
@@ -117,8 +137,21 @@ class MasterWeight:
         store(value.detach(), self.param, self.low_bits_for_update()[1])
         self.mark_written()
 
-    def mark_written(self) -> None:
+    def mark_written(self, *, resamples: bool = True) -> None:
+        """The weight's present value is ampfx's own doing. A step samples all its weights at once, afterwards."""
         self._own_version = version_of(self.param)
+        self.writes += 1
+        if not resamples:
+            return
+        with unseen_by_dispatch_modes():
+            head, sample = self.head(), self.sample
+            if head is not None and sample is not None and (head.shape, head.device) == (sample.shape, sample.device):
+                sample.copy_(head)
+            else:
+                with torch.inference_mode(False):
+                    self.sample = None if head is None else head.clone()
+                if self.detector is not None:
+                    self.detector.add(self)
 
     @property
     def edits_by_hand(self) -> int:
@@ -136,17 +169,6 @@ class MasterWeight:
                 torch.zeros_like(weight, dtype=torch.int16) if weight.dtype is BF16 else weight.float()
             )
         return (LowBits.WHOLE if low_bits.dtype is FP32 else LowBits.SPARE), low_bits
-
-    def exported(self, state: dict[str, Any], key: str) -> torch.Tensor:
-        """The master for a state dict. Tied weights get one tensor."""
-        if self._exported is not None:
-            earlier_key, reference = self._exported
-            earlier = reference()
-            if earlier is not None and earlier_key != key and state.get(earlier_key) is earlier:
-                return earlier  # type: ignore[return-value]
-        value = self.value()
-        self._exported = key, weakref.ref(value)
-        return value
 
     def count_uses(self, uses: int) -> None:
         """Have autograd sum this weight's gradients in fp32, once there are too many to sum in half."""
@@ -166,6 +188,20 @@ class MasterWeight:
         self.uses = 0
         if self.param.grad_dtype is FP32:
             self.param.grad_dtype = None
+
+
+def _laid_out_like(param: torch.Tensor, low_bits: torch.Tensor) -> torch.Tensor | None:
+    """Low bits for a weight that was moved or resized. The elements that it still has keep theirs.
+
+    Those of an element that was replaced do no harm: the half weight is the truth.
+    """
+    if low_bits.is_meta or low_bits.ndim != param.ndim:
+        return None
+    shared = tuple(slice(min(sizes)) for sizes in zip(param.shape, low_bits.shape, strict=True))
+    with torch.inference_mode(False):
+        result = torch.zeros_like(param, dtype=low_bits.dtype, requires_grad=False)
+        result[shared].copy_(low_bits[shared])
+    return result
 
 
 def set_grad(leaf: torch.Tensor, grad: torch.Tensor | None) -> None:

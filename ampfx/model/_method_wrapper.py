@@ -26,7 +26,7 @@ from ampfx._torch.dynamo import (
     tracing_one_graph,
     under_another_tracer,
 )
-from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices
+from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices, transforms_ops
 from ampfx._torch.modules import is_compiled_in_place, missing_forward
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._region import REGION
@@ -178,7 +178,7 @@ class MethodWrapper:
         self, module: torch.nn.Module, region: Scope | None
     ) -> tuple[Scope, RunningStats | None, int, list[str]]:
         model, key = self.state.model, self.state.key
-        model.before_call(self.state)
+        model.before_call(self.state, module)
         start_call()
         scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=autocast_depth())
         hooks = top_saved_tensor_hooks(False)
@@ -203,6 +203,7 @@ class MethodWrapper:
             model.keep_finite(self.state, module, stats)
         if scope.saw_functions:
             scope.hook_functions(reachable_tensors(result))
+        model.manager.collect_garbage()
         call.warn(self.state.is_root and self.name == "forward")
         for compiled in list(model.manager.own_compiles):
             model.note_own_compile(compiled)
@@ -211,6 +212,8 @@ class MethodWrapper:
         if scope.recorder is not None:
             for old, new in zip(reachable_tensors(result), reachable_tensors(converted), strict=False):
                 scope.recorder.after_op(op_of(torch.Tensor.to), None, (old,), {}, new)
+        if model.gradients is not None and torch.is_grad_enabled() and not transforms_ops():
+            model.gradients.watch_outputs(reachable_tensors(converted, depth=3), call.tensor_hooks)
         return converted
 
     @captured_below
@@ -232,6 +235,8 @@ class MethodWrapper:
         scope.key = _nested_key(scope.policy_key(), state.key)
         if module is not state.module:
             mark_weights(module)
+        if not state.is_script:
+            scope.feeds().mark_weights(module)
         if state.is_script:
             args, kwargs = convert_outputs((args, kwargs), torch.float32)
         if outer.is_capturing:
@@ -248,8 +253,12 @@ class MethodWrapper:
             start = manager.start_for(type(state.module), self.name)
             why_not = None if start else "Dynamo is switched off, or does not support this Python"
         is_capturing = why_not is None
+        may_be_maintenance = outer.is_maintenance or (outer.module is None and scope.resumed is None)
+        is_maintenance = (
+            may_be_maintenance and self.name != "forward" and not reachable_tensors((args, kwargs), depth=3)
+        )
         scope.method = RunningMethod(
-            module, state.module, is_capturing, manager if is_capturing else None, why_not, is_single_op
+            module, state.module, is_capturing, manager if is_capturing else None, why_not, is_single_op, is_maintenance
         )
         return start, args, kwargs
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,17 +16,18 @@ from ampfx._errors import Notices, UsageError
 from ampfx._torch.modules import is_fully_sharded, running_ddp
 from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING
 from ampfx.capture._manager import CaptureManager
+from ampfx.masters._edits import EditDetector
+from ampfx.masters._master_weight import MasterWeight, record_of
+from ampfx.model._gradient_readers import GradientReaders
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
 from ampfx.rules._policy import Policy, key_of
-from ampfx.training._backward import scaled_backward_is_running
 from ampfx.training._optimizer_hooks import watch_all_optimizers
 from ampfx.training._ranks import Replicas, is_distributed, is_sharded
 from ampfx.training._running_stats import RunningStats, has_running_stats
 from ampfx.training._scaler import Scaler
 
 FSDP_FIX = 'Use "O1", whose fp32 shards are masters already; a MixedPrecisionPolicy makes the gathered weights half.'
-_MANY_EDITS = 5  # Fewer are an initialisation or a clamp.
 
 
 class ModelState:
@@ -39,24 +41,26 @@ class ModelState:
         self.replicas: Replicas | None = None
         self.statistics: dict[Any, RunningStats] = {}
         self._module_states: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
-        self._checked = False
+        self.has_run = False
         self._warned_of_compile = False
-        self._backward_hooks: list[Any] | None = None
+        self._edits = EditDetector(self._report_edit)
+        self._exporting: Callable[[], Any] = lambda: None
+        self._steps_at_export = -2
+        self.gradients = GradientReaders(self.notices, scaler) if self.needs_scaling else None
+        self.has_half_weights = options.half_weights
+        self.ddp_cannot_reduce = False
+        """Its weights are inside `fp32_weights`, where DDP's hooks do not see them."""
         scaler._add_model(self)
         if options.half_weights:
-            watch_all_optimizers()
+            watch_all_optimizers(self)
 
     @functools.cached_property
     def manager(self) -> CaptureManager:
-        return CaptureManager(self.options.backend, self.options.disable_passes)
+        return CaptureManager(self.options.backend, self.options.disable_passes, self.modules)
 
     @property
     def needs_scaling(self) -> bool:
         return self.options.dtype is FP16 and self.options.level in ("O1", "O2")
-
-    @property
-    def has_half_weights(self) -> bool:
-        return self.options.half_weights
 
     @property
     def minds_fallbacks(self) -> bool:
@@ -69,8 +73,8 @@ class ModelState:
         self._module_states.pop(state, None)
         if not self._module_states:
             self.scaler._remove_model(self)
-            for hook in self._backward_hooks or ():
-                hook.remove()
+            if self.gradients is not None:
+                self.gradients.remove_hooks()
 
     def modules(self) -> Iterator[torch.nn.Module]:
         return (state.module for state in self._module_states)
@@ -83,15 +87,57 @@ class ModelState:
 
     def adopt_half_weights(self) -> None:
         for root in self._roots():
-            for module in root.module.modules():
-                state = state_of(module)
-                halves = [name for name, param in module.named_parameters(recurse=False) if param.dtype in HALF]
-                if halves and state is None:
-                    state = ModuleState(module, self, None, is_root=False, masters={})
-                    state.attach()
-                for name in halves:
-                    state.adopt(name)  # type: ignore[union-attr]
-                    watch_all_optimizers()
+            for module in root.module.modules():  # A parent comes before its children, and gives them their state.
+                if (state := state_of(module)) is not None:
+                    state.adopt_new_parts()
+
+    def adopt(self, param: torch.nn.Parameter, *, warns: bool) -> None:
+        """Give a record to a half weight that has none, so that its updates keep their low bits from now on."""
+        if record_of(param) is not None:
+            return
+        master = MasterWeight(param, self.options.master_weights or not self.options.half_weights)
+        master.arrived_in_half = not self.options.half_weights
+        self.watch(master)
+        if warns and self.options.master_weights:
+            self.notices.once(
+                "made in half",
+                f"the new weight {self._name_of(param)} was made in half. If it was computed from other weights, it "
+                "has lost their low bits. To keep those, make it inside `with ampfx.fp32_weights(model):`.",
+            )
+
+    def watch(self, master: MasterWeight) -> None:
+        self.has_half_weights = True
+        watch_all_optimizers(self)
+        if master.exact:
+            self._edits.add(master)
+
+    def _name_of(self, param: torch.Tensor) -> str:
+        return next((name for name, each in self.named_parameters() if each is param), f"of shape {tuple(param.shape)}")
+
+    def _report_edit(self, param: torch.Tensor) -> None:
+        fix = (
+            'Edit it inside `with ampfx.fp32_weights(model):`, write to the values of state_dict(), or use "O1".'
+            if self.options.half_weights
+            else "Call .float() on its module first."
+        )
+        self.notices.once(
+            "by hand",
+            f"the half weight {self._name_of(param)} was edited outside an optimizer, where small changes round away. "
+            + fix,
+        )
+
+    def before_export(self, state_dict: dict[str, Any]) -> None:
+        """Look for edits once for each state dict. One that is read after every step, as by an EMA, must not wait."""
+        if self._exporting() is not state_dict:
+            is_routine = self._edits.steps == self._steps_at_export + 1
+            self._steps_at_export = self._edits.steps
+            with contextlib.suppress(TypeError):  # A plain dict has no weak reference.
+                self._exporting = weakref.ref(state_dict)
+            self._edits.look(wait=not is_routine)
+
+    def before_scaled_backward(self) -> None:
+        if self.gradients is not None:
+            self.gradients.warn_of_hooks(self.modules())
 
     def warn_if_slow(self, device: torch.device) -> None:
         dtype = self.options.dtype
@@ -129,10 +175,10 @@ class ModelState:
             self._warned_of_compile = True
             self.notices.once(topic, message)
 
-    def before_call(self, state: ModuleState) -> None:
+    def before_call(self, state: ModuleState, module: torch.nn.Module) -> None:
         """Checks that can only be made when the model runs: it may have been moved or wrapped since the transform."""
-        if not self._checked:
-            params = [param for module in self.modules() for param in module.parameters(recurse=False)]
+        if not self.has_run:
+            params = [param for each in self.modules() for param in each.parameters(recurse=False)]
             if (
                 self.options.half_weights
                 and is_distributed()
@@ -141,49 +187,32 @@ class ModelState:
                 raise UsageError(
                     f"FSDP2 cannot shard master weights, but this model is at {self.options.level}. {FSDP_FIX}"
                 )
-            self._checked = True
+            self.has_run = True
             if params:
                 self.warn_if_slow(params[0].device)
         wrapper = running_ddp()
-        if wrapper is not None:
+        if wrapper is not None and self.ddp_cannot_reduce:
+            if wrapper.require_backward_grad_sync and torch.is_grad_enabled():
+                raise UsageError(
+                    "DDP cannot average the gradients of weights inside ampfx.fp32_weights, but the model was called "
+                    "there with gradients. Leave the block first, or call it under no_sync() or torch.no_grad()."
+                )
+        elif wrapper is not None:
             if self.replicas is None or self.replicas.wrapper() is not wrapper:
                 self.replicas = (
                     Replicas(wrapper, self.notices)
-                    if any(module is state.module for module in wrapper.modules())
+                    if any(each is state.module for each in wrapper.modules())
                     else self.replicas
                 )
             syncing = wrapper.require_backward_grad_sync
             if self.replicas is not None and self.replicas.wrapper() is wrapper and torch.is_grad_enabled():
                 self.replicas.syncing = syncing
-        if self._backward_hooks is None and self.needs_scaling and torch.is_grad_enabled():
-            self._watch_backward()
-        if self.options.master_weights and "by hand" not in self.notices.messages:
-            self._check_for_updates_by_hand(state)
-
-    def _check_for_updates_by_hand(self, state: ModuleState) -> None:
-        sample = [master for master in state.sample_masters if master.param.dtype in HALF]
-        if sample and all(master.edits_by_hand >= _MANY_EDITS for master in sample):
-            self.notices.once(
-                "by hand",
-                "half weights are being updated outside an optimizer, where small updates round away. Step with a "
-                'torch optimizer, keep an EMA in a plain fp32 model that reads state_dict(), or use "O1".',
-            )
-
-    def _watch_backward(self) -> None:
-        trained = [p for module in self.modules() for p in module.parameters(recurse=False) if p.requires_grad]
-        watched = {id(p): p for p in trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:]}
-        notices, scaler = self.notices, weakref.ref(self.scaler)
-
-        def check(param: torch.Tensor) -> None:
-            owner = scaler()
-            if not scaled_backward_is_running() and owner is not None and owner._is_scaling():
-                notices.once(
-                    "unscaled",
-                    "a backward through an fp16 model ran without the scaler, so small gradients underflow to zero. "
-                    "Call scaler.backward(loss) and scaler.step(optimizer), or use bf16.",
-                )
-
-        self._backward_hooks = [param.register_post_accumulate_grad_hook(check) for param in watched.values()]
+        if self.gradients is not None and torch.is_grad_enabled():
+            self.gradients.watch_weights(self.modules())
+        # The first forward after a step leaves it to the next step. DataParallel's threads do too.
+        if module is state.module and not (self._edits.has_just_stepped and torch.is_grad_enabled()):
+            self._edits.look()
+        self._edits.has_just_stepped = False
 
     def statistics_below(self, state: ModuleState, module: torch.nn.Module) -> RunningStats | None:
         """The statistics before a forward. A recomputation may have spoilt them since the last one."""

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ampfx._dtypes import FP32, HALF
-from ampfx._torch.modules import APPLY, LOAD, REPLICATE, SAVE, own_parameters
-from ampfx.masters._master_weight import MasterWeight, halve, record_of
+from ampfx._dtypes import HALF
+from ampfx._torch.modules import APPLY, LOAD, REPLICATE, SAVE, own_modules, own_parameters
+from ampfx.masters._master_weight import MasterWeight, record_of
 from ampfx.model._method_wrapper import MethodWrapper, wrapped_method_names
 from ampfx.model._overrides import ATTRIBUTE, ModuleOverride, remove_attributes
 from ampfx.rules._policy import fp32_key
@@ -24,7 +24,7 @@ def state_of(module: torch.nn.Module) -> ModuleState | None:
 
 
 class ModuleState:
-    """What ampfx keeps for one module: its policy, and the masters of its own weights.
+    """What ampfx keeps for one module: its policy, and the model that it is part of.
 
     It refers to no other module, so a copy of a submodule does not bring the whole model along.
     """
@@ -35,14 +35,13 @@ class ModuleState:
         model: ModelState,
         fp32_reason: str | None,
         is_root: bool,
-        masters: dict[str, MasterWeight],
     ) -> None:
         self.module = module  # When a model is being unpickled, it has no attributes yet.
         self.model = model
         self.fp32_reason = fp32_reason
         self.is_root = is_root
         self.attached = True
-        self.masters = masters
+        self.is_in_fp32_weights = False
         self.key = model.key if fp32_reason is None else fp32_key(model.key, fp32_reason)
         self.is_script = isinstance(module, torch.jit.ScriptModule)
         model.add_module_state(self)
@@ -55,12 +54,6 @@ class ModuleState:
     @functools.cached_property
     def norms_below(self) -> list[torch.nn.Module]:
         return [module for module in self.module.modules() if has_running_stats(module)]
-
-    @functools.cached_property
-    def sample_masters(self) -> list[MasterWeight]:
-        """The first and the last of the half weights here and below that train."""
-        records = [record for param in self.module.parameters() if param.requires_grad and (record := record_of(param))]
-        return records[:1] + records[-1:]
 
     def attach(self) -> None:
         module, attributes = self.module, vars(self.module)
@@ -76,7 +69,8 @@ class ModuleState:
             if callable(attributes.get(name, callable)):
                 attributes[name] = MethodWrapper(self, name, attributes.get(name))
         overrides = [REPLICATE]
-        if own_parameters(module):
+        may_get_half_children = own_modules(module) and self.model.options.half_weights
+        if own_parameters(module) or may_get_half_children:
             overrides += [APPLY, SAVE, LOAD]
         if isinstance(module, torch.nn.RNNBase):
             overrides.append("check_input")
@@ -90,25 +84,26 @@ class ModuleState:
     def retire(self) -> None:
         """Another library may still hold and call a `MethodWrapper`. From now on that only passes the call on."""
         self.model.remove_module_state(self)
-        self.attached, self.masters = False, {}
+        self.attached = False
 
     def records(self) -> dict[str, MasterWeight]:
         """The records of the parameters that the module has now. Pruning, tying and loading move and replace them."""
         found = {name: record_of(param) for name, param in own_parameters(self.module).items()}
-        if self.attached:
-            kept = {name: master for name, master in self.masters.items() if name not in found}  # Moved elsewhere.
-            self.masters = kept | {name: master for name, master in found.items() if master is not None}
         return {name: master for name, master in found.items() if master is not None and self.attached}
 
-    def adopt(self, name: str, *, halves: bool = False) -> None:
-        """Give a record to the parameter that now has this name, if it is half or is to become so."""
-        param, options = own_parameters(self.module).get(name), self.model.options
-        if type(param) is not torch.nn.Parameter:
+    def records_to_save(self) -> dict[str, MasterWeight]:
+        """Those, and the records in any child that has no state of its own yet to save them."""
+        new = (child.named_parameters(name) for name, child in self.module.named_children() if state_of(child) is None)
+        below = {name: record_of(param) for pairs in new for name, param in pairs}
+        return self.records() | {name: master for name, master in below.items() if master is not None}
+
+    def adopt_new_parts(self, *, warns: bool = True) -> None:
+        """Take in the half weights, and the children with half weights, that the module was given after `transform`."""
+        if not self.attached:
             return
-        master = record_of(param)
-        if master is None and (param.dtype in HALF or (halves and param.dtype is FP32)):
-            master = MasterWeight(param, options.master_weights or not options.half_weights)
-            if param.dtype is FP32:
-                param.data, master.low_bits = halve(param.data, options.dtype, master.exact)
-        if master is not None:
-            self.masters[name] = master
+        for param in own_parameters(self.module).values():
+            if type(param) is torch.nn.Parameter and param.dtype in HALF and record_of(param) is None:
+                self.model.adopt(param, warns=warns)
+        for child in self.module.children():
+            if state_of(child) is None and any(param.dtype in HALF for param in child.parameters()):
+                ModuleState(child, self.model, self.fp32_reason, is_root=False).attach()

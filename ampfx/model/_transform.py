@@ -10,7 +10,9 @@ import torch
 from ampfx import _hardware
 from ampfx._dtypes import FP16
 from ampfx._errors import ArgumentError, ArgumentTypeError, UsageError, brief
-from ampfx._torch.modules import own_parameters, unwrap_model
+from ampfx._torch.modules import unwrap_model
+from ampfx.masters._edits import detectors_of
+from ampfx.masters._master_weight import record_of
 from ampfx.model._keep_fp32 import fp32_modules
 from ampfx.model._model_state import FSDP_FIX, ModelState
 from ampfx.model._module_state import ModuleState, state_of
@@ -90,13 +92,14 @@ def transform(
     weights = NewWeights(root, options, kept)
     _refuse_under_ddp(root, weights, f"transform at {options.level}", "Call transform first, and then wrap the model.")
     model_state = ModelState(options, scaler or default_scaler(options.level, options.dtype))
+    _look_for_edits(root)
     _warn(model_state, root, weights, device)  # Before any change: a warning may be set to raise.
 
     _detach(root)
-    masters = weights.write()
+    for master in weights.write():
+        model_state.watch(master)
     for module in root.modules():
-        own = {name: masters[id(param)] for name, param in own_parameters(module).items() if id(param) in masters}
-        ModuleState(module, model_state, kept.get(module), module is root, own).attach()
+        ModuleState(module, model_state, kept.get(module), module is root).attach()
     return model, model_state.scaler
 
 
@@ -108,6 +111,7 @@ def restore(model: _Model) -> _Model:
         _refuse_under_ddp(
             root, weights, "restore", "Restore a copy.deepcopy of the inner module, or delete the wrapper first."
         )
+        _look_for_edits(root)
         _detach(root)
         weights.write()
     return model
@@ -126,6 +130,12 @@ def root_of(model: object, caller: str) -> torch.nn.Module:
 
 def default_scaler(level: str, dtype: torch.dtype) -> Scaler:
     return Scaler() if dtype is FP16 and level in ("O1", "O2") else Scaler(init_scale=1, dynamic=False)
+
+
+def _look_for_edits(root: torch.nn.Module) -> None:
+    """The last chance to tell of bits that these weights have lost."""
+    for detector in detectors_of(map(record_of, root.parameters())):
+        detector.look(wait=True)
 
 
 def _detach(root: torch.nn.Module) -> None:

@@ -54,7 +54,7 @@ def may_alias(node: Node, source: Node) -> bool:
     op = info(node).op
     if written_by(node) is source:
         return True
-    if is_opaque(node) or is_checkpoint_op(info(node).function) or op.name in ("broadcast_tensors", "meshgrid"):
+    if is_opaque(node) or is_checkpoint_op(info(node).function) or op.name in _lists.VIEWS_OF_EACH:
         return is_tensor(node) and is_tensor(source)
     if not node.args or node.args[0] is not source:
         return False

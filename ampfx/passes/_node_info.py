@@ -19,12 +19,15 @@ from ampfx._torch.tensors import is_functorch_wrapped, tree_leaves
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op, named, op_of
 from ampfx.rules._decide import UNTOUCHED, Decision
+from ampfx.rules._marks import Feed
 from ampfx.rules._operands import Args, Kwargs, operands_read
 from ampfx.rules._policy import Policy
 
 _NO_OP = Op("", Kind.INERT)
 _ITEM = Op("", Kind.INERT, keeps_numbers=True)  # Of a tuple.
-_RANDOM = re.compile("dropout|attention|rand|bernoulli|normal$|uniform|multinomial|gumbel|rrelu|exponential|poisson$")
+_RANDOM = re.compile(
+    "dropout|attention|rand|bernoulli|normal$|uniform|multinomial|gumbel|rrelu|exponential|poisson$|lowrank|lobpcg"
+)
 _CAST = op_of(torch.Tensor.to)
 
 
@@ -47,7 +50,7 @@ class NodeInfo:
     policy: Policy
     op: Op = _NO_OP
     function: Any = None
-    depends_on_parameter: bool = False
+    feed: Feed = Feed.DATA
     widened: bool = False
     """Its author cast this value to fp32."""
     pinned: str | None = None
@@ -70,6 +73,10 @@ class NodeInfo:
     """The module that ran this node, relative to the one whose method was captured."""
     added: bool = False
     """ampfx wrote this node; the model's author did not."""
+
+    @property
+    def depends_on_parameter(self) -> bool:
+        return self.feed is not Feed.DATA
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NodeInfo:
         return dataclasses.replace(self)  # Fake values belong to their mode, and are never written to.
@@ -179,7 +186,7 @@ def add_call(near: Node, function: Any, args: Args, kwargs: Kwargs, value: Any =
     node.meta = {name: near.meta[name] for name in ("nn_module_stack", "stack_trace") if name in near.meta}
     node.meta["example_value"] = value
     node.meta["ampfx"] = NodeInfo(
-        info(near).policy, op_of(function), function, info(near).depends_on_parameter, value=value, added=True
+        info(near).policy, op_of(function), function, info(near).feed, value=value, added=True
     )
     return node
 

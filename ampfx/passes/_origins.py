@@ -10,18 +10,20 @@ from torch.fx import GraphModule, Node
 from ampfx._sources import source_of
 from ampfx._torch.tensors import tree_leaves
 from ampfx.passes._aliases import aliases_of, written_by
-from ampfx.passes._node_info import checkpointed, info, planned, subgraphs_of, tensor_inputs, traced
+from ampfx.passes._node_info import checkpointed, info, is_float, planned, subgraphs_of, tensor_inputs, traced
+from ampfx.passes._patterns import shape_of
 from ampfx.rules import _provenance
 from ampfx.rules._catalog import Kind
 from ampfx.rules._decide import cast_target
-from ampfx.rules._provenance import Operand, Origin, result_is_widened, shows_a_parameter
+from ampfx.rules._marks import Feed, evident_feed
+from ampfx.rules._provenance import Operand, Origin, feed_of_result, result_is_widened
 
 
 def mark_origins(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
         value = info(node).value
         if node.op in ("placeholder", "get_attr") and isinstance(value, torch.Tensor):
-            info(node).depends_on_parameter = shows_a_parameter(value)
+            info(node).feed = info(node).feed or evident_feed(value)
     _propagate(graph)
 
 
@@ -36,13 +38,21 @@ def origin_of(node: Node) -> Origin:
     return Origin.MODEL  # No other rule asks.
 
 
+def is_constant_filter(node: Node) -> bool:
+    return info(node).op.kind is Kind.ALLOW and _provenance.is_constant_filter(info(node).op, _operands(node))
+
+
 def _operands(node: Node) -> list[Operand]:
     """In the order of the arguments, with repeats: attention may read one tensor three times, and then its mask."""
     read = set(tensor_inputs(node))
     sources = [
         info(each) for each in tree_leaves((node.args, dict(node.kwargs))) if isinstance(each, Node) and each in read
     ]
-    return [Operand(each.value, each.depends_on_parameter, each.widened) for each in sources]
+    return [Operand(each.value, each.feed, each.widened, _is_parameter(each.value)) for each in sources]
+
+
+def _is_parameter(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and evident_feed(value) is Feed.WEIGHTS
 
 
 def _propagate(graph: GraphModule) -> None:
@@ -53,14 +63,13 @@ def _propagate(graph: GraphModule) -> None:
         results = [leaf for leaf in tree_leaves(own.value) if isinstance(leaf, torch.Tensor)]
         # Indices and counts computed from activations are positions like any others.
         is_numeric = any(each.is_floating_point() or each.is_complex() for each in results) or not results
-        reads_parameter = any(each.depends_on_parameter for each in operands)
-        own.depends_on_parameter = is_numeric and (reads_parameter or any(each.requires_grad for each in results))
+        own.feed = feed_of_result(own.op, [each.feed for each in operands]) if is_numeric else Feed.DATA
         source = functools.partial(source_of, node)
         own.widened = result_is_widened(own.op, traced(node.args), traced(node.kwargs), operands, source)
         target = written_by(node)
-        if target is not None and own.depends_on_parameter and not info(target).depends_on_parameter:
+        if target is not None and own.feed > info(target).feed:
             for alias in aliases_of(target):
-                info(alias).depends_on_parameter = True
+                info(alias).feed = own.feed
         _enter_subgraphs(node)
 
 
@@ -68,11 +77,20 @@ def _enter_subgraphs(node: Node) -> None:
     found = checkpointed(node)
     if found is None:
         for graph in subgraphs_of(node):
+            _pass_feeds(node, graph)
             mark_origins(graph)
         return
     body, pairs = found
     for placeholder, argument in pairs:
         if isinstance(argument, Node):
-            info(placeholder).depends_on_parameter = info(argument).depends_on_parameter
+            info(placeholder).feed = info(argument).feed
             info(placeholder).widened = info(argument).widened
     _propagate(body)
+
+
+def _pass_feeds(node: Node, body: GraphModule) -> None:
+    """A branch's or a loop's inputs are the last of the op's tensors, in order, where their sizes agree."""
+    given = [each for each in tree_leaves(node.args) if isinstance(each, Node) and each.op != "get_attr"]
+    for placeholder, argument in zip(body.graph.find_nodes(op="placeholder")[::-1], given[::-1], strict=False):
+        if all(map(is_float, planned((placeholder, argument)))) and shape_of(placeholder) == shape_of(argument):
+            info(placeholder).feed = info(argument).feed

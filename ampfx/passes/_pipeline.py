@@ -32,7 +32,11 @@ from ampfx.passes.lower._remove_casts import remove_casts
 from ampfx.passes.lower._run_checkpoints import run_checkpoints
 from ampfx.passes.lower._simplify_attention import simplify_attention
 from ampfx.passes.lower._widen_depthwise import widen_depthwise
+from ampfx.passes.protect._protect_biases import protect_biases
+from ampfx.passes.protect._protect_cancellation import protect_cancellation
+from ampfx.passes.protect._protect_gates import protect_gates
 from ampfx.passes.protect._protect_gradient_sums import protect_gradient_sums
+from ampfx.passes.protect._protect_limits import protect_limits
 from ampfx.passes.protect._protect_phases import protect_phases
 from ampfx.passes.protect._protect_reductions import protect_reductions
 from ampfx.passes.protect._protect_saturation import protect_saturation
@@ -49,6 +53,12 @@ class Pass(NamedTuple):
     at_o3: bool = True
     enters_subgraphs: bool = False
     """It follows values into nested graphs itself. Other passes are run on each graph in turn."""
+    part_of: Callable[[GraphModule], None] | None = None
+    """The pass whose name turns this one off too. It then has no public name of its own."""
+
+    @property
+    def name(self) -> str:
+        return (self.part_of or self.run).__name__
 
 
 # All later stages read the origins. A hand-written op is replaced first, so that it is planned as torch's own is.
@@ -61,9 +71,13 @@ CANONICALIZE = (
 # These pin nodes to fp32, so they precede the plan. `protect_writes` reads the pins of those before it, and
 # `protect_gradient_sums` adds aliases that would hide the others' patterns.
 PROTECT = (
+    Pass(protect_limits, optional=False, at_o3=False),
     Pass(protect_saturation, at_o3=False),
+    Pass(protect_gates, at_o3=False, part_of=protect_saturation),
     Pass(protect_phases, at_o3=False),
     Pass(protect_reductions, at_o3=False),
+    Pass(protect_cancellation, at_o3=False, part_of=protect_reductions),
+    Pass(protect_biases, at_o3=False, part_of=protect_scores),
     Pass(protect_scores, at_o3=False),
     Pass(protect_writes),
     Pass(protect_gradient_sums),
@@ -100,7 +114,7 @@ LOWER = (
 )
 
 PASSES = (*CANONICALIZE, *PROTECT, *CASTS, *LOWER)
-OPTIONAL = tuple(each.run.__name__ for each in PASSES if each.optional)
+OPTIONAL = tuple(each.name for each in PASSES if each.optional and each.part_of is None)
 RETIRED = ("fast_linear", "fast_convolution", "fast_pooling")
 """Pass names are public and pickled, so `disable_passes` still takes these."""
 
@@ -117,8 +131,7 @@ def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collectio
     """Rewrite a graph whose nodes have their `NodeInfo`, in place."""
     graphs = list(all_graphs(graph))
     for each in PASSES:
-        name = each.run.__name__
-        if name in disabled or (everything_half and not each.at_o3):
+        if each.name in disabled or (everything_half and not each.at_o3):
             continue
         try:
             for part in [graph] if each.enters_subgraphs else graphs:
@@ -127,6 +140,6 @@ def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collectio
         except NotPlannableError:
             raise
         except Exception as error:
-            raise PassError(name, error) from error
+            raise PassError(each.name, error) from error
     for part in graphs:
         recompile_now(part)

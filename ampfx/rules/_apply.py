@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32, HALF, fit
-from ampfx._torch.tensors import tree_leaves
+from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.kernels.layers._embedding import embedding_with_fp32_gradient
 from ampfx.kernels.layers._emulation import computed_in_fp32, rounded
+from ampfx.kernels.layers.attention._gpu import SWALLOWS_SCORES
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import Decision, statistics_dtype
@@ -83,8 +84,16 @@ def apply(
             if not casts or role is Role.KEPT or value.dtype is wanted or value.dtype not in CASTABLE:
                 return operand
             if id(operand) not in casts_made:
-                finite = _saturated(builder, operand, wanted) if role is Role.MASK and wanted in HALF else operand
-                casts_made[id(operand)] = builder.cast(finite, wanted)
+                fitted = operand
+                if role is Role.MASK and wanted in HALF:
+                    is_shifted = (
+                        not policy.everything_half
+                        and value.ndim
+                        and size_hint(value.numel())
+                        and _only_softmax_reads_mask(op, args)
+                    )
+                    fitted = _saturated(builder, _shifted(builder, operand) if is_shifted else operand, wanted)
+                casts_made[id(operand)] = builder.cast(fitted, wanted)
             return casts_made[id(operand)]
         if dtype is FP32:
             return FP32 if isinstance(value, torch.dtype) and value in HALF and op.kind is not Kind.VIEW else operand
@@ -125,6 +134,18 @@ def _write_back(builder: Builder, op: Op, given: tuple[Args, Kwargs], converted:
         for original, cast in zip(originals, casts, strict=True):
             if cast is not original:
                 builder.call(torch.Tensor.copy_, original, cast)
+
+
+def _only_softmax_reads_mask(op: Op, args: Args) -> bool:
+    if op.name == "multi_head_attention_forward":  # It may pad the mask with zeros, for a key of its own.
+        return len(args) > 9 and args[7] is None and not args[9]
+    return op.name == "scaled_dot_product_attention"
+
+
+def _shifted(builder: Builder, bias: Any) -> Any:
+    """Each row with a peak of 0, where half is finest. One that hid all keys in fp32 is left to do so."""
+    peaks = builder.call(torch.amax, builder.call(torch.detach, bias), -1, True)
+    return builder.call(torch.sub, bias, builder.call(torch.threshold, peaks, SWALLOWS_SCORES, 0.0))
 
 
 def _saturated(builder: Builder, mask: Any, dtype: torch.dtype) -> Any:

@@ -101,6 +101,8 @@ _BINARY = {"add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "mat
 _OPERATORS = _BINARY | {"neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "setitem"}
 _MOVABLE = (Kind.ALLOW, Kind.DENY, Kind.FOLLOW, Kind.PROMOTE, Kind.UNLISTED)
 _PYTHONS_OWN = ("_operator", "builtins", "math")
+# Their functions are Python code that a mode sees as one call, so the lists cannot reach the ops inside.
+_COMPOSITE_HOMES = ("torch.nn.functional", "torch.functional", "torch._lowrank", "torch._lobpcg")
 _NAMESPACES = (torch.nn.functional, torch, torch.Tensor, torch.linalg, torch.special, torch.fft)
 
 
@@ -173,7 +175,7 @@ def op_of(function: Any) -> Op:
         return Op(name, Kind.OPAQUE)
     if home.startswith((*_PYTHONS_OWN, "torch.distributed", "torch.nn.init")):
         return Op(name, Kind.INERT, in_place=home == "torch.nn.init")
-    op = named(name, computes=home in ("torch.nn.functional", "torch.functional"))
+    op = named(name, computes=home in _COMPOSITE_HOMES or name in ("lu", "unique"))
     options = function.__code__.co_varnames[: function.__code__.co_argcount] if inspect.isfunction(function) else ()
     return dataclasses.replace(op, inplace_at=options.index("inplace")) if "inplace" in options else op
 

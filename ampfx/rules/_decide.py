@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ampfx._dtypes import CASTABLE, FP16, FP32, HALF, MOST_HALF_SUMS, holds, is_exact, short_name
+from ampfx._dtypes import CASTABLE, FP16, FP32, HALF, MOST_HALF_SUMS, WIDE_INTEGERS, holds, is_exact, short_name
 from ampfx._torch.modes import transforms_ops
 from ampfx._torch.tensors import base_of, size_hint
 from ampfx.kernels.layers.convolution._faults import fault, geometry_of
@@ -37,7 +37,15 @@ class Decision(NamedTuple):
 UNTOUCHED = Decision(None, "")
 NO_PARAMETER = "no parameter feeds it: positions and data keep their bits"
 SATURATES = "it saturates in half, and a loss or an output may read it"
+LONG_SUM = "it is part of a long sum, which loses digits in half"
 
+_PRODUCTS_IN_FP32 = {
+    Origin.DATA: NO_PARAMETER,
+    Origin.BY_HAND: "its author cast every operand to fp32",
+    Origin.FILTER: "a product with a small constant gains little in half, and its signal keeps its bits",
+    Origin.GEOMETRY: "a product with a tiny matrix gains nothing in half, and coordinates keep their bits",
+    Origin.DATA_BIAS: "it adds data, such as a position bias, which half would round",
+}
 _NO_MEMORY = "there was no memory to try it in half"
 _SUMMED_IN_FP32 = "follows its table; its gradient is summed in fp32"
 _SCALAR_OPTIONS = ("other", "value", "min", "max", "alpha", "weight", "fill_value", "nan", "posinf", "neginf")
@@ -82,7 +90,8 @@ def decide(
         dtype = tensors_in((written,), {})[0].dtype
         if dtype in CASTABLE and all(tensor.dtype is not torch.float64 for tensor in tensors):
             proven = dtype is FP32 or op.kind in _PROVEN or kwargs.get("out") is not None
-            inside = not proven and _why_not_half(function, dtype, floats, args, kwargs) is not None
+            sums = dtype in HALF and not policy.everything_half and scatters_a_sum(op, args, kwargs)
+            inside = sums or (not proven and _why_not_half(function, dtype, floats, args, kwargs) is not None)
             return Decision(dtype, "in-place write: the destination's dtype wins", inside)
         return Decision(FP32, "its destination is not an fp32 or half tensor")
     reason = policy.fp32_reason or pinned or _fp32_reason(policy, op, args, kwargs, tensors, floats)
@@ -91,7 +100,7 @@ def decide(
     if op.name in policy.allow or (policy.everything_half and not op.is_extension):
         decision = _half_if_possible(policy, op, function, args, kwargs, floats)
     else:
-        decision = _by_list(policy, op, args, tensors, floats, origin, in_graph)
+        decision = _by_list(policy, op, args, kwargs, tensors, floats, origin, in_graph)
     if decision.dtype in HALF and (geometry := geometry_of(op.name, args, kwargs)) is not None:
         is_compiled = policy.compiled or (not in_graph and transforms_ops())
         if risk := fault(geometry, layout_is_known=not is_compiled):
@@ -99,13 +108,32 @@ def decide(
     return decision
 
 
+def scatters_a_sum(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether an op may add any number of values to one element, one after another."""
+    accumulates = op.name == "index_put" and (kwargs.get("accumulate") is True or (len(args) > 3 and args[3] is True))
+    return accumulates or op.name in _lists.SCATTERS
+
+
+def writes_integers(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call copies or adds into its first argument integers that half could round, such as class indices."""
+    if not op.in_place or op.name not in ("setitem", "copy", "add", "sub", "fill"):
+        return False
+    values = tensors_in(args[2 if op.name == "setitem" else 1 :], kwargs)
+    return any(value.dtype in WIDE_INTEGERS for value in values)
+
+
 def fragile_constant(half: torch.dtype, op: Op, args: Args, kwargs: Kwargs) -> str | None:
     """Why a constant in this call rules out the half type, if one does."""
     if op.kind not in (Kind.FOLLOW, Kind.PROMOTE, Kind.FACTORY) or op.name in _lists.DROPOUTS:
         return None
+    if op.name in ("setitem", "index_fill"):  # Its other integers are places.
+        args = args[2 + (op.name == "index_fill") :]
     for value in (*args, *[kwargs[name] for name in _SCALAR_OPTIONS if name in kwargs]) if kwargs else args:
         if type(value) is float or (type(value) is int and op.kind is not Kind.FOLLOW):
-            if not holds(half, value):
+            is_rounded_index = (
+                type(value) is int and op.name in _lists.FILLS and value > 0 and not is_exact(half, value)
+            )
+            if is_rounded_index or not holds(half, value):
                 return f"{short_name(half)} cannot hold the constant {value:.8g}"
         elif half is FP16 and isinstance(value, torch.SymFloat):
             return "a constant that changes between calls may not fit fp16"
@@ -178,17 +206,20 @@ def _by_list(
     policy: Policy,
     op: Op,
     args: Args,
+    kwargs: Kwargs,
     tensors: list[torch.Tensor],
     floats: list[torch.Tensor],
     origin: Origin,
     in_graph: bool,
 ) -> Decision:
     if op.kind is Kind.ALLOW:
-        if origin is Origin.MODEL:
+        if origin is Origin.MODEL or (origin is Origin.DATA_BIAS and kwargs.get("beta") == 0):
             return Decision(policy.half, "allow list")
-        return Decision(FP32, NO_PARAMETER if origin is Origin.DATA else "its author cast every operand to fp32")
+        return Decision(FP32, _PRODUCTS_IN_FP32[origin])
     if op.kind is Kind.DENY:
         return Decision(FP32, f"deny list: {DENY_REASONS[op.name]}")
+    if op.name == "index_put" and scatters_a_sum(op, args, kwargs):
+        return Decision(FP32, f"deny list: {DENY_REASONS['index_add']}")
     if op.kind is Kind.UNLISTED:
         return Decision(FP32, "in no list")
     fp16 = policy.half is FP16
@@ -203,7 +234,7 @@ def _by_list(
     if dtype in HALF:
         if op.name in _lists.SATURATING and not in_graph:
             return Decision(FP32, SATURATES)
-        if op.name in _lists.ARITHMETIC and any(t.dtype in (torch.int64, torch.int32) for t in tensors):
+        if op.name in _lists.TAKES_INTEGERS and any(tensor.dtype in WIDE_INTEGERS for tensor in tensors):
             return Decision(FP32, "an integer operand may be a position or a count, which half would round")
         if _gathers_many_times(op, args, tensors):
             return Decision(dtype, _SUMMED_IN_FP32, True)

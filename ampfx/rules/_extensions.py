@@ -16,7 +16,7 @@ from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._torch.tensors import is_plain, size_hint, tree_leaves, tree_map
 from ampfx.rules._catalog import Op
 from ampfx.rules._operands import Args, Kwargs, map_operands, tensors_in
-from ampfx.rules._probe import Reach, made_up, run_trial, switches_in
+from ampfx.rules._probe import Reach, made_up, run_trial, switches_in, with_gradient
 
 _STATISTIC = re.compile(
     r"(^|_)(lse|logsumexp|mean|var|r?std|invstd|rsigma|(de)?scales?|slopes|a(bs)?max)($|_)", re.IGNORECASE
@@ -78,9 +78,9 @@ def signature_for(
     operands, tensors = _operands(op, args, kwargs), tensors_in(args, kwargs)
     has_fp8 = any(tensor.is_floating_point() and tensor.dtype.itemsize == 1 for tensor in tensors)
     # A backward that fails in half is a reason for fp32. One that fails in fp32 is none for half: it may not exist.
-    differentiates = prefers_half and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    differentiates = prefers_half and not op.written
     device = tensors[0].device
-    key = function, half, device.type, prefers_half, differentiates, has_fp8, operands, *switches_in(args, kwargs)
+    key = function, half, device.type, prefers_half, has_fp8, operands, *switches_in(args, kwargs)
     if key in _KNOWN:
         return _KNOWN[key]
     if half is FP32:  # At O0, only the author's own casts make half.
@@ -149,7 +149,7 @@ def _copies(
         if not isinstance(value, torch.Tensor):
             return made_up(value, FP32)
         copy = value.detach().clone() if is_plain(value) else made_up(value, value.dtype)
-        return copy.requires_grad_(differentiates and value.requires_grad)
+        return with_gradient(copy) if differentiates and copy.dtype in CASTABLE and copy.ndim else copy
 
     args, kwargs = tree_map(real, (args, kwargs))
     return map_castable(op, args, kwargs, dtypes, torch.Tensor.to)

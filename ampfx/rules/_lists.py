@@ -18,14 +18,18 @@ ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward")
 # Sums of products of two or more tensors, with no bias.
 PRODUCTS = _names("matmul mm bmm einsum tensordot inner")
 
+# The same, added to their first operand.
+ADDS_A_PRODUCT = _names("addmm addmv addbmm baddbmm")
+
+MATRIX_PRODUCTS = PRODUCTS | ADDS_A_PRODUCT | _names("linear mv chain_matmul linalg_multi_dot linalg_vecdot")
+
 # Run in half: matrix units make them faster, and they accumulate in fp32.
 ALLOW = (
     RECURRENT
     | ATTENTION
-    | PRODUCTS
+    | MATRIX_PRODUCTS
     | _names("""
-    linear bilinear mv addmm addmv addr addbmm baddbmm chain_matmul
-    linalg_multi_dot linalg_vecdot grouped_mm _grouped_mm
+    bilinear addr grouped_mm _grouped_mm
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution _convolution
 """)
 )
@@ -80,7 +84,7 @@ DENY = {
 # Run in fp32 when the half type is fp16. bf16 has fp32's range, so there they follow their inputs.
 DENY_FP16 = {
     "the result or its gradient can leave fp16's range": _names("""
-        pow square sqrt rsqrt reciprocal sinh cosh softplus softmax softmin
+        pow square sqrt rsqrt reciprocal sinh cosh softplus softmax softmin atan2
     """),
 }
 
@@ -101,7 +105,7 @@ FOLLOW = SATURATING | _names("""
 
 # Ops of several inputs: half if all are half, else fp32.
 PROMOTE = _names("""
-    add sub mul div addcmul addcdiv lerp atan2 maximum minimum max min clamp clamp_min clamp_max outer cross prelu
+    add sub mul div addcmul addcdiv lerp maximum minimum max min clamp clamp_min clamp_max outer cross prelu
     eq ne lt le gt ge equal isclose allclose where masked_fill masked_scatter index_fill fill
     cat stack hstack vstack dstack scatter index_put index_copy slice_scatter select_scatter pad_sequence diff
     meshgrid
@@ -110,7 +114,10 @@ PROMOTE = _names("""
 # Of those, the ones that torch promotes inside the kernel, so that a cast would only add a copy.
 PROMOTES_ITSELF = _names("add sub mul div maximum minimum eq ne lt le gt ge cat stack copy")
 
-ARITHMETIC = _names("add sub mul div addcmul addcdiv outer")
+# torch would round an integer operand of these to a half one's dtype.
+TAKES_INTEGERS = _names("""
+    add sub mul div addcmul addcdiv outer cat stack hstack vstack dstack where maximum minimum eq ne lt le gt ge
+""")
 
 # Input and output keep their dtype; weights, statistics and arithmetic are fp32.
 BATCHNORM = _names("batch_norm native_batch_norm instance_norm")
@@ -159,7 +166,13 @@ INERT = (
 
 # What the passes need to know of some listed ops.
 
+# They apply weights to data.
+LAYERS = ALLOW | NORMS | BATCHNORM | _names("embedding embedding_bag")
+
 DROPOUTS = frozenset(name for name in FOLLOW if "dropout" in name)
+
+# Each of their results may be a view of one operand.
+VIEWS_OF_EACH = _names("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
 
 # They are no views, but give back their operand itself where there is nothing to do.
 MAY_RETURN_INPUT = DROPOUTS | _names("positive as_tensor meshgrid")
@@ -170,6 +183,16 @@ RESCALING = _names("mul div neg normalize")
 # Each of their operands ends up in the result as it is.
 JOINS = _names("cat stack hstack vstack where setitem index_put copy")
 
+# They put one number, as it is, into their result.
+FILLS = _names("masked_fill where index_fill fill setitem")
+
+COMPARISONS = _names("eq ne lt le gt ge")
+
+# Weighted sums of their input's elements.
+AVERAGES = _names("""
+    sum nansum mean nanmean avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+""")
+
 # What may lie between attention's scores and their scaling.
 MASKING = _names("add sub masked_fill where tril triu cat")
 
@@ -177,7 +200,7 @@ MASKING = _names("add sub masked_fill where tril triu cat")
 REPARAMETRIZING = _names("exp exp2 pow reciprocal neg abs softplus")
 
 # In place, they add to their destination.
-ACCUMULATING = _names("add sub addcmul addmm")
+ACCUMULATING = ADDS_A_PRODUCT | _names("add sub addcmul addcdiv addr")
 
 # Views of a part. The gradients of different parts do not overlap.
 SLICING = _names("getitem select narrow")

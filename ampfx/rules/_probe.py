@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,12 +11,14 @@ import torch
 
 from ampfx._dtypes import CASTABLE
 from ampfx._errors import is_out_of_memory
+from ampfx._quiet import warnings_ignored
 from ampfx._torch.modes import isolated
 from ampfx._torch.tensors import size_hint, tree_leaves, tree_map, value_hint
 from ampfx.rules._operands import Args, Kwargs
 
 _KNOWN: dict[tuple[Any, ...], bool] = {}
 _NAMES_A_DTYPE = re.compile(r"type|float|half|fp\d|bf16|f16|f32|\d.?bit|precision|^$", re.IGNORECASE)
+_NAMES_A_DERIVATIVE = re.compile("derivative|differentia|autograd formula|requires.grad")
 _out_of_memory = 0
 
 
@@ -36,6 +37,8 @@ class Trial(NamedTuple):
     reach: Reach
     results: tuple[torch.dtype, ...] = ()
     """The dtype of each tensor that the forward gave."""
+    lacks_derivative: bool = False
+    """It failed because torch has no such gradient, in any dtype."""
 
 
 class NoMemoryToTryError(Exception):
@@ -48,15 +51,29 @@ def trials_without_memory() -> int:
 
 
 def has_kernel(function: Any, dtype: torch.dtype, tensors: list[torch.Tensor], args: Args, kwargs: Kwargs) -> bool:
-    """Whether `function` runs, forward and backward, on operands like these in `dtype`."""
+    """Whether `function` runs in `dtype` on operands like these, with each gradient that it has at all."""
     device = tensors[0].device
-    # An empty call returns before it looks for a kernel, and each gradient has kernels of its own.
-    operands = [(tensor.ndim, size_hint(tensor.numel()) == 0, tensor.requires_grad) for tensor in tensors]
+    # An empty call returns before it looks for a kernel.
+    operands = [(tensor.ndim, size_hint(tensor.numel()) == 0) for tensor in tensors]
     key = (function, dtype, device.type, *operands[:8], *switches_in(args, kwargs))
+
+    def trial_with(trained: list[torch.Tensor]) -> Trial:
+        def argument(value: Any) -> Any:
+            return with_gradient(made_up(value, dtype)) if id(value) in map(id, trained) else made_up(value, dtype)
+
+        return run_trial(function, device, lambda: tree_map(argument, (args, kwargs)))
+
     if key not in _KNOWN:
-        trial = run_trial(function, device, lambda: tree_map(lambda v: made_up(v, dtype), (args, kwargs)))
+        trial = trial_with(tensors)
+        if trial.lacks_derivative:
+            trial = trial_with([each for each in tensors[:8] if not trial_with([each]).lacks_derivative])
         _KNOWN[key] = trial.reach is Reach.END and not any(result.is_complex for result in trial.results)
     return _KNOWN[key]
+
+
+def with_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    """It is no leaf, so that an op may write to it."""
+    return tensor.requires_grad_().clone()
 
 
 def switches_in(args: Args, kwargs: Kwargs) -> list[str | bool]:
@@ -76,7 +93,7 @@ def made_up(value: Any, dtype: torch.dtype) -> Any:
     order = sorted(range(value.ndim), key=lambda dim: -size_hint(strides[dim]))
     is_castable = value.dtype in CASTABLE
     blank = torch.empty_permuted(shape, order, dtype=dtype if is_castable else value.dtype, device=value.device)
-    return blank.fill_(0.5).requires_grad_(value.requires_grad) if is_castable else blank.zero_()
+    return blank.fill_(0.5) if is_castable else blank.zero_()
 
 
 def run_trial(function: Any, device: torch.device, arguments: Callable[[], tuple[Args, Kwargs]]) -> Trial:
@@ -86,9 +103,8 @@ def run_trial(function: Any, device: torch.device, arguments: Callable[[], tuple
     with (
         isolated(),
         torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        warnings.catch_warnings(),
+        warnings_ignored(),
     ):
-        warnings.simplefilter("ignore")
         try:
             args, kwargs = arguments()
             results = [r for r in tree_leaves(function(*args, **kwargs)) if isinstance(r, torch.Tensor)]
@@ -100,7 +116,7 @@ def run_trial(function: Any, device: torch.device, arguments: Callable[[], tuple
             if is_out_of_memory(error):
                 _out_of_memory += 1
                 raise NoMemoryToTryError from None
-            if dtypes is not None:
-                return Trial(Reach.FORWARD, dtypes)
-            return Trial(Reach.REFUSED_DTYPES if _NAMES_A_DTYPE.search(str(error)) else Reach.FAILED)
+            reach = Reach.REFUSED_DTYPES if _NAMES_A_DTYPE.search(str(error)) else Reach.FAILED
+            lacks_derivative = _NAMES_A_DERIVATIVE.search(str(error)) is not None
+            return Trial(reach if dtypes is None else Reach.FORWARD, dtypes or (), lacks_derivative)
     return Trial(Reach.END, dtypes)

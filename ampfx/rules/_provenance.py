@@ -3,6 +3,7 @@
 angles = positions @ frequencies        # no parameter feeds it, so it stays fp32
 hidden = linear(x, weight)              # a parameter does, so it is half
 router = hidden.float() @ gate.float()  # its author widened both operands, so it stays fp32
+mel = filters @ spectrum                # a constant filter would round an fp32 signal for little gain
 """
 
 from __future__ import annotations
@@ -18,13 +19,16 @@ import torch
 
 from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._sources import Source, calls_at
-from ampfx._torch.tensors import base_of
+from ampfx._torch.tensors import is_at_most
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._marks import Feed
 from ampfx.rules._operands import Args, Kwargs
 
 _NAMES_FP32 = re.compile(r"float(?!16)|fp?32", re.IGNORECASE)
 _NAMES_HALF = re.compile(r"\bb?float16$|\btorch\.half$")
+_TINY = 4
+_LARGEST_FILTER = 2**18 - 1  # Elements. Mel banks are smaller; frozen layers and queues of features are not.
 
 
 class Origin(enum.Enum):
@@ -33,31 +37,78 @@ class Origin(enum.Enum):
     MODEL = "model"  # a parameter feeds at least one
     DATA = "data"  # inputs, buffers and constants alone
     BY_HAND = "by hand"  # the author named the dtype: of a cast, or as fp32 for every factor of a matmul
+    FILTER = "filter"  # a small constant multiplies a value that a parameter feeds
+    GEOMETRY = "geometry"  # a factor is a matrix of at most 4 by 4, and no parameter
+    DATA_BIAS = "data bias"  # a product of activations is added to fp32 data, such as a position bias
 
 
 class Operand(NamedTuple):
     """A value that a call reads, with what is known of its past."""
 
     value: Any
-    depends_on_parameter: bool
+    feed: Feed
     is_widened: bool
     """Its author cast it to fp32, and has at most rearranged or rescaled it since."""
+    is_parameter: bool
+    """Or it is a view of one."""
 
 
-def shows_a_parameter(tensor: torch.Tensor) -> bool:
-    """Whether a parameter feeds a tensor whose past is not known, as far as the tensor itself shows."""
-    return tensor.dtype in HALF or tensor.requires_grad or isinstance(base_of(tensor), torch.nn.Parameter)
+def feed_of_result(op: Op, feeds: Sequence[Feed]) -> Feed:
+    most = max(feeds, default=Feed.DATA)
+    is_applied = most is Feed.WEIGHTS and Feed.DATA in feeds and op.name in _lists.LAYERS
+    return Feed.ACTIVATIONS if is_applied else most
 
 
 def origin_of(op: Op, operands: Sequence[Operand], source: Callable[[], Source]) -> Origin:
     """For a matmul, or for a cast or a factory call that asks for half."""
     if op.kind is Kind.ALLOW:
         factors = _factors(op, operands)
-        if factors and all(factor.is_widened for factor in factors):
+        matrices = [each for each in factors if each.value.ndim > 1] or factors
+        if matrices and all(each.is_widened for each in matrices):
             return Origin.BY_HAND
+        if any(operand.feed for operand in operands):
+            return _origin_of_product(op, operands[0], factors)
     elif op.name in ("half", "bfloat16") or _names_half(source(), op):
         return Origin.BY_HAND
-    return Origin.MODEL if any(operand.depends_on_parameter for operand in operands) else Origin.DATA
+    return Origin.MODEL if any(operand.feed for operand in operands) else Origin.DATA
+
+
+def is_constant_filter(op: Op, factors: Sequence[Operand]) -> bool:
+    """Whether this is a convolution with a constant that mixes few channels or none: a blur, a window or a basis."""
+    is_constant = "conv" in op.name and len(factors) > 1 and not factors[1].feed
+    return is_constant and is_at_most(factors[1].value.shape[1], _TINY)
+
+
+def _origin_of_product(op: Op, first: Operand, factors: list[Operand]) -> Origin:
+    """Half gains little on some products, and they tend to carry pixels, indices or a wide range."""
+    fed, constants = [each for each in factors if each.feed], [each.value for each in factors if not each.feed]
+    has_bits_to_lose = all(each.value.dtype is FP32 for each in fed)
+    if is_constant_filter(op, factors):
+        return Origin.FILTER if has_bits_to_lose else Origin.MODEL
+    if op.name not in _lists.MATRIX_PRODUCTS or any(each.value.is_nested for each in factors):
+        return Origin.MODEL
+    if any(each.is_parameter for each in fed):
+        # A small batch on the left of a weight is a layer. Learned points on the left of a constant are none.
+        are_points = op.name in ("matmul", "mm") and not factors[-1].feed and _is_tiny(factors[-1].value)
+        return Origin.GEOMETRY if are_points else Origin.MODEL
+    if op.name == "baddbmm" and not first.feed and first.value.dtype is FP32 and first.value.ndim:
+        return Origin.DATA_BIAS
+    is_layer = op.name == "linear" and factors[-1].feed is Feed.WEIGHTS
+    if not is_layer and (constants or has_bits_to_lose) and any(_is_tiny(each.value) for each in factors):
+        return Origin.GEOMETRY
+    if constants and all(each.feed is Feed.ACTIVATIONS for each in fed):
+        for constant in (each for each in constants if each.ndim <= 2):
+            if constant.ndim < 2 or any(is_at_most(size, _TINY) for size in constant.shape):
+                return Origin.FILTER
+            if has_bits_to_lose and is_at_most(constant.numel(), _LARGEST_FILTER):
+                return Origin.FILTER
+    return Origin.MODEL
+
+
+def _is_tiny(matrix: torch.Tensor) -> bool:
+    # Asking about a size that varies costs a guard, which a fixed size may make needless.
+    sizes = sorted(matrix.shape[-2:], key=lambda size: not isinstance(size, int))
+    return matrix.ndim > 1 and all(is_at_most(size, _TINY) for size in sizes)
 
 
 def result_is_widened(
@@ -85,7 +136,9 @@ def _factors(op: Op, operands: Sequence[Operand]) -> list[Operand]:
     floats = [each for each in operands if isinstance(each.value, torch.Tensor) and each.value.is_floating_point()]
     if op.name == "scaled_dot_product_attention":
         return floats[:3]
-    return [each for each in floats if each.value.ndim > 1] or floats
+    if op.name in _lists.ADDS_A_PRODUCT:
+        return floats[1:]
+    return floats[:2] if op.name == "linear" else floats
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,6 +156,10 @@ def _names_fp32(source: Source, op: Op) -> bool:
     return not source.text or any(map(_NAMES_FP32.search, _dtype_arguments(source, op.name, True)))
 
 
+def is_name_of_half(code: str) -> bool:
+    return _NAMES_HALF.search(code) is not None
+
+
 def _names_half(source: Source, op: Op) -> bool:
     arguments = _dtype_arguments(source, op.name, op.kind is Kind.CAST)
-    return any(map(_NAMES_HALF.search, arguments)) and not any(each.endswith("dtype") for each in arguments)
+    return any(map(is_name_of_half, arguments)) and not any(each.endswith("dtype") for each in arguments)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import FP32, HALF
+from ampfx._interrupts import uninterrupted
 from ampfx._torch.autograd import after_backward
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import backward_graph, on_device
@@ -29,10 +30,16 @@ def scaled_backward_is_running() -> bool:
 class _Pass:
     """One backward, from the moment before it writes a gradient to the moment after."""
 
+    _is_open = False
+
+    @uninterrupted
     def __init__(
         self, owner: Backward, reached: BackwardLeaves | None, scale: ScaleValue | None, *, unscale: bool
     ) -> None:
         self._owner, self._scale, self._unscale = owner, scale, unscale
+        if scale is not None:
+            for model in owner.registry.models:
+                model.before_scaled_backward()
         # DDP and FSDP write gradients of parameters that this rank's graph does not reach.
         adds_members = reached is None or not reached.complete or is_distributed()
         self._leaves = distinct(reached.leaves if reached else (), owner.known_leaves() if adds_members else ())
@@ -40,6 +47,7 @@ class _Pass:
             self._leaves, scale if reached and (reached.has_reentrant_checkpoint or not unscale) else None
         )
         self._aside = GRAD_SCALES.before_backward(self._leaves, scale, unscales_at_once=unscale)
+        self._is_open = True
         _RUNNING.add(self)
 
     def extend(self, reached: BackwardLeaves | None) -> None:
@@ -53,7 +61,14 @@ class _Pass:
         self._leaves += more
         self._owner.remember(self._leaves)
 
+    def __del__(self) -> None:
+        """A backward that raises drops its callbacks unrun. The gradients that it did write are scaled all the same."""
+        if self._is_open:
+            self.finish()
+
+    @uninterrupted
     def finish(self) -> None:
+        self._is_open = False
         _RUNNING.discard(self)
         if is_distributed():  # FSDP has swapped the modules' parameters by now.
             self._leaves = distinct(self._leaves, self._owner.registry.parameters())

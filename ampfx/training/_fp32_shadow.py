@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import count_as_stepped
 from ampfx._torch.tensors import version_of
+from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
 
 _MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict)
@@ -31,6 +33,9 @@ class Fp32Shadow:
         self._originals: dict[int, Any] = {}
         self._containers: list[tuple[Any, Any]] = []
         self.shadow = no_grad_no_modes(self._copy_of)(optimizer)
+        self._detectors = detectors_of(master for master, _ in self._pairs)
+        for detector in self._detectors:
+            detector.look()
         self._read_grads()
 
     def _pair(self, original: Any, copied: Any) -> Any:
@@ -102,9 +107,12 @@ class Fp32Shadow:
 
         return evaluate
 
+    @uninterrupted
     def commit(self) -> None:
         """Write the step's results to the weights and to the optimizer."""
         self._write_weights()
+        for detector in self._detectors:
+            detector.after_step()
         for original, copied in self._containers:
             step = original.get("step") if isinstance(original, dict) and "step" not in copied else None
             _fill(original, copied, self._original)

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ampfx._dtypes import FP32, HALF
+from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
+from ampfx._torch.tensors import version_of
 from ampfx.kernels.step._batches import Mode, is_dense, same_layout
 from ampfx.kernels.step._table import upload
 from ampfx.masters._master_weight import master_of, set_grad
@@ -28,11 +30,31 @@ class _Measurement(NamedTuple):
     row: int
 
 
+class _Mark(NamedTuple):
+    """The scale that one leaf's gradient carries."""
+
+    leaf: weakref.ref[torch.Tensor]
+    scale: ScaleValue
+    earlier: tuple[torch.Tensor, weakref.ref[torch.Tensor], int] | None = None
+    """A true gradient that is yet to be added, with the `.grad` that it belongs to and that tensor's version."""
+
+    def earlier_for(self, grad: torch.Tensor) -> torch.Tensor | None:
+        """None once `zero_grad` has been called."""
+        if self.earlier is None:
+            return None
+        earlier, reference, version = self.earlier
+        return earlier if reference() is grad and version_of(grad) == version else None
+
+
 class GradScaleTracker:
-    """The record of which gradients are scaled, and by what. Any other `.grad` is true. It keeps no tensor alive."""
+    """The record of which gradients are scaled, and by what. Any other `.grad` is true. It keeps no leaf alive.
+
+    A mark is set before anything that can fail, and is dropped only when its kernel has run. So after any exception
+    each gradient is either true or still marked.
+    """
 
     def __init__(self) -> None:
-        self._scaled: dict[int, tuple[weakref.ref[torch.Tensor], ScaleValue]] = {}
+        self._scaled: dict[int, _Mark] = {}
         self._measured: dict[int, _Measurement] = {}
         """What unscaling found in a gradient. Clipping by value could hide an overflow from the step."""
 
@@ -43,20 +65,21 @@ class GradScaleTracker:
     def _forget_dead(self) -> None:
         tables: tuple[dict[int, Any], ...] = self._scaled, self._measured
         for table in tables:
-            for key, entry in list(table.items()):
-                if entry[0]() is None:
+            for key, (reference, *_) in list(table.items()):
+                if reference() is None:
                     table.pop(key, None)
 
-    def mark(self, leaves: Iterable[torch.Tensor], scale: ScaleValue) -> None:
-        self._scaled.update({id(leaf): (weakref.ref(leaf), scale) for leaf in leaves})
-
-    def _scale_of(self, leaf: torch.Tensor) -> ScaleValue | None:
-        reference, scale = self._scaled.get(id(leaf), (None, None))
-        return scale if reference is not None and reference() is leaf else None
-
-    def _unmark(self, leaves: Iterable[torch.Tensor]) -> None:
+    def mark(self, leaves: Iterable[torch.Tensor], scale: ScaleValue | None) -> None:
+        """With None, as true."""
         for leaf in leaves:
-            self._scaled.pop(id(leaf), None)
+            if scale is None:
+                self._scaled.pop(id(leaf), None)
+            else:
+                self._scaled[id(leaf)] = _Mark(weakref.ref(leaf), scale)
+
+    def _mark_of(self, leaf: torch.Tensor) -> _Mark | None:
+        mark = self._scaled.get(id(leaf))
+        return mark if mark is not None and mark.leaf() is leaf else None
 
     @no_grad_no_modes
     def before_backward(
@@ -64,35 +87,44 @@ class GradScaleTracker:
     ) -> dict[int, torch.Tensor]:
         """Make the present gradients fit to be added to at this scale. Returns those set aside instead, unscaled."""
         self._forget_dead()
+        if any(mark.earlier for mark in self._scaled.values()):  # The last backward failed to add them.
+            self.unscale([leaf for leaf in leaves if (mark := self._mark_of(leaf)) and mark.earlier])
         aside: dict[int, torch.Tensor] = {}
+        in_their_place: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         batches, ratios = UnscaleBatches(), {}
         for leaf in leaves:
-            grad, master = leaf.grad, master_of(leaf)
-            carried = self._scale_of(leaf)
-            replicas = replicas_of(master)
-            if grad is not None:
-                self._measured.pop(id(leaf), None)
-                # DDP takes only half gradients for half weights, and a half gradient has no room to be scaled up.
-                lacks_room = scale is not None and leaf.dtype in HALF and (unscales_at_once or master is None)
-                awkward = grad.requires_grad or (grad.is_sparse and leaf.dtype in HALF)
-                if replicas is not None or (lacks_room and carried is not scale) or (awkward and (scale or master)):
-                    with torch.enable_grad():
-                        wide = grad if master is None else grad.float()
-                        aside[id(leaf)] = wide if carried is None else wide * on_device(carried.inverse, wide.device)
-                    leaf.grad = None
-                    if replicas is not None and replicas.finds_unused and replicas.syncing and not grad.is_sparse:
-                        set_grad(leaf, torch.zeros_like(leaf))  # DDP remembers that an earlier batch used this weight.
-                else:
-                    if master is not None:
-                        master.widen_grad()
-                    if carried is not scale:
-                        if id(carried) not in ratios:
-                            ratios[id(carried)] = _ratio(scale, carried)
-                        batches.add(leaf, Mode.WRITE, leaf.grad, leaf.grad, ratios[id(carried)])  # type: ignore[arg-type]
-            if replicas is not None:
+            grad, master, mark = leaf.grad, master_of(leaf), self._mark_of(leaf)
+            if grad is None:
+                continue
+            carried, replicas = mark and mark.scale, replicas_of(master)
+            # DDP takes only half gradients for half weights, and a half gradient has no room to be scaled up.
+            lacks_room = scale is not None and leaf.dtype in HALF and (unscales_at_once or master is None)
+            awkward = grad.requires_grad or (grad.is_sparse and leaf.dtype in HALF)
+            if replicas is not None or (lacks_room and carried is not scale) or (awkward and (scale or master)):
+                with torch.enable_grad():
+                    wide = grad if master is None else grad.float()
+                    aside[id(leaf)] = wide if carried is None else wide * on_device(carried.inverse, wide.device)
+                # DDP remembers that an earlier batch used this weight.
+                needs_zeros = replicas is not None and replicas.finds_unused and replicas.syncing and not grad.is_sparse
+                in_their_place.append((leaf, torch.zeros_like(leaf) if needs_zeros else None))
+                continue
+            if master is not None:
+                master.widen_grad()
+            if carried is not scale:
+                if id(carried) not in ratios:
+                    ratios[id(carried)] = _ratio(scale, carried)
+                batches.add(leaf, Mode.WRITE, leaf.grad, leaf.grad, ratios[id(carried)])  # type: ignore[arg-type]
+        try:
+            batches.run()
+        finally:
+            self.mark(batches.assign_grads(), scale)
+        for leaf, blank in in_their_place:
+            set_grad(leaf, blank)
+        for leaf in leaves:
+            self._measured.pop(id(leaf), None)
+            if replicas_of(master_of(leaf)) is not None:
                 leaf.grad_dtype = leaf.dtype
-        batches.run()
-        self._unmark(leaves)
+        self.mark(leaves, None)  # `after_backward` marks them again.
         return aside
 
     @no_grad_no_modes
@@ -101,36 +133,45 @@ class GradScaleTracker:
     ) -> None:
         """Add what was set aside. Other new gradients are unscaled if asked, and marked if not."""
         masters = [master for master in map(master_of, leaves) if master is not None]
-        for replicas in dict.fromkeys(map(replicas_of, masters)):
-            if replicas is not None:
+        try:
+            for replicas in filter(None, dict.fromkeys(map(replicas_of, masters))):
                 replicas.reduce_earlier(aside)
-        for master in masters:
-            master.finish_backward()
-        batches = UnscaleBatches()
-        for leaf in leaves:
-            earlier = aside.get(id(leaf))
-            if leaf.grad is None and earlier is not None:
-                set_grad(leaf, earlier)
-            elif leaf.grad is not None and (earlier is not None or (unscale and scale is not None)):
-                _add_unscaling(batches, leaf, leaf.grad, earlier, scale or ScaleValue.one(leaf.device))
-            elif scale is not None and not unscale:
-                self.mark([leaf], scale)
-        self._remember(batches)
+        finally:
+            for master in masters:
+                master.finish_backward()
+            waiting = []
+            for leaf in leaves:
+                grad, earlier = leaf.grad, aside.get(id(leaf))
+                if grad is None and earlier is not None:
+                    set_grad(leaf, earlier)
+                elif grad is not None and earlier is not None:
+                    pending = earlier, weakref.ref(grad), version_of(grad)
+                    self._scaled[id(leaf)] = _Mark(weakref.ref(leaf), scale or ScaleValue.one(leaf.device), pending)
+                    waiting.append(leaf)
+                elif scale is not None and (grad is not None or not unscale):
+                    self._scaled[id(leaf)] = _Mark(weakref.ref(leaf), scale)
+        self.unscale(leaves if unscale and scale is not None else waiting)
 
+    @uninterrupted
     @no_grad_no_modes
     def unscale(self, params: Sequence[torch.Tensor]) -> None:
         batches = UnscaleBatches()
         for param in params:
-            scale = self._scale_of(param)
-            if scale is not None and param.grad is not None:
-                _add_unscaling(batches, param, param.grad, None, scale)
-        self._remember(batches)
-        self._unmark(params)
+            mark, grad = self._mark_of(param), param.grad
+            if mark is not None and grad is not None:
+                _add_unscaling(batches, param, grad, mark.earlier_for(grad), mark.scale)
+        try:
+            batches.run()
+        finally:
+            self._note_unscaled(batches)
+        self.mark(params, None)
 
-    def _remember(self, batches: UnscaleBatches) -> None:
-        for owners, squares in zip(batches.owners, batches.run(), strict=True):
-            for at, owner in enumerate(owners):
-                self._measured[id(owner)] = _Measurement(weakref.ref(owner.grad), squares, at)  # type: ignore[arg-type]
+    def _note_unscaled(self, batches: UnscaleBatches) -> None:
+        self.mark(batches.assign_grads(), None)
+        for batch, owners in zip(batches.batches, batches.owners, strict=True):
+            if batch.squares is not None:
+                for row, owner in enumerate(owners):
+                    self._measured[id(owner)] = _Measurement(weakref.ref(owner.grad), batch.squares, row)  # type: ignore[arg-type]
 
     def plan_step(self, params: Sequence[torch.Tensor]) -> tuple[UnscaleBatches, torch.Tensor | None]:
         """A step's pass over its gradients, and a number that is NaN if unscaling has already met an overflow.
@@ -141,8 +182,7 @@ class GradScaleTracker:
         earlier: dict[int, tuple[torch.Tensor, list[int]]] = {}
         one = None
         for param in params:
-            scale = self._scale_of(param) if self._scaled else None
-            grad = param.grad
+            mark, grad = self._mark_of(param) if self._scaled else None, param.grad
             if grad is None:
                 continue
             found = self._measured.get(id(param))
@@ -152,8 +192,8 @@ class GradScaleTracker:
                 batches.replace_grad(param, grad := (grad.float() if master_of(param) else grad).coalesce())
             elif type(grad) is not torch.Tensor and is_sharded(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
                 batches.replace_grad(param, grad := grad.redistribute(placements=param.placements))  # type: ignore[attr-defined]
-            if scale is not None:
-                _add_unscaling(batches, param, grad, None, scale)
+            if mark is not None:
+                _add_unscaling(batches, param, grad, mark.earlier_for(param.grad), mark.scale)  # type: ignore[arg-type]
             else:
                 one = one or ScaleValue.one(grad.device)
                 batches.add(param, Mode.READ, grad, grad, one.inverse)
@@ -164,11 +204,15 @@ class GradScaleTracker:
             flag = found_here if flag is None else flag + on_device(found_here, flag.device)
         return batches, flag
 
-    def finish_step(self, params: Sequence[torch.Tensor], batches: UnscaleBatches) -> None:
-        """The pass that `plan_step` gave has run, so these gradients are true."""
-        batches.assign_grads()
+    def finish_step(self, batches: UnscaleBatches) -> None:
+        """The pass that `plan_step` gave has run, or has failed. The gradients that it reached are true."""
+        if self._scaled or batches.new_grads:
+            self.mark(batches.assign_grads(), None)
+
+    def forget(self, params: Sequence[torch.Tensor]) -> None:
+        """A step has judged these gradients."""
         if not self.is_empty:
-            self._unmark(params)
+            self.mark(params, None)
             for param in params:
                 self._measured.pop(id(param), None)
 

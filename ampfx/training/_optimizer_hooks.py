@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ampfx._dtypes import HALF
 from ampfx._hardware import widest_dtype
+from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import place_step_hooks
-from ampfx.masters._master_weight import any_masters, master_of
+from ampfx.masters._master_weight import master_of
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import Shape, step_graph
 from ampfx.rules._modes import outside_any_scope
@@ -25,9 +27,19 @@ _FP32_SHADOW = "_ampfx_fp32_shadow"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+_MODELS: weakref.WeakSet[Any] = weakref.WeakSet()
+_FOREIGN: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
+
+
+def watch_all_optimizers(model: Any) -> None:
+    """See that any optimizer's step is right for this model's half weights, those that it gets later included."""
+    _MODELS.add(model)
+    _register_hook()
+
+
 @functools.cache
-def watch_all_optimizers() -> None:
-    """Register the one global hook. It is inert for optimizers without half weights of ours."""
+def _register_hook() -> None:
+    """The one global hook. It is inert for optimizers without half weights of ours."""
     register_optimizer_step_pre_hook(_before_any_step)
 
 
@@ -42,7 +54,14 @@ def _has_half_weights(optimizer: Any) -> bool:
 
 @outside_any_scope
 def _prepare_step(optimizer: Any) -> None:
-    if any_masters() and any(master_of(param) is not None for param in params_of(optimizer)):
+    halves = [param for param in params_of(optimizer) if param.dtype in HALF]
+    # A weight without a record is new in a model of ours, or is another model's. Each is looked for once.
+    unknown = {id(param) for param in halves if master_of(param) is None}
+    if unknown and unknown != _FOREIGN.get(optimizer):
+        for model in list(_MODELS):
+            model.adopt_half_weights()
+        _FOREIGN[optimizer] = {id(param) for param in halves if master_of(param) is None}
+    if any(map(master_of, halves)):
         refuse_capture("optimizer.step on half weights")
         attach(optimizer)
         place_step_hooks(optimizer, _before_step, _after_step)
@@ -82,6 +101,7 @@ def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
 OWN_HOOKS = (_before_any_step, _before_step, _after_step)
 
 
+@uninterrupted
 @no_grad_no_modes
 def _run_unchecked(update: Update) -> None:
     """A plain step neither checks nor clips."""
@@ -89,5 +109,9 @@ def _run_unchecked(update: Update) -> None:
         total = torch.zeros((), dtype=widest_dtype(update.devices[0]), device=update.devices[0])
         graph = compiled(step_graph, Shape((), update.devices))
         update.begin()
-        graph.forward([], [], lambda squares: total, update.batches, update.settings, None, None, None)
-        update.finish()
+
+        def launch() -> None:
+            graph.forward([], [], lambda squares: total, update.batches, update.settings, None, None, None)
+            update.finish()
+
+        update.all_or_nothing(launch)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ampfx._dtypes import FP32, HALF
-from ampfx._errors import ArgumentTypeError, UsageError, brief
+from ampfx._dtypes import FP16, FP32, HALF
+from ampfx._errors import ArgumentTypeError, UsageError, brief, warn
 from ampfx._torch.modules import runs_step_hooks
 from ampfx._torch.tensors import tree_map
 from ampfx.masters._master_weight import master_of
@@ -59,19 +59,24 @@ def attach(optimizer: Any) -> None:
 
 
 def check_state(optimizer: Any) -> None:
-    """Refuse state that was rounded to half, and widen state that has not been used yet."""
-    found = []
+    """Widen state that is in half. In fp16 a loaded moment has underflowed by now, so that is refused."""
+    found, rounded = [], None
     for param, state in optimizer.state.items():
-        if isinstance(param, torch.Tensor) and param.dtype in HALF and isinstance(state, dict):
-            for name, value in state.items():
-                if isinstance(value, torch.Tensor) and value.dtype in HALF and (master := master_of(param)) is not None:
-                    if master.exact and float(state.get("step", 1)) != 0:
-                        raise UsageError(
-                            f"Optimizer state must stay fp32 at O2, but {name!r} was rounded to {value.dtype} when it "
-                            "was loaded. Call scaler.attach(optimizer) before optimizer.load_state_dict(...), and load "
-                            "again."
-                        )
-                    found.append((state, name, master.exact))
+        master = master_of(param) if isinstance(param, torch.Tensor) and isinstance(state, dict) else None
+        if master is None:
+            continue
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and value.dtype in HALF:
+                was_loaded = master.exact and float(state.get("step", 1)) != 0
+                found.append((state, name, master.exact and not was_loaded))
+                if was_loaded and (rounded is None or value.dtype is FP16):
+                    rounded = name, value.dtype
+    if rounded is not None:
+        problem = f"{rounded[0]!r} was rounded to {rounded[1]} when it was loaded"
+        fix = "Call scaler.attach(optimizer) before optimizer.load_state_dict(...)"
+        if rounded[1] is FP16:
+            raise UsageError(f"Optimizer state must stay fp32 at O2, but {problem}. {fix}, and load again.")
+        warn(f"the optimizer's {problem}. Training goes on, but not bit for bit as it would have. {fix}.")
     for state, name, unused in found:
         state[name] = state[name].float()
         if unused and name == "sum" and "initial_accumulator_value" in optimizer.defaults:

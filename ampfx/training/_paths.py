@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ampfx._dtypes import FP32
+from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import count_as_stepped, has_own_step, step_hooks
 from ampfx.kernels.step._batches import Mode
@@ -69,7 +70,7 @@ def take_step(inputs: StepInputs, closure: Callable[[], Any] | None, *, can_skip
         count_as_stepped(optimizer)
     else:
         _clip(inputs, step.total)
-        optimizer.step()
+        uninterrupted(optimizer.step)()
     return Stepped(step.total, step.outcome, reason)
 
 
@@ -96,9 +97,14 @@ def _with_closure(inputs: StepInputs, closure: Callable[[], Any], *, can_skip: b
         assert undo is not None
         undo()
         del totals[:-1]
+    except BaseException:
+        if undo is not None:  # The weights are at some trial point of a line search.
+            undo()
+        raise
     return Stepped(totals[0] if totals else torch.zeros(()), outcome, why_general_path(inputs.optimizer))
 
 
+@uninterrupted
 @no_grad_no_modes
 def _clip(inputs: StepInputs, total: torch.Tensor) -> None:
     if inputs.max_norm == math.inf:
@@ -127,6 +133,7 @@ def _snapshot(optimizer: Any, params: list[torch.Tensor]) -> Callable[[], None]:
         for key, state in getattr(optimizer, "state", {}).items()
     }
 
+    @uninterrupted
     @no_grad_no_modes
     def undo() -> None:
         for param, weight in zip(params, weights, strict=True):

@@ -18,6 +18,7 @@ from ampfx.training._running_stats import RunningStats
 class Model(Protocol):
     """A transformed model, as far as the scaler needs it."""
 
+    has_half_weights: bool
     replicas: Replicas | None
     statistics: dict[Any, RunningStats]
     """Batchnorm statistics from before each module's last forward, if that was since the last step."""
@@ -25,12 +26,11 @@ class Model(Protocol):
     @property
     def needs_scaling(self) -> bool: ...
 
-    @property
-    def has_half_weights(self) -> bool: ...
-
     def modules(self) -> Iterator[torch.nn.Module]: ...
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]: ...
+
+    def before_scaled_backward(self) -> None: ...
 
     def adopt_half_weights(self) -> None:
         """Give master weights to half parameters that were added after the transform."""

@@ -210,8 +210,8 @@ class Scaler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what this class or GradScaler saved. A damaged state is an error, and changes nothing."""
-        if not self._enabled or (self._scale.is_one and isinstance(state_dict, Mapping) and not state_dict):
-            return
+        if not self._enabled or (isinstance(state_dict, Mapping) and not state_dict):
+            return  # A disabled scaler saves nothing, and knows nothing of the scale.
         state = _scaler_state.from_dict(state_dict, self._state())
         # A bf16 run's fixed scale of 1 must not switch off the scaling of an fp16 run that resumes from it.
         if state.scale.is_one and any(model.needs_scaling for model in self._registry.models):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ampfx._hardware import widest_dtype
+from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx.kernels.step._select import kernels_for
 from ampfx.passes.step._lower_step import compiled
@@ -58,12 +59,25 @@ class Step:
             step_graph, Shape(self._grads.devices, self._update.devices if self._update else (), scale_device)
         )
 
+        self._total: torch.Tensor | None = None
         self.total: torch.Tensor
         """After `run`: the gradients' sum of squares, on the device. It is finite exactly if they all are."""
         self.outcome: Outcome | None = None
 
+    @uninterrupted
     @no_grad_no_modes
     def run(self) -> Step:
+        try:
+            if self._update is None:
+                self._launch()
+            else:
+                self._update.all_or_nothing(self._launch)
+        except BaseException:
+            GRAD_SCALES.finish_step(self._grads)
+            raise
+        return self
+
+    def _launch(self) -> None:
         inputs, grads, update = self._inputs, self._grads, self._update
         weights = (update.batches, update.settings) if update else ([], [])
         scale = self._scale, inputs.scale.rule, inputs.scale.since_change
@@ -72,6 +86,7 @@ class Step:
         )
         if update is not None:
             update.finish()
+        GRAD_SCALES.forget(inputs.params)
         if next_scale is not None:
             inputs.scale.propose(since_change, next_scale)
         if self._counts:
@@ -80,13 +95,17 @@ class Step:
             # Where the answer is already here, a skipped first step leaves no state. Elsewhere it leaves zeros.
             if update is not None and self.total.is_cpu and not math.isfinite(total.poll() or 0.0):
                 update.drop_first_state()
-        return self
 
     def _after_unscaling(self, squares: list[torch.Tensor]) -> torch.Tensor:
         """The graph calls this between its unscale and its update, for one total over all batches and ranks."""
-        GRAD_SCALES.finish_step(self._inputs.params, self._grads)
-        if self._update is not None:
-            self._update.begin()
+        if self._total is None:  # A second try must not send it to the other ranks again.
+            GRAD_SCALES.finish_step(self._grads)
+            if self._update is not None:
+                self._update.begin()
+            self._total = self._sum(squares)
+        return self._total
+
+    def _sum(self, squares: list[torch.Tensor]) -> torch.Tensor:
         device = self._device
         parts = [on_device(part, device) for part in squares] or [
             torch.zeros(0, dtype=widest_dtype(device), device=device)

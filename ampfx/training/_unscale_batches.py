@@ -41,7 +41,9 @@ class UnscaleBatches:
         """`factor` is an fp32 scalar, and must be the same object for gradients that are to share a launch."""
         numbers = numbers_of(source)
         target = numbers if target is source else target
-        plain = numbers.dtype in CASTABLE and is_dense(numbers) and type(numbers) is torch.Tensor
+        plain = (
+            numbers.dtype in CASTABLE and is_dense(numbers) and type(numbers) is torch.Tensor and not numbers.is_neg()
+        )
         key = mode, numbers.device, numbers.dtype, target.dtype, plain, id(factor)
         at = self._index.get(key)
         if at is None:
@@ -65,15 +67,18 @@ class UnscaleBatches:
         for batch in self.batches:
             kernels_for(batch.device).for_gradients(batch)
 
-    def assign_grads(self) -> None:
-        for leaf, grad in self.new_grads.values():
-            set_grad(leaf, grad)
+    def assign_grads(self) -> list[torch.Tensor]:
+        """Give the leaves of the batches that have run their new gradients, and return those leaves."""
+        pairs = zip(self.batches, self.owners, strict=True)
+        done = [owner for batch, owners in pairs if batch.squares is not None for owner in owners]
+        if self.new_grads:
+            for owner in done:
+                if id(owner) in self.new_grads:
+                    set_grad(*self.new_grads[id(owner)])
+        return done
 
-    def run(self) -> list[torch.Tensor]:
-        """Launch the kernels, and give each batch's sums of squares."""
-        if not self.batches:
-            return []
-        self.check_kernels()
-        squares = compiled(unscale_graph, Shape(self.devices)).forward(self.batches, self.factors)
-        self.assign_grads()
-        return squares  # type: ignore[no-any-return]
+    def run(self) -> None:
+        """Launch the kernels. Whether that fails or not, `assign_grads` is to follow."""
+        if self.batches:
+            self.check_kernels()
+            compiled(unscale_graph, Shape(self.devices)).forward(self.batches, self.factors)

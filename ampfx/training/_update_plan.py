@@ -9,18 +9,20 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+import numbers
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32
-from ampfx._errors import UsageError
+from ampfx._errors import UsageError, brief, is_out_of_memory
 from ampfx._torch.modes import no_grad_no_modes
-from ampfx._torch.tensors import FakeTensor, guard_metadata, local_part
+from ampfx._torch.tensors import FakeTensor, guard_metadata, is_plain, local_part
 from ampfx.kernels.step._batches import LowBits, Rule, Settings, Weights, is_dense, same_layout
 from ampfx.kernels.step._select import kernels_for
+from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
 
 _Class = TypeVar("_Class", bound=type)
@@ -63,13 +65,27 @@ class Update:
         """Tell autograd that the weights changed, as an in-place op would."""
         torch.autograd.graph.increment_version(self.operands.params)
         for master in filter(None, self.operands.masters):
-            master.mark_written()
+            master.mark_written(resamples=False)
             master.finish_backward()
+        for detector in self.operands.detectors:
+            detector.after_step()
+
+    def all_or_nothing(self, launch: Callable[[], None]) -> None:
+        """Run a step's launches. If they fail once some weights have been updated, the others are updated too."""
+        try:
+            launch()
+        except BaseException as error:
+            if not any(batch.is_updated for batch in self.batches):
+                self.drop_first_state()
+                raise
+            launch()  # It passes over the batches that are done.
+            if not is_out_of_memory(error):  # A loop that caught that would take the step again.
+                raise
 
     def drop_first_state(self) -> None:
         """After a skip, take away again the state of the weights that had none."""
         for param in self.operands.had_no_state:
-            del self.operands.optimizer.state[param]
+            self.operands.optimizer.state.pop(param, None)
 
 
 class _Operands:
@@ -85,6 +101,7 @@ class _Operands:
         self.grads: list[Any] = [true_grads.get(id(param), param.grad) for param in self.params]
         self.masters: list[MasterWeight | None] = list(map(master_of, self.params))
         self.states: list[dict[str, Any]] = [optimizer.state.get(param) or {} for param in self.params]
+        self.detectors = detectors_of(self.masters)
         self.new_states: dict[torch.Tensor, dict[str, Any]] = {}
         self.had_no_state: list[torch.Tensor] = []
         self.grad_copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -96,10 +113,10 @@ class _Operands:
         exact = [master and master.exact for master in self.masters]
         return rules, self.groups, exact
 
-    def batch(self, rule: Rule, kind: LowBits, rows: list[int], *, is_plain: bool) -> Weights:
+    def batch(self, rule: Rule, kind: LowBits, rows: list[int], *, are_plain: bool) -> Weights:
         def column(values: list[Any]) -> list[Any]:
             chosen = [values[row] for row in rows]
-            return chosen if is_plain else list(map(local_part, chosen))
+            return chosen if are_plain else list(map(local_part, chosen))
 
         def from_state(name: str) -> list[Any]:
             return column([state.get(name) for state in self.states])
@@ -129,7 +146,7 @@ class UpdatePlan:
         """This step's batches, or None if anything has changed."""
         if identity != self._identity:
             return None
-        batches = [operands.batch(*launch, is_plain=True) for launch in self._launches]
+        batches = [operands.batch(*launch, are_plain=True) for launch in self._launches]
         # Weights that have moved may now share memory.
         return (
             batches
@@ -173,11 +190,13 @@ def plan_update(
         if reason is not None:
             return reason
         launches = _prepare(operands, rules)
-        batches = [operands.batch(*launch, is_plain=identity is not None) for launch in launches]
+        batches = [operands.batch(*launch, are_plain=identity is not None) for launch in launches]
         for batch in batches:
             kernels_for(batch.device).for_weights(batch)
         if identity is not None and batches:
             _PLANS[optimizer] = UpdatePlan(identity, launches, batches)
+    for detector in operands.detectors:
+        detector.look()
     return Update([settings for _, settings in groups], batches, operands)
 
 
@@ -243,8 +262,37 @@ def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, LowBits
     return [(rule, kind, rows) for (rule, kind, *_), rows in launches.items()]
 
 
+def _check_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> None:
+    """Refuse state that torch's own step could not use. A kernel would read it, or past it, without a word."""
+    names = (*_MOMENTS[rule], "step") if rule is Rule.ADAM else _MOMENTS[rule]
+    present = [name for name in names if state.get(name) is not None]
+    problems = [f"{name} is missing" for name in names if present and name not in present]
+    for name in present:
+        value = state[name]
+        if name == "step":
+            count = value.item() if is_plain(value) and value.numel() == 1 and value.is_cpu else value
+            is_count = (
+                count.numel() == 1
+                if torch.is_tensor(count)
+                else isinstance(count, numbers.Real) and 0 <= float(count) < math.inf
+            )
+            problems += [] if is_count else [f"step is {brief(value)}"]
+        elif not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout is torch.strided):
+            problems.append(f"{name} is {brief(value)}")
+        elif value.shape != param.shape:
+            problems.append(f"{name} is {tuple(value.shape)} and the weight is {tuple(param.shape)}")
+        elif value.is_meta and not param.is_meta:
+            problems.append(f"{name} is on the meta device")
+    if problems:
+        raise UsageError(
+            f"Optimizer state must be whole and have its weight's shape, but {problems[0]}. Load the state that was "
+            "saved with this model, or make a new optimizer."
+        )
+
+
 def _missing_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> dict[str, torch.Tensor]:
     """The entries that a weight's state lacks, or has in another dtype, device or layout than the kernels need."""
+    _check_state(rule, state, param)
     weight, made = local_part(param), {}
     step = state.get("step")
     # As with torch's fused=True, the count lives on the device, where a skipped step can leave it alone.
@@ -260,11 +308,6 @@ def _missing_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> di
         moment = state.get(name)
         if moment is None:
             made[name] = torch.zeros_like(param, dtype=FP32)
-        elif moment.shape != param.shape:
-            raise UsageError(
-                f"Optimizer state must have its weight's shape, but {name} is {tuple(moment.shape)} and the weight is "
-                f"{tuple(param.shape)}. Load the state that was saved with this model, or make a new optimizer."
-            )
         elif not (moment.dtype is FP32 and moment.device == param.device and same_layout(local_part(moment), weight)):
             made[name] = torch.empty_like(param, dtype=FP32).copy_(moment)
     return made

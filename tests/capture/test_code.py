@@ -27,6 +27,7 @@ from kit import (
     model_matches,
     over,
     same_as_fp32,
+    sees_scaled_gradients,
     step,
     weights,
 )
@@ -266,7 +267,7 @@ def hooks_and_stop_gradients_inside_forward():
         h = m.a(x)
         h.register_hook(lambda grad: grad * -2)
         h.retain_grad()
-        m.a.weight.data.mul_(1.5)
+        m.a.weight.data.mul_(2)
         return m.a(h + (h.tanh() - h).detach())
 
     return Net(forward, a=linear()), rows()
@@ -355,6 +356,7 @@ def model_with_its_own_autocast():
     ],
 )
 @pytest.mark.filterwarnings("ignore:ampfx. under an outer")
+@sees_scaled_gradients
 def test_matches_fp32(build, mode, capture):
     model_matches(build, mode, capture=capture)
 
@@ -486,14 +488,15 @@ def test_other_methods_and_submodules_called_directly(mode):
     assert model.decoder.weight() is model.decoder.w
 
 
-def test_a_method_that_loops_captures_the_forward_once():
+def test_a_method_that_loops_does_not_unroll_the_forward():
     plan = ampfx.explain(ampfx.transform(Decoder())[0], (torch.randn(3, 8), 50), method="generate")
-    assert len(plan.graphs) == 1
+    assert len(plan.graphs) == 2, "one for the data, and one for the model's own results"
     assert {row.op for row in plan.outside} == {"tanh"}
 
 
 @both_ways
 @every_mode
+@sees_scaled_gradients
 def test_hooks_of_every_kind_and_gradients_at_a_hooked_activation(mode, capture):
     def run(prepare):
         model, scaler = prepare(mlp())

@@ -3,6 +3,7 @@ import gc
 import json
 import math
 import threading
+import types
 
 import pytest
 import torch
@@ -221,6 +222,9 @@ def test_text_and_json():
     [
         ({"level": "O0"}, "compares a half level"),
         ({"dtype": "fp32"}, "dtype must be"),
+        ({"tolerance": 0}, "must be above 0"),
+        ({"tolerance": math.nan}, "must be above 0"),
+        ({"tolerance": "5%"}, "must be a number"),
         ({"loss": 1.0}, "loss must be a function"),
         ({"loss": lambda out: out}, r"one floating number, but it gave a tensor of shape \(8, 2\)"),
         ({"loss": lambda out: out.detach().sum()}, "has no gradient"),
@@ -235,3 +239,57 @@ def test_bad_arguments(options, message):
 def test_the_models_own_error_is_its_own():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         ampfx.diagnose(Net(lambda m, x: m.a(x.abs().mul(0).log().exp()[:, :3]), a=linear(8, 8)), X)
+
+
+YEARS = torch.linspace(2019, 2024, 16)[:, None]
+
+
+def on_years():
+    return nn.Sequential(nn.Linear(1, 32), nn.BatchNorm1d(32), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 4))
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_finite_but_wrong_result_is_found_and_repaired(level):
+    report = ampfx.diagnose(model := on_years(), YEARS, level=level, dtype=BF16)
+    found = report.first_inaccurate
+    assert (report.first_nonfinite, found.module, found.op, found.phase) == (None, "1", "batch_norm", "forward")
+    assert (report.keep_fp32, report.verified) == (["0"], True)
+    assert "First inaccurate op, in the forward: batch_norm in 1" in str(report)
+    assert json.loads(report.to_json())["first_inaccurate"]["row"] == 1
+    repaired = ampfx.transform(copy.deepcopy(model), level, dtype=BF16, keep_fp32=report.keep_fp32)[0]
+    assert error(repaired(YEARS), model(YEARS)) < 0.05 < found.error
+    assert ampfx.diagnose(model, YEARS, level=level, dtype=BF16, tolerance=math.inf).first_inaccurate is None
+
+
+def test_wrong_gradients_are_found_behind_a_right_output():
+    model = Net(
+        lambda m, x: m.b(m.a(x).tanh() * 2), a=linear(8, 8, bias=4.0, gain=0.1), b=linear(8, 8).requires_grad_(False)
+    )
+    assert ampfx.diagnose(model, X, dtype=BF16).first_inaccurate is None
+    report = ampfx.diagnose(model, X, dtype=BF16, loss=mean_square)
+    assert (report.first_inaccurate.op, report.first_inaccurate.phase) == ("tanh", "backward")
+    assert (report.keep_fp32, report.verified) == (["a"], True)
+
+
+def test_an_op_whose_error_does_not_reach_the_output_is_no_fault():
+    model = Net(lambda m, x: (h := m.a(x)) + (h - h.mean()).mean(), a=linear(8, 8))
+    report = ampfx.diagnose(model, X, dtype=BF16)
+    assert max(row.forward.error for row in report.rows) > 0.05
+    assert (report.first_inaccurate, report.keep_fp32, report.verified) == (None, [], True)
+
+
+def test_a_result_that_is_still_wrong_is_not_called_verified(monkeypatch):
+    monkeypatch.setattr("ampfx.inspection.diagnose._diagnose._MODULES_AT_ONCE", (1,))
+    report = ampfx.diagnose(on_years(), YEARS, dtype=BF16, tolerance=1e-4)
+    assert (report.first_inaccurate.module, report.keep_fp32, report.verified) == ("0", [], False)
+    assert "No repair was found" in str(report)
+
+
+def test_it_keeps_a_transformed_models_level_and_prints_the_call_that_it_verified():
+    options = {"deny": ["gelu"], "allow": ["exp"], "disable_passes": ["narrow_norms"], "master_weights": False}
+    model = ampfx.transform(on_years(), "O2", dtype=BF16, **options)[0]
+    report = ampfx.diagnose(model, YEARS)
+    assert str(report).splitlines()[0] == "ampfx diagnosis: O2, bf16"
+    call = next(line for line in str(report).splitlines() if "Verified" in line).partition(": ")[2]
+    spy = types.SimpleNamespace(transform=lambda model, level, **given: (level, given))
+    assert eval(call, {"ampfx": spy, "model": model}) == ("O2", {"dtype": "bf16", "keep_fp32": ["0"], **options})

@@ -440,6 +440,7 @@ def test_the_public_names():
         "explain",
         "export",
         "fp32",
+        "fp32_weights",
         "optimizers",
         "parallel",
         "restore",

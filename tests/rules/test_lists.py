@@ -14,11 +14,13 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.rules import _lists
 from ampfx.rules._catalog import DENY_FP16_REASONS, DENY_REASONS, KINDS, Kind, _find, op_of
+from ampfx.rules._marks import Feeds
 from ampfx.rules._policy import Policy
 
 # Where ampfx's fp16 rule is not CUDA autocast's, and why.
 DIFFERENCES = {
     "prelu": "elementwise, so half gains nothing; it promotes, and its slopes keep their bits at O1",
+    "atan2": "its gradient divides by a sum of squares, which leaves fp16's range",
     "bilinear": "a matmul like linear, which autocast only promotes",
     "tensordot": "a matmul, which autocast only promotes",
     "dot": "one long reduction that no matrix unit speeds up, so it runs in fp32 where autocast promotes",
@@ -109,7 +111,7 @@ CALLS = {
 class Dtypes(torch.overrides.TorchFunctionMode):
     def __init__(self, half):
         super().__init__()
-        self.policy, self.rules = Policy(half), EagerRules(str, in_graph=True)
+        self.policy, self.rules = Policy(half), EagerRules(str, Feeds(), in_graph=True)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         call = op_of(func), func, args, kwargs or {}
@@ -119,7 +121,7 @@ class Dtypes(torch.overrides.TorchFunctionMode):
 @pytest.mark.parametrize("half", [F16, BF16], ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_results_have_the_dtype_that_cuda_autocast_gives(name, half):
-    operands = torch.ones(4, 4, dtype=half), torch.ones(4, 4)
+    operands = torch.ones(4, 4, dtype=half), torch.nn.Parameter(torch.ones(4, 4))
     with Dtypes(half):
         ours = CALLS[name](*operands).dtype
     before = torch.get_autocast_dtype("cuda")

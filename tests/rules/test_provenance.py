@@ -41,7 +41,7 @@ def test_both_plans_follow_a_widened_value_alike(name):
         products(lambda m, x: step(m, m.a(x).float()) @ m.b(x).float().mT, way) for way in (True, False)
     )
     assert in_graph == in_scope
-    assert in_graph[-1][0] == ("fp32" if stays else "bf16")
+    assert (in_graph[-1] == ("fp32", "its author cast every operand to fp32")) is stays
 
 
 class Sizes:

@@ -1,12 +1,13 @@
 """Given the same gradients, every optimizer must move the master weights as torch moves fp32 weights."""
 
+import contextlib
 import copy
 import functools
 import itertools
 
 import pytest
 import torch
-from kit import BF16, F16, F32, MODES, every_mode, mixed, mlp, needs_sparse_ops, over, step, weights
+from kit import BF16, F16, F32, MODES, error, every_mode, mixed, mlp, needs_sparse_ops, over, step, weights
 from torch import nn, optim
 
 import ampfx
@@ -219,10 +220,26 @@ def test_a_step_that_raises_leaves_the_weights_and_the_optimizer_usable():
     assert not torch.equal(weights(model), before)
 
 
-@over(MODES[2:])
 @pytest.mark.parametrize("make", [optim.AdamW, optim.Adagrad], ids=label)
-def test_state_that_was_rounded_on_loading_is_refused_and_attach_prevents_it(make, mode):
-    model, scaler = mixed(mlp(), mode, capture=False)
+def test_state_that_was_rounded_to_bf16_on_loading_is_widened_with_a_warning(make):
+    model, scaler = mixed(mlp(), ("O2", BF16), capture=False)
+    optimizer, twin = make(model.parameters()), make(model.parameters())
+    step(model, scaler, optimizer, torch.ones(8))
+    twin.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    start, moves = copy.deepcopy(model.state_dict()), []
+    for each in (optimizer, twin):
+        model.load_state_dict(start)
+        before = weights(model)
+        with pytest.warns(UserWarning, match="Training goes on") if each is twin else contextlib.nullcontext():
+            step(model, scaler, each, torch.ones(8))
+        moves.append(weights(model) - before)
+    assert {value.dtype for state in twin.state.values() for value in state.values()} == {torch.float32}
+    assert error(*moves) < 0.01
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, optim.Adagrad], ids=label)
+def test_state_that_was_rounded_to_fp16_on_loading_is_refused_and_attach_prevents_it(make):
+    model, scaler = mixed(mlp(), MODES[3], capture=False)
     optimizer = make(model.parameters())
     step(model, scaler, optimizer, torch.ones(8))
     saved, before, loaded = copy.deepcopy(optimizer.state_dict()), weights(model), make(model.parameters())
@@ -249,7 +266,7 @@ def test_state_in_another_layout_is_followed_and_a_wrong_shape_is_refused():
     scaler.step(optimizer), twin_scaler.step(twin_optimizer)
     assert torch.equal(weights(model), weights(twin))
     optimizer.state[model.weight]["exp_avg"] = torch.zeros(2)
-    with pytest.raises(ampfx.AmpfxError, match="must have its weight's shape"):
+    with pytest.raises(ampfx.AmpfxError, match="have its weight's shape"):
         scaler.step(optimizer)
 
 

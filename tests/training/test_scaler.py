@@ -7,7 +7,22 @@ import pickle
 
 import pytest
 import torch
-from kit import BF16, F16, F32, Net, error, every_mode, fp16_modes, grads, mixed, mlp, same_as_fp32, step, weights
+from kit import (
+    BF16,
+    F16,
+    F32,
+    Net,
+    error,
+    every_mode,
+    fp16_modes,
+    grads,
+    mixed,
+    mlp,
+    same_as_fp32,
+    sees_scaled_gradients,
+    step,
+    weights,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -191,6 +206,7 @@ def test_weights_that_a_reentrant_checkpoint_hides_are_unscaled(style):
 
 
 @fp16_modes
+@sees_scaled_gradients
 def test_gradients_are_true_after_a_backward_that_raised(mode):
     def refuse(grad):
         raise MemoryError
@@ -326,7 +342,6 @@ GOOD = ampfx.Scaler().state_dict()
         None,
         [],
         "state.pt",
-        {},
         {"weight": torch.ones(2)},
         {**GOOD, "version": 2},
         *[{key: value for key, value in GOOD.items() if key != missing} for missing in GOOD],

@@ -14,46 +14,13 @@ from rich.text import Text
 
 from ampfx.inspection._report import Report, as_text, ruled_table
 from ampfx.inspection._rows import Row
+from ampfx.inspection.diagnose._accuracy import Inaccurate
+from ampfx.inspection.diagnose._nonfinite import Cause, NonFinite
 from ampfx.inspection.diagnose._probe import Numbers
 from ampfx.inspection.diagnose._trial import Trial
 
 _SHOWN = 8
 _LIMITS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}
-
-
-class Cause:
-    """The values of `NonFinite.cause`."""
-
-    INPUT = "bad input"
-    WEIGHTS = "bad weights"
-    FP32 = "fp32 too"
-    OVERFLOW = "forward overflow"
-    ROUNDING = "rounding"
-    SCALE = "loss scale"
-
-
-@dataclasses.dataclass(frozen=True)
-class NonFinite:
-    """The op at which an inf or a NaN began, and why it did."""
-
-    module: str
-    op: str
-    """"" if it began outside the ops that can be followed."""
-    source: str
-    code: str
-    cause: str
-    phase: str
-    """"forward" or "backward"."""
-    row: int | None
-    largest: float | None
-    """In fp32: the op's largest number, or in backward the largest gradient."""
-
-    @classmethod
-    def at(cls, rows: list[Row], at: int | None, cause: str, phase: str, largest: float | None = None) -> NonFinite:
-        if at is None:
-            return cls("", "", "", "", cause, phase, None, largest)
-        row, is_half_run = rows[at], cause in (Cause.OVERFLOW, Cause.ROUNDING, Cause.SCALE)
-        return cls(row.module, row.op, row.source, row.code, cause, phase, at if is_half_run else None, largest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,10 +57,8 @@ def _range(own: Numbers | None, other: Numbers | None, dtype: torch.dtype, scale
     factor = scale if known is other else 1.0
     values = known.sample.double() * factor
     ordinary = values.isfinite() & (known.sample > 0.49 * torch.finfo(known.dtype).min)
-    sizes, largest, error = values[ordinary & (values != 0)].abs(), known.peak * factor, None
-    if own is not None and own.sample is not None and known is other and own.shape == known.shape:
-        difference, size = (own.sample[ordinary] - values[ordinary]).norm().item(), sizes.norm().item()
-        error = None if not math.isfinite(difference) else difference / size if size else float(difference > 0)
+    sizes, largest = values[ordinary & (values != 0)].abs(), known.peak * factor
+    error = None if own is None or other is None else own.error_against(other, scale)
     smallest, underflow = (
         (sizes.min().item(), (sizes.to(dtype) == 0).double().mean().item()) if len(sizes) else (largest, 0.0)
     )
@@ -122,14 +87,18 @@ class Diagnosis(Report):
     keep_fp32: list[str]
     init_scale: float
     verified: bool
-    """Whether a run with `keep_fp32` and `init_scale` was finite throughout."""
+    """Whether a run with `keep_fp32` and `init_scale` was finite throughout, and within the tolerance."""
     scale: float
     """The loss scale of the run that `rows` describe."""
     losses: dict[str, float | None]
+    first_inaccurate: Inaccurate | None
+    tolerance: float
+    _call: str
+    """The call of `transform` that the last run checked."""
 
     def _fields(self) -> dict[str, Any]:
         limits = _LIMITS[self.dtype]
-        found = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        found = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "_call"}
         ends = {"largest": limits.max, "smallest_normal": limits.tiny, "smallest": limits.tiny * limits.eps}
         return {"kind": "diagnosis", **found, "limits": ends, "summary": self._summary()}
 
@@ -152,30 +121,38 @@ class Diagnosis(Report):
             hint = "" if self.losses else " Pass loss= to check the backward too."
             lines = [f"Nothing is non-finite in the {checked}.{hint}"]
         else:
-            where = f"{found.op} in {found.module or '(model)'}" if found.op else "outside the ops that can be followed"
-            lines = [f"First non-finite op, in the {found.phase}: {where}"]
+            lines = [f"First non-finite op, in the {found.phase}: {_where(found)}"]
             if found.source:
                 lines.append(f"{found.source}: {found.code}")
             lines.append(self._cause(found))
             if found.cause in (Cause.INPUT, Cause.WEIGHTS, Cause.FP32):
                 return lines
-        advice = [f"keep_fp32={self.keep_fp32!r}"] if self.keep_fp32 else []
-        if self.init_scale != self.scale:
-            advice.append(f"scaler=ampfx.Scaler(init_scale=2**{math.log2(self.init_scale):g})")
+        lines += self._inaccuracy()
+        has_advice = bool(self.keep_fp32) or self.init_scale != self.scale
         if not self.verified:
             lines.append(
-                f"No repair was found: a run with {', '.join(advice) or 'these options'} still fails. Look for a "
-                "cast to half in the model's own code; if this is fp16, use bf16."
+                f"No repair was found: {self._call} still fails. Look for a cast to half in the model's own code, or "
+                f"try {'bf16' if self.dtype == 'fp16' else 'fp16'}."
             )
-        elif advice:
-            call = f'ampfx.transform(model, "{self.level}", dtype="{self.dtype}", {", ".join(advice)})'
-            lines.append(f"Verified by a run: {call}")
+        elif has_advice:
+            lines.append(f"Verified by a run: {self._call}")
         if self.losses:
-            names = {"fp32": "in fp32", "half": f"in {self.dtype}", **({"repaired": "with that"} if advice else {})}
+            names = {"fp32": "in fp32", "half": f"in {self.dtype}", **({"repaired": "with that"} if has_advice else {})}
             lines.append(
                 "Loss: " + ", ".join(f"{_number(self.losses[key], '.5g')} {name}" for key, name in names.items())
             )
         return lines
+
+    def _inaccuracy(self) -> list[str]:
+        found, tolerance = self.first_inaccurate, f"{100 * self.tolerance:.3g}%"
+        if found is None:
+            results = "The output and the gradients are" if self.losses else "The output is"
+            return [] if self.first_nonfinite else [f"{results} within {tolerance} of fp32's."]
+        return [
+            f"First inaccurate op, in the {found.phase}: {_where(found)}",
+            *([f"{found.source}: {found.code}"] if found.source else []),
+            f"The error of the {found.of} is {found.error:.1%}, against a tolerance of {tolerance}.",
+        ]
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
         yield Text(f"ampfx diagnosis: {self.level}, {self.dtype}", "bold")
@@ -202,6 +179,10 @@ class Diagnosis(Report):
 
     def _width(self) -> int:
         return 80 + max((as_text(row.module + os.path.basename(row.source)).cell_len for row in self.rows), default=0)
+
+
+def _where(found: NonFinite | Inaccurate) -> str:
+    return f"{found.op} in {found.module or '(model)'}" if found.op else "outside the ops that can be followed"
 
 
 def _number(value: float | None, form: str) -> str:

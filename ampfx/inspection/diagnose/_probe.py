@@ -41,16 +41,33 @@ class Numbers:
     def is_finite(self) -> bool:
         return not (self.has_nan or self.has_inf or self.has_minus_inf)
 
+    def squares_against(self, exact: Numbers, factor: float = 1.0) -> tuple[float, float] | None:
+        """Estimates of the squared norms of its difference from `factor` times `exact`, and of that, without masks."""
+        if self.sample is None or exact.sample is None or self.shape != exact.shape:
+            return None
+        ordinary = exact.sample.isfinite() & (exact.sample > 0.49 * torch.finfo(exact.dtype).min)
+        wanted, share = exact.sample[ordinary].double() * factor, len(self.sample) / math.prod(self.shape)
+        return (self.sample[ordinary] - wanted).square().sum().item() / share, wanted.square().sum().item() / share
 
-@functools.lru_cache(maxsize=256)
-def _places(size: int, device: torch.device) -> torch.Tensor:
+    def error_against(self, exact: Numbers, factor: float = 1.0) -> float | None:
+        """The relative error, or None if the two cannot be compared or this one is not finite."""
+        difference, size = self.squares_against(exact, factor) or (math.nan, 0.0)
+        return (
+            None if not math.isfinite(difference) else math.sqrt(difference / size) if size else float(difference > 0)
+        )
+
+
+def _spread(size: int, count: int, device: torch.device) -> torch.Tensor:
     """Evenly spread, and in step with no row length."""
-    if size <= SAMPLES:
+    if size <= count:
         return torch.arange(size, device=device)
-    return (torch.arange(SAMPLES, dtype=torch.float64, device="cpu") * 0.6180339887498949 % 1 * size).long().to(device)
+    return (torch.arange(count, dtype=torch.float64, device="cpu") * 0.6180339887498949 % 1 * size).long().to(device)
 
 
-def measure(tensor: torch.Tensor, *, sampled: bool = True) -> Numbers:
+_cached_spread = functools.lru_cache(maxsize=256)(_spread)
+
+
+def measure(tensor: torch.Tensor, samples: int = SAMPLES) -> Numbers:
     with no_function_modes():
         values = tensor.detach()
         if values.layout is not torch.strided or values.is_nested:
@@ -65,8 +82,9 @@ def measure(tensor: torch.Tensor, *, sampled: bool = True) -> Numbers:
             found.has_nan, found.has_inf = math.isnan(high), bool(values.isposinf().any())
             found.has_minus_inf, found.has_mask = bool(values.isneginf().any()), bool((values <= floor).any())
             found.peak = values.nan_to_num(0, 0, 0).masked_fill(values <= floor, 0).abs().max().item()
-        if sampled:
-            found.sample = values.take(_places(values.numel(), values.device)).float().cpu()
+        if samples:
+            places = (_cached_spread if samples == SAMPLES else _spread)(values.numel(), samples, values.device)
+            found.sample = values.take(places).float().cpu()
         return found
 
 
@@ -99,7 +117,7 @@ class Probe(Recorder):
         self._hooked: set[Any] = set()
 
     def from_outside(self, tensor: torch.Tensor) -> tuple[int, ...]:
-        self._outside.append(measure(tensor, sampled=False))
+        self._outside.append(measure(tensor, 0))
         return (-len(self._outside),)
 
     def _numbers(self, source: int) -> Numbers | None:
@@ -148,7 +166,7 @@ class Probe(Recorder):
         def computed(grads: Sequence[torch.Tensor | None], _: Any) -> None:
             for grad in grads:
                 if grad is not None and grad.is_floating_point():
-                    note(measure(grad, sampled=False))
+                    note(measure(grad, 0))
 
         result.register_hook(arrives)
         stack = [result.grad_fn]

@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from ampfx._dtypes import HALF
 from ampfx.inspection._model_copy import is_inside
 from ampfx.inspection.diagnose._probe import Reading
 from ampfx.inspection.diagnose._trial import Trial
@@ -46,6 +47,7 @@ class Repair:
 
     def __init__(self, model: torch.nn.Module, kept: list[str], dtype: torch.dtype) -> None:
         self.kept = list(kept)
+        self._model = model
         self._limit = torch.finfo(dtype).max
         self._weights = {name: sum(p.numel() for p in module.parameters()) for name, module in model.named_modules()}
 
@@ -100,6 +102,35 @@ class Repair:
             own = next((outer for outer in self.kept if is_inside(half.rows[at].module, outer)), None)
             self._keep(half.rows[at].module if own is None else own.rpartition(".")[0])
         return self.kept != before
+
+    def widen_nearest(self, half: Trial, at: int, count: int, *, looks_ahead: bool) -> bool:
+        """Widen the `count` nearest modules that round what an op reads. False if none is left.
+
+        `looks_ahead` takes in later ops too, whose backward gives the op its gradient.
+        """
+        near = [list(row.inputs) for row in half.rows]
+        for later, row in enumerate(half.rows if looks_ahead else ()):
+            for source in row.inputs:
+                near[source].append(later)
+        places, seen = [at], {at}
+        found: dict[str, None] = {}
+        for place in places:
+            name = half.rows[place].module
+            rounds = half.rows[place].dtype != "fp32" and not self._follows(half, place)
+            if (rounds or self._has_half_weights(name)) and not self._is_kept(name):
+                found[name] = None
+            fresh = [each for each in dict.fromkeys(near[place]) if each not in seen]
+            seen.update(fresh)
+            places += fresh
+        # A module's own ops cannot be kept without all its children, so those come last.
+        for name in sorted(found, key=lambda name: any(is_inside(other, name) for other in found.keys() - {name}))[
+            :count
+        ]:
+            self._keep(name)
+        return bool(found)
+
+    def _has_half_weights(self, name: str) -> bool:
+        return any(param.dtype in HALF for param in self._model.get_submodule(name).parameters(recurse=False))
 
     def scale_for(self, half: Trial, plain: Trial) -> float:
         """The largest power of two that leaves the margin above every half gradient."""

@@ -17,7 +17,7 @@ from ampfx.capture._scope import Scope
 from ampfx.inspection._model_copy import model_states_of
 from ampfx.inspection._rows import Row
 from ampfx.inspection._sample import state_kept
-from ampfx.inspection.diagnose._probe import Probe, Reading, measure
+from ampfx.inspection.diagnose._probe import Numbers, Probe, Reading, measure
 from ampfx.masters._master_weight import set_grad
 from ampfx.model._outputs import reachable_tensors
 from ampfx.model._transform import transform
@@ -27,6 +27,7 @@ from ampfx.training._leaves import leaves_of
 from ampfx.training._scaler import Scaler
 
 _IN_THE_LOSS = key_of(Policy(FP32, fp32_reason="it is in the loss, outside the model"))
+_OUTPUT_SAMPLES, _GRADIENT_SAMPLES = 2**18, 2**14
 
 
 @dataclasses.dataclass
@@ -44,6 +45,12 @@ class Trial:
     """The row at which a non-finite output or loss began, if one can be told."""
     gradients_are_finite: bool = True
     backward_origin: int | None = None
+    outputs: list[tuple[Numbers, tuple[int, ...]]] = dataclasses.field(default_factory=list)
+    """Each floating output and the loss, with the rows that made it."""
+    gradients: dict[str, Numbers] = dataclasses.field(default_factory=dict)
+    """The weights', by name, with the loss scale."""
+    drew_on: set[str] = dataclasses.field(default_factory=set)
+    """The kinds of device from whose generators the run drew numbers."""
 
     def origins(self) -> list[int]:
         return [at for at, reading in enumerate(self.readings) if reading.origin == at]
@@ -93,6 +100,7 @@ class SampleRunner:
             torch.inference_mode(False),
             torch.set_grad_enabled(self.loss is not None),
         ):
+            generators = self._generators()
             try:
                 loss = self._forward(probe, trial)
             except ArgumentError:
@@ -107,15 +115,27 @@ class SampleRunner:
                     self._backward(loss, probe, trial)
             finally:
                 probe.let_go()
+            trial.drew_on = {
+                device.type for device, now in self._generators().items() if not now.equal(generators[device])
+            }
         return trial
+
+    def _generators(self) -> dict[torch.device, torch.Tensor]:
+        devices = {param.device for param in self.model_copy.parameters() if param.is_cuda}
+        return {
+            torch.device("cpu"): torch.get_rng_state(),
+            **{each: torch.cuda.get_rng_state(each) for each in devices},
+        }
 
     def _forward(self, probe: Probe, trial: Trial) -> torch.Tensor | None:
         with probe.recording():
             output = self.call(self.model_copy)
         loss = None if self.loss is None else self._loss_of(output, probe)
         trial.loss = None if loss is None else loss.item()
+        results = [each for each in reachable_tensors((output, loss), depth=5) if each.is_floating_point()]
+        trial.outputs = [(measure(each, _OUTPUT_SAMPLES), probe.sources_of(each)) for each in results]
         for result in reachable_tensors(output) if loss is None else [loss]:
-            found = measure(result, sampled=False) if result.is_floating_point() else None
+            found = measure(result, 0) if result.is_floating_point() else None
             origin = None if found is None or found.is_finite else probe.origin_of(result)
             # A mask's -inf in an output is meant.
             if found is not None and (origin is not None or found.has_nan or (not found.is_finite and not result.ndim)):
@@ -153,7 +173,10 @@ class SampleRunner:
                 leaf.grad = None
             (loss.float() * trial.scale).backward()
             grads = [leaf.grad for leaf, _ in leaves if leaf.grad is not None and leaf.is_floating_point()]
-            trial.gradients_are_finite = all(measure(grad, sampled=False).is_finite for grad in grads)
+            trial.gradients_are_finite = all(measure(grad, 0).is_finite for grad in grads)
+            for name, param in self.model_copy.named_parameters():
+                if param.grad is not None and param.is_floating_point():
+                    trial.gradients[name] = measure(param.grad, _GRADIENT_SAMPLES)
         finally:
             for leaf, grad in leaves:
                 set_grad(leaf, grad)

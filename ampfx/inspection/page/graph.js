@@ -1,7 +1,8 @@
 // The graph: ops from top to bottom in the order in which they ran, inside their modules, with edges in the margin.
 const ROW = 26, LANE = 9, MOST_LANES = 10, FIRST_VIEW = 90;
 const MARGIN = (MOST_LANES + 3) * LANE;
-const culprit = report.first_nonfinite ? report.first_nonfinite.row : null;
+const fault = report.first_nonfinite || report.first_inaccurate;
+const culprit = fault ? fault.row : null;
 const groups = [];
 let chosen = null;
 
@@ -66,7 +67,7 @@ function line({ item, depth, open }) {
         row.outside && tag("", "no graph"),
         row.forward && row.dtype !== "fp32" && row.forward.headroom !== null && row.forward.headroom < 4 && tag("bad", `max ${figure(row.forward.largest)}`),
       ];
-  if (holds(culprit) && !open) cells.push(tag("bad", "first non-finite"));
+  if (holds(culprit) && !open) cells.push(tag("bad", report.first_nonfinite ? "first non-finite" : "first inaccurate"));
   if (!item.children) cells.push(make("span", { class: "reason" }, row.reason), make("span", { class: "source" }, row.source.split(/[\\/]/).at(-1)));
   const kind = item.children ? "group" : holds(chosen) ? "op chosen" : "op";
   const node = make("div", { class: `item ${kind}`, style: `padding-left: ${MARGIN + 14 * depth}px`, tabindex: 0, role: "button", "data-key": `${item.first}-${item.end}` }, ...cells);

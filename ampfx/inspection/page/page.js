@@ -6,7 +6,7 @@ filled(byId("totals"), {}, [
   outside && tag("", `${outside} outside a graph`),
   ...Object.entries(report.rewrites || {}).map(([name, count]) => tag("", `${name} ${count}`)),
 ]);
-filled(byId("summary"), { class: report.first_nonfinite ? "bad" : "" }, (report.summary || report.notes).map((text) => make("p", {}, shortened(text))));
+filled(byId("summary"), { class: fault ? "bad" : "" }, (report.summary || report.notes).map((text) => make("p", {}, shortened(text))));
 if (report.kind === "diagnosis") {
   filled(byId("charts"), {}, [chart("forward", "Activations"), chart("backward", `Gradients, at a loss scale of ${report.scale.toLocaleString("en")}`)]);
 }

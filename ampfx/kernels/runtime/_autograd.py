@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ampfx._errors import UsageError
 from ampfx._torch.tensors import is_fake, is_plain
 
 OptionalTensor = torch.Tensor | None
@@ -19,7 +20,22 @@ def save(ctx: Any, args: Sequence[Any], unread: Collection[int], kept: Sequence[
     for at in unread:  # One number stands for each, which gives backward its shape and dtype.
         tensors[at], ctx.others[at] = None, args[at].new_empty(()).expand(args[at].shape)
     ctx.unread = unread
+    ctx.forms = [None if each is None else (each.shape, each.dtype, each.device) for each in (*kept, *tensors)]
     ctx.save_for_backward(*kept, *tensors)
+
+
+def _as_it_was_saved(tensor: OptionalTensor, form: Any) -> OptionalTensor:
+    """A saved-tensor hook may give back any tensor, and a kernel would read it by address as if it were the old one."""
+    if tensor is None or is_fake(tensor):
+        return tensor
+    shape, dtype, device = form
+    if tensor.shape != shape or not is_plain(tensor) or (tensor.numel() and not tensor.data_ptr()):
+        raise UsageError(
+            f"Backward needs the dense tensor of shape {tuple(shape)} that was saved, but got a "
+            f"{type(tensor).__name__} of shape {tuple(tensor.shape)}, or one without memory. See that the unpack hook "
+            "restores it."
+        )
+    return tensor.to(device, dtype)
 
 
 def gradients(
@@ -30,7 +46,7 @@ def gradients(
     kernel: Callable[..., Sequence[OptionalTensor]],
 ) -> list[OptionalTensor]:
     """A gradient for each argument: from the backward kernel, or from the definition where that cannot give it."""
-    saved = ctx.saved_tensors
+    saved = list(map(_as_it_was_saved, ctx.saved_tensors, ctx.forms))
     kept, tensors = saved[: -len(needs)], saved[-len(needs) :]
     args = [other if tensor is None else tensor for tensor, other in zip(tensors, ctx.others, strict=True)]
     # A kernel's result cannot be differentiated again, and it cannot read a gradient that vmap has batched.

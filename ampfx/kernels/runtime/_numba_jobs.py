@@ -10,6 +10,7 @@ So a program is handed to the OpenMP runtime that torch has loaded, with `torch.
 from __future__ import annotations
 
 import array
+import contextlib
 import ctypes
 import functools
 import struct
@@ -23,6 +24,7 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, register_jitable
 
@@ -110,10 +112,13 @@ def compiled(program: Callable[[Any], None], *variant: int) -> Any:
     # own, variants that several processes compile at once cannot be mixed up.
     program.__qualname__ = "_".join(map(str, (program.__qualname__, *variant, _fingerprint())))
     signature = types.void(types.CPointer(types.int64))
-    try:
-        return numba.cfunc(signature, error_model="numpy", cache=True)(program)
-    except (RuntimeError, OSError, EOFError):  # Nowhere to keep the cache, or a damaged one.
-        return numba.cfunc(signature, error_model="numpy")(program)
+    compile_program = functools.partial(numba.cfunc, signature, error_model="numpy")
+    with contextlib.suppress(Exception):  # Unpickling a damaged entry raises many kinds.
+        return compile_program(cache=True)(program)
+    with contextlib.suppress(RuntimeError, OSError):  # There may be nowhere to keep a cache.
+        FunctionCache(program).flush()
+        return compile_program(cache=True)(program)
+    return compile_program()(program)
 
 
 @functools.cache

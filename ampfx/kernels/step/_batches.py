@@ -79,6 +79,8 @@ class Gradients:
     targets: list[torch.Tensor]
     plain: bool = True
     """Each tensor is dense memory in fp32, fp16 or bf16, as the Triton and CPU kernels need."""
+    squares: torch.Tensor | None = None
+    """The result, once it has been unscaled. That must happen once, even if a later launch fails."""
 
     @property
     def device(self) -> torch.device:
@@ -106,6 +108,7 @@ class Weights:
     steps: list[torch.Tensor] = dataclasses.field(default_factory=list)
     groups: list[int] = dataclasses.field(default_factory=list)
     """Each weight's index in the list of `Settings`."""
+    is_updated: bool = False
 
     @property
     def device(self) -> torch.device:

@@ -62,10 +62,14 @@ class DeviceKernels:
         return self._choose("seed", (), gradient, plain).seed(gradient, scale)
 
     def unscale(self, batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
-        return self.for_gradients(batch).unscale(batch, factor)
+        if batch.squares is None:
+            batch.squares = self.for_gradients(batch).unscale(batch, factor)
+        return batch.squares
 
     def update(self, batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
-        self.for_weights(batch).update(batch, settings, total)
+        if not batch.is_updated:
+            self.for_weights(batch).update(batch, settings, total)
+            batch.is_updated = True
 
     def update_scale(self, scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
         kernels = _reference if isinstance(total, FakeTensor) else self.for_scale(scale)

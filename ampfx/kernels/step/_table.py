@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from ampfx._errors import UsageError
 from ampfx.kernels.step._batches import Gradients, Settings, Weights
 
 SIZE, FIRST_BLOCK = 0, 1
@@ -57,7 +58,13 @@ def _table(columns: Sequence[Sequence[torch.Tensor]], last: Sequence[int], block
     sizes, owners = _blocks(tuple(map(torch.Tensor.numel, tensors)), block, device)
     cells = sizes[:]
     for column in columns:
-        cells.extend(map(torch.Tensor.data_ptr, column) if column else [0] * len(tensors))
+        addresses = list(map(torch.Tensor.data_ptr, column))
+        if 0 in addresses and any(each.numel() and not each.data_ptr() for each in column):
+            raise UsageError(
+                "A step needs the memory of each weight, gradient and state tensor, but the storage of one has been "
+                "freed. Bring offloaded tensors back before the step."
+            )
+        cells.extend(addresses or [0] * len(tensors))
     cells.extend(last)
     return Table(upload(cells, device), owners, len(tensors), len(owners))
 

@@ -45,8 +45,9 @@ class _InGraph(Builder):
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Node:
         with self._node.graph.inserting_before(self._next):
-            # `where` keeps a mask finite, and has its shape and dtype. A later pass may widen it again.
-            return add_call(self._node, function, args, kwargs, planned(args[1]) if function is torch.where else None)
+            # These fit a mask for half, and have its shape and dtype. A later pass may widen it again.
+            like = {torch.where: 1, torch.sub: 0}.get(function)
+            return add_call(self._node, function, args, kwargs, None if like is None else planned(args[like]))
 
     def finish(self, function: Any, args: Args, kwargs: Kwargs) -> Node:
         node = self._node

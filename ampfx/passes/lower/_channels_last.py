@@ -19,7 +19,7 @@ from ampfx._dtypes import HALF
 from ampfx._hardware import is_native
 from ampfx.kernels.layers.convolution._faults import channels_last_fault, geometry_of
 from ampfx.kernels.layers.convolution._layout import to_channels_last, to_contiguous
-from ampfx.passes._aliases import may_alias
+from ampfx.passes._aliases import may_alias, written_by
 from ampfx.passes._node_info import add_call, info, planned
 from ampfx.passes._patterns import (
     add_before,
@@ -64,6 +64,10 @@ def channels_last(graph: GraphModule) -> None:
                 if operand not in kept:
                     node.update_arg(at, add_before(node, to_channels_last, (operand,), planned(operand)))
             mark(node, _NAME, "in channels-last layout")
+        else:  # Otherwise the gradient that flows back to such an operand would be channels-last.
+            for operand in node.all_input_nodes:
+                if operand not in kept and _has_layout(operand) and operand is not written_by(node):
+                    node.replace_input_with(operand, add_before(node, to_channels_last, (operand,), planned(operand)))
         if node not in kept and _has_layout(node) and not _may_alias(node):
             with graph.graph.inserting_after(node):
                 restored = add_call(node, to_contiguous, (node,), {}, planned(node))

@@ -197,6 +197,9 @@ def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool
         return False
     if shape_of(scores.parts[0]) != shape_of(softmax) or not is_contiguous(last):  # A mask may widen the scores.
         return False
+    key_width = shape_of(scores.k)[-2 if scores.k_is_transposed else -1]
+    if (shape_of(scores.q)[-1], shape_of(v)[-2]) != (key_width, shape_of(softmax)[-1]):  # An einsum broadcasts.
+        return False
     masks = [
         step.tensor if isinstance(step, _Bias) else step.mask for step in scores.steps if not isinstance(step, _Scale)
     ]
@@ -258,9 +261,24 @@ def _mask(rewrite: Rewrite, scores: _Scores) -> tuple[Node, Node | None, float]:
     return q, None if mask is None else call(torch.atleast_2d, mask), scale
 
 
+def _without_unused_keys(rewrite: Rewrite, scores: _Scores, k: Node) -> Node:
+    """A fill hides even a NaN, as in the unused end of a cache, but the fused op adds its mask.
+
+    A square mask is left out: it is causal, so that each key is used, and a pass over it would cost most.
+    """
+    for step in scores.steps:
+        shape = (1, 1, *shape_of(step.mask))[-2:] if isinstance(step, _Fill) else (1, 1)
+        if isinstance(step, _Fill) and shape[0] != shape[1] > 1:
+            hidden = step.mask if step.hides_where_true else rewrite.add(torch.logical_not, step.mask)
+            unused = rewrite.add(torch.all, rewrite.add(torch.atleast_2d, hidden), -2)
+            k = rewrite.add(torch.Tensor.masked_fill, k, rewrite.add(torch.unsqueeze, unused, -1), 0)
+    return k
+
+
 def _fuse(rewrite: Rewrite, scores: _Scores, v: Node, p: float) -> None:
     last, (q, mask, scale) = rewrite.last, _mask(rewrite, scores)
     k = rewrite.add(torch.Tensor.transpose, scores.k, -1, -2) if scores.k_is_transposed else scores.k
+    k = _without_unused_keys(rewrite, scores, k)
     lacks_heads = planned(last).ndim == 3
     tensors = [rewrite.add(torch.Tensor.unsqueeze, each, 0) if lacks_heads else each for each in (q, k, v)]
     tensors, mask = [_with_dense_rows(rewrite, each) for each in tensors], mask and _with_dense_rows(rewrite, mask)

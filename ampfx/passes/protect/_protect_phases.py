@@ -6,19 +6,20 @@ bf16 spaces numbers near 1,000 by 4, which is most of a turn.
     sin(angle)                                     sin(angle)
 
 A matmul is included only if it reads data directly, as in Fourier features. A half weight that is a frequency
-is read from its master: rounded to bf16, a frequency of 200 is off by up to half a radian at t = 1.
+is read from its master: rounded to bf16, a frequency of 200 is off by up to half a radian at t = 1. So are
+learned coordinates that a tiny matrix transforms.
 """
 
 from __future__ import annotations
 
-import torch
 from torch.fx import GraphModule, Node
 
-from ampfx._dtypes import HALF
-from ampfx.passes._aliases import is_written
 from ampfx.passes._node_info import info, is_float, is_view, tensor_inputs
+from ampfx.passes._origins import origin_of
+from ampfx.passes.protect._pins import pin, read_masters
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
+from ampfx.rules._provenance import Origin
 
 _REACH = 6  # Ops to go back through; further would climb a residual stream.
 _REASON = "it forms the argument of a periodic function"
@@ -31,27 +32,20 @@ def protect_phases(graph: GraphModule) -> None:
         left = reach.get(node, 0)
         if own.op.name in _lists.PERIODIC:
             left = _REACH
-            _read_masters(node)
+            read_masters(node)
+        elif own.op.kind is Kind.ALLOW and not left and origin_of(node) is Origin.GEOMETRY:
+            read_masters(node)
+            continue
         elif left and own.op.kind is Kind.ALLOW:
             if any(is_float(info(n).value) and not info(n).depends_on_parameter for n in tensor_inputs(node)):
-                own.pinned = own.pinned or _REASON
-                _read_masters(node)
+                pin(node, _REASON)
+                read_masters(node)
             continue
         elif left and (own.op.kind in (Kind.PROMOTE, Kind.CAST) or own.op.name in _lists.REPARAMETRIZING):
-            own.pinned = own.pinned or _REASON
-            _read_masters(node)
+            pin(node, _REASON)
+            read_masters(node)
             left -= 1
         elif not is_view(node):
             continue
         for source in tensor_inputs(node):
             reach[source] = max(reach.get(source, 0), left)
-
-
-def _read_masters(node: Node) -> None:
-    for source in tensor_inputs(node):
-        while is_view(source):
-            source = tensor_inputs(source)[0]
-        own = info(source)
-        is_weight = source.op == "placeholder" and isinstance(own.value, torch.nn.Parameter) and own.value.dtype in HALF
-        if is_weight and not is_written(source):
-            own.reads_master = True

@@ -10,11 +10,11 @@ from __future__ import annotations
 
 from torch.fx import GraphModule, Node
 
-from ampfx._dtypes import FP16
-from ampfx.passes._node_info import info, is_view, tensor_inputs
+from ampfx._dtypes import FP16, LONG_CHAIN
+from ampfx.passes._node_info import info, tensor_inputs
+from ampfx.passes.protect._pins import before_views, pin
 from ampfx.rules import _lists
-
-LONG_CHAIN = 8
+from ampfx.rules._decide import LONG_SUM
 
 
 def protect_reductions(graph: GraphModule) -> None:
@@ -29,11 +29,9 @@ def protect_reductions(graph: GraphModule) -> None:
             length[node] = length[previous[node]] + 1 if links else 1
             link = node if length[node] >= LONG_CHAIN else None
             while link is not None and info(link).pinned is None:
-                info(link).pinned = "it is part of a long sum, which loses digits in half"
+                info(link).pinned = LONG_SUM
                 link = previous.get(link)
         elif own.op.name in _lists.REDUCTIONS and own.policy.half is FP16:
-            for term in tensor_inputs(node):
-                while is_view(term):
-                    term = tensor_inputs(term)[0]
+            for term in map(before_views, tensor_inputs(node)):
                 if info(term).op.name in ("mul", "div"):
-                    info(term).pinned = info(term).pinned or "its products are summed, and can leave fp16's range"
+                    pin(term, "its products are summed, and can leave fp16's range")

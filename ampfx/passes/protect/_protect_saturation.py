@@ -13,6 +13,7 @@ from __future__ import annotations
 from torch.fx import GraphModule, Node
 
 from ampfx.passes._node_info import info, subgraphs_of, tensor_inputs
+from ampfx.passes.protect._pins import pin
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
@@ -30,7 +31,7 @@ def protect_saturation(graph: GraphModule) -> None:
     for node in reversed(graph.graph.nodes):
         own = info(node)
         if node in read and own.op.name in _lists.SATURATING:
-            own.pinned = own.pinned or "it saturates in half, and a loss or an output reads it"
+            pin(node, "it saturates in half, and a loss or an output reads it")
         elif node in read or _is_reader(node):
             read.update(n for n in node.all_input_nodes if n in carriers)
 

@@ -17,6 +17,7 @@ from ampfx._torch.tensors import size_hint
 from ampfx.passes._node_info import add_call, info, is_view, planned, tensor_inputs
 from ampfx.passes._origins import origin_of
 from ampfx.passes._rewrite import begin_rewrite
+from ampfx.passes.protect._pins import before_views
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 from ampfx.rules._provenance import Origin
@@ -49,9 +50,7 @@ def protect_scores(graph: GraphModule) -> None:
 
 
 def _is_weight(node: Node) -> bool:
-    while is_view(node):
-        node = tensor_inputs(node)[0]
-    return isinstance(info(node).value, torch.nn.Parameter)
+    return isinstance(info(before_views(node)).value, torch.nn.Parameter)
 
 
 def _scaling_of(product: Node) -> tuple[list[Node], object] | None:

@@ -16,14 +16,15 @@ import collections
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx._dtypes import FP16, FP32
+from ampfx._dtypes import FP16, FP32, LONG_CHAIN, WIDE_INTEGERS
 from ampfx.passes._aliases import written_by
 from ampfx.passes._node_info import add_call, info, is_float, is_view, planned, tensor_inputs
 from ampfx.passes._origins import origin_of
-from ampfx.passes.protect._protect_reductions import LONG_CHAIN
+from ampfx.passes.protect._pins import before_views
 from ampfx.rules import _lists
 from ampfx.rules._catalog import DENY_FP16_REASONS, Kind
-from ampfx.rules._decide import cast_target, fragile_constant
+from ampfx.rules._decide import cast_target, fragile_constant, scatters_a_sum, writes_integers
+from ampfx.rules._marks import Feed
 from ampfx.rules._provenance import Origin
 
 
@@ -72,10 +73,12 @@ def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None
     denied = own.op.kind is Kind.DENY or (own.policy.half is FP16 and own.op.name in DENY_FP16_REASONS)
     if denied or own.op.name in own.policy.deny or own.op.name in _lists.SATURATING:
         return "that op runs in fp32"
-    if sums >= LONG_CHAIN or (
-        own.op.name == "index_put" and (node.kwargs.get("accumulate") or node.args[3:] == (True,))
-    ):
+    if sums >= LONG_CHAIN or scatters_a_sum(own.op, node.args, node.kwargs):
         return "a long sum loses digits in half"
+    if writes_integers(own.op, planned(node.args), planned(node.kwargs)) or any(
+        map(_holds_integers, tensor_inputs(node)[1:])
+    ):
+        return "half would round the integers written"
     if own.op.name in ("setitem", "copy") and any(info(n).pinned for n in tensor_inputs(node)):
         return "the value written needs fp32"
     data = [
@@ -83,9 +86,25 @@ def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None
         for n in tensor_inputs(node)[1:]
         if is_float(value := info(n).value) and value.dtype is FP32 and not info(n).depends_on_parameter
     ]
-    if data and (own.policy.half is FP16 or not tensor_inputs(root)):  # A mask beyond fp16, or a table of positions.
+    # A mask beyond fp16, a table of positions, or a position bias of scores.
+    is_scores = own.op.name in ("add", "sub") and _is_product_of_activations(root)
+    if data and (own.policy.half is FP16 or not tensor_inputs(root) or is_scores):
         return "no parameter feeds the value written"
     return own.pinned or ("a cast must not part it from its aliases" if was_cast else None)
+
+
+def _holds_integers(node: Node) -> bool:
+    """Whether this is a cast of integers to a floating type."""
+    cast = before_views(node)
+    is_cast = info(cast).op.kind is Kind.CAST and is_float(planned(cast))
+    return is_cast and getattr(planned(cast.args[0]), "dtype", None) in WIDE_INTEGERS
+
+
+def _is_product_of_activations(node: Node) -> bool:
+    inputs = tensor_inputs(node)
+    if info(node).op.name in ("mul", "div") and len(inputs) == 1:
+        return _is_product_of_activations(before_views(inputs[0]))
+    return info(node).op.name in _lists.PRODUCTS and all(info(each).feed is Feed.ACTIVATIONS for each in inputs)
 
 
 def _widen(root: Node, reason: str) -> None:

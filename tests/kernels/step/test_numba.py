@@ -95,3 +95,14 @@ def test_it_compiles_where_no_cache_can_be_written(monkeypatch):
     monkeypatch.setattr("numba.core.ccallback.CFunc.enable_caching", refuse)
     monkeypatch.setattr(_numba_programs, "seed", _numba_programs.seed.__wrapped__)
     assert _samples.check(_numba, "seed", (), torch.device("cpu")) is None
+
+
+def test_a_damaged_cache_is_rebuilt(monkeypatch, tmp_path):
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(_numba_programs, "seed", _numba_programs.seed.__wrapped__)
+    assert _samples.check(_numba, "seed", (), torch.device("cpu")) is None
+    (entry,) = tmp_path.glob("*/*.nbc")
+    size = entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[: size // 2])
+    assert _samples.check(_numba, "seed", (), torch.device("cpu")) is None
+    assert entry.stat().st_size > size // 2

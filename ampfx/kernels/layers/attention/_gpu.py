@@ -14,7 +14,7 @@ from ampfx._torch.ops import attention_backend
 from ampfx._torch.tensors import size_hint
 from ampfx.kernels.layers.attention._masks import BUILDERS, Mask, Pattern, is_from_graph, read_mask
 
-_SWALLOWS_SCORES = -(2.0**28)  # From here on, fp32 numbers are 32 apart.
+SWALLOWS_SCORES = -(2.0**28)  # From here on, fp32 numbers are 32 apart.
 _KERNELS = {
     SDPBackend.FLASH_ATTENTION.value: "flash",
     SDPBackend.EFFICIENT_ATTENTION.value: "memory-efficient",
@@ -42,7 +42,7 @@ def half_bias(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def queries_for_bias(query: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
     """The queries, but zero where a row's whole bias is so low that adding it would have rounded the scores away."""
-    return query.masked_fill(bias.detach().amax(-1, keepdim=True) < _SWALLOWS_SCORES, 0)
+    return query.masked_fill(bias.detach().amax(-1, keepdim=True) < SWALLOWS_SCORES, 0)
 
 
 def sdpa_arguments(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ampfx._dtypes import FP32
-from ampfx._torch.modes import count_dispatch_modes, no_dispatch_modes
+from ampfx._torch.modes import unseen_by_dispatch_modes
 from ampfx._torch.tensors import is_plain
 from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._first_use import sample_tensor
@@ -89,7 +88,7 @@ def batch_norm(
         return _finished(F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps), residual, ceiling)
     result, statistics = BATCH_NORM.run(kernels, *args)
     # As torch's kernel does, write where neither a buffer's version nor a selective checkpoint sees it.
-    with no_dispatch_modes() if count_dispatch_modes() else contextlib.nullcontext():
+    with unseen_by_dispatch_modes():
         for buffer, row in zip(running, (MEAN, VARIANCE), strict=False):
             buffer.data.lerp_(statistics[row], momentum)  # type: ignore[index]
     return result

@@ -19,6 +19,12 @@ def _definition(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: to
     return (wide * cos + torch.cat((-second, first), -1) * sin).to(dtype)
 
 
+def empty_rows_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In the layout of `x`, unless its windows overlap and that would leave the last dimension strided."""
+    result = torch.empty_like(x, dtype=dtype)
+    return result if result.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
+
+
 def _samples(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
     tables = sample_tensor((3, 38), cos, 1).detach(), sample_tensor((3, 38), sin, 2).detach()
     yield sample_tensor((2, 2, 3, 38), x, 0), *tables, dtype
@@ -33,7 +39,7 @@ def _takes(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.d
 ROTATION = FusedOp(
     "rotation",
     _definition,
-    outputs=lambda x, cos, sin, dtype: (torch.empty_like(x, dtype=dtype), None),
+    outputs=lambda x, cos, sin, dtype: (empty_rows_like(x, dtype), None),
     samples=_samples,
     takes=_takes,
     unread=(0,),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ampfx.kernels.layers.rotation import empty_rows_like
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, load, store
@@ -65,6 +66,6 @@ def backward(
     grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, cos: Any, sin: Any, dtype: torch.dtype
 ) -> tuple[torch.Tensor]:
     grad = grad if grad.stride(-1) == 1 else grad.contiguous()
-    out = in_huge_pages(torch.empty_like(grad, dtype=x.dtype))
+    out = in_huge_pages(empty_rows_like(grad, x.dtype))
     _rotate(out, grad, cos, sin, transposed=True)
     return (out,)

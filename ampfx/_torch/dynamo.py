@@ -19,6 +19,10 @@ from ampfx._torch.ops import OpOverload, OpOverloadPacket
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+dynamo_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
+"""What handles new frames, if anything. Below a function that is never captured, nothing does."""
+
+
 def dynamo_is_watching() -> bool:
     return eval_frame.get_eval_frame_callback() is not None
 
@@ -142,3 +146,18 @@ def is_compiled_code(function: object, caller: FrameType | None) -> bool:
             break
         caller = caller.f_back
     return False
+
+
+def share_graph_between_instances(is_interchangeable: Callable[[Any], bool]) -> None:
+    """Drop the running capture's guards on the identity of an instance's own `forward`, where that says nothing.
+
+    Dynamo has traced through such a callable, and so guards on its type and on all of it that was read.
+    """
+    output = InstructionTranslator.current_tx().output
+    scope = {"L": output.local_scope, "G": output.global_scope, **torch._dynamo.guards._get_closure_vars()}
+    for guard in list(output.guards):
+        is_on_forward = guard.create_fn is torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH and guard.name.endswith(
+            ".forward"
+        )
+        if is_on_forward and is_interchangeable(eval(guard.name, scope)):
+            output.guards.inner.discard(guard)

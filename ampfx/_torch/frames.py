@@ -6,17 +6,49 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch._dynamo
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 
 from ampfx._quiet import logs_ignored, warnings_ignored
+from ampfx._torch.modules import running_ddp
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 DynamoRestart = torch._dynamo.exc.RestartAnalysis
 lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend
+
+
+class Compiler(NamedTuple):
+    """What a user has asked of `torch.compile`."""
+
+    backend: Any
+    """It holds the mode and the options."""
+    is_fullgraph: bool
+
+
+def compiler_of(callback: Any) -> Compiler | None:
+    """The `torch.compile` behind one of Dynamo's callbacks. None for ampfx's own, and for an export."""
+    converter = getattr(callback, "_torchdynamo_orig_backend", None)
+    while hasattr(converter, "hooks"):  # A stance wraps the callback once more.
+        converter = converter._torchdynamo_orig_backend  # type: ignore[union-attr]
+    if converter is None or isinstance(converter, _Converter) or getattr(converter, "_export", False):
+        return None
+    backend = converter
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return Compiler(backend, getattr(converter, "_one_graph", False))
+
+
+def split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside DDP, a backend that compiles a graph for each bucket, so that the all-reduce overlaps the backward."""
+    wrapper = running_ddp()
+    if wrapper is None or torch._dynamo.utils.get_optimize_ddp_mode() != "ddp_optimizer":
+        return backend
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    return DDPOptimizer(wrapper.bucket_bytes_cap, backend).compile_fn
 
 
 def graph_breaks(since: int) -> list[tuple[str, list[Any]]]:
@@ -47,11 +79,11 @@ class _Converter:
 
     def __init__(self, original: Any, handler: FrameHandler) -> None:
         self._torchdynamo_orig_backend = original._torchdynamo_orig_backend
-        self._convert = original._inner_convert
+        self._convert = getattr(original, "_inner_convert", original)
         self._handler = handler
 
     def _clone_with_backend(self, _splitter: Any) -> _Converter:
-        return self  # Under DDP, Dynamo offers to split graphs by bucket; the passes need them whole.
+        return self  # Under DDP, Dynamo offers to split graphs by bucket; that must follow the passes.
 
     def __call__(self, frame: Any, cache: Any, hooks: Any, state: Any, skip: int = 0) -> ConvertFrameReturn:
         def convert() -> ConvertFrameReturn:
@@ -75,11 +107,13 @@ def _quiet_dynamo() -> Iterator[None]:
         yield
 
 
-def capturing(function: _Function, backend: Callable[..., Any], handler: FrameHandler) -> _Function | None:
+def capturing(
+    function: _Function, backend: Callable[..., Any], handler: FrameHandler, *, is_fullgraph: bool
+) -> _Function | None:
     """`function` under Dynamo, or None where Dynamo is switched off or does not support this Python."""
     if not torch._dynamo.eval_frame.is_dynamo_supported():
         return None
-    context: Any = torch._dynamo.optimize(backend)
+    context: Any = torch._dynamo.optimize(backend, nopython=is_fullgraph)
     callback = getattr(context, "callback", None)
     if callback is None:
         return None

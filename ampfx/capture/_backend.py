@@ -13,7 +13,8 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import FP32, HALF
 from ampfx._errors import brief
 from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
-from ampfx._torch.frames import DynamoRestart, lookup_backend
+from ampfx._torch.dynamo import share_graph_between_instances
+from ampfx._torch.frames import DynamoRestart, lookup_backend, split_for_ddp
 from ampfx._torch.fx import enables_autocast, graph_input
 from ampfx._torch.modes import no_function_modes
 from ampfx.capture._call import unasked_fp32
@@ -119,6 +120,7 @@ class Backend:
         capture = running_capture()
         assert capture is not None
         _check(graph)
+        share_graph_between_instances(lambda forward: type(forward).__module__.startswith("ampfx."))
         unwrap(graph, capture.policy)
         _read_feeds(graph, capture.feeds)
         run_passes(
@@ -131,12 +133,14 @@ class Backend:
             planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
             planned.run = planned.graph.forward
             try:
-                planned.run = lookup_backend(self._lower)(graph, planned.with_masters(inputs))
+                planned.run = split_for_ddp(lookup_backend(self._lower))(graph, planned.with_masters(inputs))
                 planned.is_compiled = True
             except DynamoRestart:
                 raise
             except Exception as error:
-                failure = f"the backend {brief(self._lower)} failed ({brief(error)})"
+                failure = (
+                    f"the backend {brief(getattr(self._lower, 'compiler_name', self._lower))} failed ({brief(error)})"
+                )
                 planned.warnings["backend"] = f"{failure}, so that graph runs eagerly, with its casts."
         return planned
 

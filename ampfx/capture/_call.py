@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 
 OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
 OUTER_TRACER_WARNING = (
-    "under an outer torch.compile or another tracer, the model gets the op lists but not the passes that protect "
-    'fragile maths. For both, leave torch.compile out and pass backend="inductor" to transform.'
+    "under an outer torch.compile with fullgraph=True, or another tracer, this model gets the op lists but not the "
+    "passes that protect fragile maths. For both, use torch.compile without fullgraph."
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import gc
 import itertools
 import linecache
@@ -11,6 +12,7 @@ import math
 import os
 import time
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,7 +21,15 @@ import torch
 from ampfx._errors import is_library_file, is_own_file
 from ampfx._sources import Source, python_stack, users_line
 from ampfx._torch.autograd import in_function_forward
-from ampfx._torch.frames import capturing, count_graph_breaks, failure_stack, graph_breaks, leave_frame
+from ampfx._torch.frames import (
+    Compiler,
+    capturing,
+    compiler_of,
+    count_graph_breaks,
+    failure_stack,
+    graph_breaks,
+    leave_frame,
+)
 from ampfx.capture._backend import backend_for
 from ampfx.capture._traced import Capture
 from ampfx.masters._master_weight import wide_grads_hidden
@@ -52,15 +62,34 @@ def _new_start(name: str) -> Callable[..., Any]:
     return types.FunctionType(code, {"__name__": "ampfx_capture", "__builtins__": __builtins__})
 
 
+class NotOneGraphError(Exception):
+    """Raised under `fullgraph=True`, before the method runs, if the passes cannot have it as one graph."""
+
+
+class _Target:
+    """A compiler that one model's graphs go to, with the functions through which they are captured."""
+
+    def __init__(self, compiler: Compiler, disabled: frozenset[str], *, is_users: bool) -> None:
+        self.compiler = compiler
+        self.backend = backend_for(compiler.backend, disabled)
+        self.takes_own_compiles = is_users or compiler.backend == "inductor"
+        """Code with a `torch.compile` of its own joins the graph, as it does under plain torch."""
+        self.starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
+        self.captures: collections.Counter[tuple[types.CodeType, int]] = collections.Counter()
+        self.is_refused = False
+        """It wants one graph, which a capture has failed to give."""
+
+
 class CaptureManager:
     """The policy of one transformed model on what Dynamo captures, and its record of what could not be."""
 
     def __init__(self, lower: Any, disabled: frozenset[str], modules: Callable[[], Iterable[torch.nn.Module]]) -> None:
         self._modules = modules
-        self._backend = backend_for(lower, disabled)
-        self._starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
+        self._disabled = disabled
+        self._own = _Target(Compiler(lower, is_fullgraph=False), disabled, is_users=False)
+        self._users: list[_Target] = []
+        self._by_callback: weakref.WeakKeyDictionary[Any, _Target | None] = weakref.WeakKeyDictionary()
         self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
-        self._captures: collections.Counter[tuple[types.CodeType, int]] = collections.Counter()
         self._first_seconds: dict[types.CodeType, float] = {}
         self.failures: dict[tuple[str, str, int], str] = {}
         """Why a function gets no new graphs, by file, name and first line."""
@@ -68,18 +97,33 @@ class CaptureManager:
         """Where, and why, a graph first ended before its function did."""
         self.own_compiles: dict[Any, None] = {}
         """The functions and module classes that were left to the model's own `torch.compile`."""
+        self.compiled_with_passes: set[type] = set()
+        """The classes of the modules that were captured for a user's `torch.compile`."""
         self.warnings: dict[str, str] = {}
         """Crashes of a pass that no graph can do without."""
         self._left_garbage = False
-        self._is_inductor = lower == "inductor"
         self._unrolled: dict[tuple[str, str], str] = {}
 
     def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
         """The function through which a method is captured, or None if Dynamo is not available."""
-        key = owner, name
-        if key not in self._starts:
-            self._starts[key] = capturing(_new_start(name), self._backend, _handle)
-        return self._starts[key]
+        return _start_in(self._own, owner, name)
+
+    def start_for_users_compile(self, callback: Any, owner: type, name: str) -> Callable[..., Any] | None:
+        """Likewise for the `torch.compile` that set this callback. Its backend gets the graphs after the passes."""
+        if callback not in self._by_callback:
+            compiler = compiler_of(callback)
+            target = next((each for each in self._users if each.compiler == compiler), None)
+            if compiler is not None and target is None:
+                self._users.append(target := _Target(compiler, self._disabled, is_users=True))
+            self._by_callback[callback] = target
+        target = self._by_callback[callback]
+        if target is None:
+            return None
+        if target.is_refused:
+            self.compiled_with_passes.discard(owner)
+            return None
+        self.compiled_with_passes.add(owner)
+        return _start_in(target, owner, name)
 
     def start_for_outer_compiler(self, owner: type, name: str) -> Callable[..., Any]:
         """A frame in which an outer torch.compile can begin a graph, even if the method is torch's own."""
@@ -87,12 +131,22 @@ class CaptureManager:
             self._outer_starts[owner, name] = _new_start(name)
         return self._outer_starts[owner, name]
 
-    def convert(self, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
+    def convert(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
         place = code.co_filename, code.co_name, code.co_firstlineno
+        failures = dict(self.failures) if target.compiler.is_fullgraph else None
+        result = self._convert(target, place, code, scope, convert)
+        if failures is not None and result.guarded_code is None:
+            self.failures, target.is_refused = failures, True
+            raise NotOneGraphError
+        return result
+
+    def _convert(
+        self, target: _Target, place: tuple[str, str, int], code: types.CodeType, scope: Any, convert: Callable[[], Any]
+    ) -> Any:
         # DataParallel runs each replica with its own device current, and each needs graphs of its own.
         counted_as = code, torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        if self._captures[counted_as] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
+        if target.captures[counted_as] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
             self.failures[place] = f"it was captured {MOST_CAPTURES} times and keeps changing"
             return leave_frame(and_below=True)
         if place[:2] in self._unrolled:
@@ -103,7 +157,7 @@ class CaptureManager:
         started, breaks = time.thread_time(), count_graph_breaks()
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.method.original.parameters())
-        own_compiles = None if self._is_inductor else self.own_compiles
+        own_compiles = None if target.takes_own_compiles else self.own_compiles
         capture = Capture(
             policy_of(scope.key), scope.method.module, most_ops, started + allowed, own_compiles, {}, scope.feeds()
         )
@@ -122,12 +176,12 @@ class CaptureManager:
         finally:
             self._left_garbage |= not code.co_filename.startswith("<ampfx ")
             for why, frames in graph_breaks(breaks):
-                self._backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
+                self._own.backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
                 self._note_stop(frames, _first_line(why))
         if trials_without_memory() > lacked_memory:  # The graph would keep that op in fp32 for good.
             return leave_frame(and_below=True)
         if result.guarded_code is not None:
-            self._captures[counted_as] += 1
+            target.captures[counted_as] += 1
             self._first_seconds.setdefault(code, time.thread_time() - started)
         return result
 
@@ -162,7 +216,7 @@ class CaptureManager:
         reasons = [self.failures.get((code.co_filename, code.co_name, code.co_firstlineno)) for code, _ in frames]
         # Other models' breaks are known too, and pass through the same lines of torch and ampfx.
         places = [(code.co_filename, line) for code, line in frames if not is_library_file(code.co_filename)]
-        reasons += map(self._backend.breaks.get, places)
+        reasons += map(self._own.backend.breaks.get, places)
         return next(filter(None, reasons), "Dynamo does not trace this code")
 
     def collect_garbage(self) -> None:
@@ -180,7 +234,14 @@ class CaptureManager:
             self.failures.popitem()
 
 
-def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
+def _start_in(target: _Target, owner: type, name: str) -> Callable[..., Any] | None:
+    if (owner, name) not in target.starts:
+        handler, is_fullgraph = functools.partial(_handle, weakref.ref(target)), target.compiler.is_fullgraph
+        target.starts[owner, name] = capturing(_new_start(name), target.backend, handler, is_fullgraph=is_fullgraph)
+    return target.starts[owner, name]
+
+
+def _handle(target: Callable[[], Any], code: types.CodeType, convert: Callable[[], Any]) -> Any:
     scope = current_scope()
     # Below, one of DataParallel's threads would wait for Dynamo's lock while it holds logging's, which a capture needs.
     if code.co_filename.startswith(_LOGGING_FOLDER):
@@ -189,7 +250,7 @@ def _handle(code: types.CodeType, convert: Callable[[], Any]) -> Any:
         return leave_frame()
     if in_function_forward():
         return leave_frame(and_below=True)
-    return scope.method.manager.convert(code, scope, convert)
+    return scope.method.manager.convert(target(), code, scope, convert)
 
 
 def _first_line(text: str) -> str:

@@ -2,7 +2,7 @@
 
 Each listed op goes into the graph as `scoped_call(token, ...)`, which Dynamo runs on fake tensors without tracing it.
 So `x.dtype` folds to the dtype that the lists give, and tracing stays cheap. `unwrap` then turns the graph back into
-the user's own ops, for the passes. Under an outer torch.compile the calls stay, and apply the lists when they run.
+the user's own ops, for the passes. In another tracer's graph the calls stay, and apply the lists when they run.
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ from ampfx._torch.autograd import top_saved_tensor_hooks
 from ampfx._torch.dynamo import (
     captured_below,
     constant_folded,
+    dynamo_callback,
     graph_break,
     is_compiled,
     never_captured,
@@ -29,6 +30,7 @@ from ampfx._torch.dynamo import (
 from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices, transforms_ops
 from ampfx._torch.modules import is_compiled_in_place, missing_forward
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
+from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
 from ampfx.capture._scope import RunningMethod, Scope
 from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
@@ -38,7 +40,7 @@ from ampfx.model._replica import mark_weights
 from ampfx.rules._catalog import op_of
 from ampfx.rules._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.rules._operands import Args, Kwargs
-from ampfx.rules._policy import fp32_key, policy_of
+from ampfx.rules._policy import compiled_key, fp32_key, policy_of
 from ampfx.training._running_stats import RunningStats
 
 if TYPE_CHECKING:
@@ -81,8 +83,9 @@ def _drives_the_model(kind: type, name: str) -> bool:
 
 @constant_folded
 def _nested_key(outer: int, own: int) -> int:
-    """A region in fp32 holds for the modules that are called in it."""
-    return outer if policy_of(outer).fp32_reason else own
+    """A region in fp32, and a compiler, hold for the modules that are called in them."""
+    policy = policy_of(outer)
+    return outer if policy.fp32_reason else compiled_key(own) if policy.compiled else own
 
 
 @constant_folded
@@ -165,7 +168,7 @@ class MethodWrapper:
     def _traced_outermost(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Another compiler is tracing the caller."""
         if not torch.compiler.is_exporting() and not _must_be_one_graph():
-            # The call is then made outside that graph, with all its duties, and the compiler starts again inside it.
+            # The call is then made outside that graph, with all its duties. Its graphs go to the same backend.
             graph_break(msg="a model that ampfx has transformed")
         _warn_of_outer_compiler(self.state.model.options.level)
         with Scope(self.state.key, in_model=True, depth=_autocast_depth()):
@@ -206,7 +209,8 @@ class MethodWrapper:
         model.manager.collect_garbage()
         call.warn(self.state.is_root and self.name == "forward")
         for compiled in list(model.manager.own_compiles):
-            model.note_own_compile(compiled)
+            if compiled not in model.manager.compiled_with_passes:
+                model.note_own_compile(compiled)
         dtype = model.options.output_dtype
         converted = result if dtype is None else convert_outputs(result, dtype, parameters=self.name == "forward")
         if scope.recorder is not None:
@@ -220,14 +224,17 @@ class MethodWrapper:
     def _nested(self, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
         key, method = scope.key, scope.method
         try:
-            start, args, kwargs = self._enter(module, scope, under_another_tracer(), args, kwargs)
+            start, args, kwargs = self._enter(module, scope, dynamo_callback(), args, kwargs)
             return self.invoke(module, args, kwargs) if start is None else start(self, module, args, kwargs)
+        except NotOneGraphError:
+            pass
         finally:
             scope.key, scope.method = key, method
+        return self._nested(module, scope, args, kwargs)  # The user's compiler now traces it, or says why it cannot.
 
     @never_captured
     def _enter(
-        self, module: torch.nn.Module, scope: Scope, has_tracer: bool, args: Args, kwargs: Kwargs
+        self, module: torch.nn.Module, scope: Scope, callback: Any, args: Args, kwargs: Kwargs
     ) -> tuple[Any, Args, Kwargs]:
         """Point the scope at this method. Gives the function through which Dynamo is to run it, if it is to."""
         state, outer, start = self.state, scope.method, None
@@ -239,12 +246,23 @@ class MethodWrapper:
             scope.feeds().mark_weights(module)
         if state.is_script:
             args, kwargs = convert_outputs((args, kwargs), torch.float32)
+        is_single_op, manager = state.is_single_op and not state.is_root, state.model.manager
+        has_other_tracer = under_another_tracer()
+        if (
+            callback
+            and not has_other_tracer
+            and outer.not_captured != OUTER_TRACER
+            and self._why_not_captured(False, args, kwargs) is None
+        ):
+            start = manager.start_for_users_compile(callback, type(state.module), self.name)
+        if start is not None:
+            scope.key, scope.method = compiled_key(scope.key), RunningMethod(module, state.module, True, manager)
+            return start, args, kwargs
         if outer.is_capturing:
             scope.method = outer._replace(module=module, original=state.module)
             return None, args, kwargs
-        is_single_op, manager = state.is_single_op and not state.is_root, state.model.manager
         why_not = self._why_not_captured(is_single_op, args, kwargs)
-        if has_tracer:
+        if callback or has_other_tracer:
             if why_not is None and outer.module is None:
                 start = manager.start_for_outer_compiler(type(state.module), self.name)
                 state.model.note_outer_tracer()

@@ -54,3 +54,9 @@ def fp32_key(key: int, reason: str) -> int:
     """The key of a region that runs in fp32. An outer region keeps its reason."""
     policy = policy_of(key)
     return key if policy.fp32_reason else key_of(dataclasses.replace(policy, fp32_reason=reason))
+
+
+@functools.cache
+def compiled_key(key: int) -> int:
+    """The key of the same policy under the user's own `torch.compile`."""
+    return key_of(dataclasses.replace(policy_of(key), eager=False, compiled=True))

@@ -25,7 +25,10 @@ def register(op: FusedOp) -> Any:
     def kernels_for(args: Sequence[Any]) -> Any:
         kernels = op.kernels_for(args) if op.takes(*args) else None
         if kernels is None:
-            raise UsageError(f"ampfx::{op.name} has no kernel for these arguments. Ask its `supports` first.")
+            raise UsageError(
+                f"A compiled graph needs a working kernel for ampfx::{op.name}, but there is none for these arguments. "
+                "Find its pass with ampfx.explain, and name that in disable_passes."
+            )
         return kernels
 
     def as_tensors(result: torch.Tensor, statistics: OptionalTensor) -> tuple[torch.Tensor, torch.Tensor]:

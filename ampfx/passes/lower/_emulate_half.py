@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from ampfx._dtypes import BF16, FP16, short_name
-from ampfx.kernels.layers.attention import attention, differentiable_attention
+from ampfx.kernels.layers.attention import attention, compiled_attention, differentiable_attention
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import mark
 from ampfx.passes._rewrite import call_instead
@@ -30,7 +30,7 @@ def emulate_bf16(graph: GraphModule) -> None:
 def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
     for node in [node for node in graph.graph.nodes if info(node).decision.dtype is dtype]:
         own = info(node)
-        if node.target in (attention, differentiable_attention):  # These widen for themselves.
+        if node.target in (attention, compiled_attention, differentiable_attention):  # These widen for themselves.
             continue
         if is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)):
             remark = f"computed in fp32 and rounded to {short_name(dtype)}"

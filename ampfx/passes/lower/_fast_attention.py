@@ -2,7 +2,7 @@
 
     scaled_dot_product_attention(q, k, v, ...)      ->      attention(q, k, v, ..., heads_inside=True)
 
-The same goes for the attention inside `nn.MultiheadAttention`.
+The same goes for the attention inside `nn.MultiheadAttention`. A compiler gets the first as `ampfx::attention`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
-from ampfx.kernels.layers.attention import ATTENTION, attention
+from ampfx.kernels.layers.attention import ATTENTION, attention, compiled_attention
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     arguments,
@@ -25,6 +25,7 @@ from ampfx.passes._rewrite import call_instead
 from ampfx.rules._substitutes import substitute
 
 _NAME = "fast_attention"
+_NAMES = _NAME, "fast_dropout"
 
 
 def fast_attention(graph: GraphModule) -> None:
@@ -42,7 +43,9 @@ def fast_attention(graph: GraphModule) -> None:
             scores = *planned(q).shape[:-1], planned(k).shape[0] + 2, heads  # It may add two keys.
         else:
             scores, options = (*planned(q).shape[:-1], planned(k).shape[-2]), _layout_of_result(node)
-            if not arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0)[-1]:
+            if info(node).policy.compiled:
+                chosen = compiled_attention if options and all(map(info(node).policy.allows, _NAMES)) else function
+            elif not arguments(node, query=None, key=None, value=None, attn_mask=None, dropout_p=0.0)[-1]:
                 chosen = (
                     attention if options and info(node).policy.eager and info(node).policy.allows(_NAME) else function
                 )

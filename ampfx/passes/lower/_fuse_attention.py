@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF
 from ampfx._torch.tensors import size_hint
-from ampfx.kernels.layers.attention import ATTENTION, attention, differentiable_attention
+from ampfx.kernels.layers.attention import ATTENTION, attention, compiled_attention, differentiable_attention
 from ampfx.kernels.layers.attention._gpu import half_bias, has_fused_kernel, queries_for_bias
 from ampfx.kernels.layers.attention._masks import HIDES
 from ampfx.passes._aliases import is_written
@@ -211,7 +211,7 @@ def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool
         return False
     if device.type == "cpu":
         rewrites = ("fast_attention", "fast_dropout") if p else ("fast_attention",)
-        return policy.eager and ATTENTION.has_kernels(device) and all(map(policy.allows, rewrites))
+        return (policy.eager or policy.compiled) and ATTENTION.has_kernels(device) and all(map(policy.allows, rewrites))
     if device.type != "cuda" or p:
         return False
     if masks and all(shape_of(mask)[-1:] != shape_of(softmax)[-1:] for mask in masks):
@@ -256,7 +256,11 @@ def _mask(rewrite: Rewrite, scores: _Scores) -> tuple[Node, Node | None, float]:
             if mask is not None:
                 seen = call(torch.where, seen, mask, -math.inf) if is_bias else call(torch.logical_and, mask, seen)
             mask = seen
-    if is_bias and not planned(last).is_cpu and not _call_sees_to_blind_rows(scores, last):
+    if (
+        is_bias
+        and (info(last).policy.compiled or not planned(last).is_cpu)
+        and not _call_sees_to_blind_rows(scores, last)
+    ):
         q, mask = call(queries_for_bias, q, mask), call(half_bias, mask, planned(last).dtype)
     return q, None if mask is None else call(torch.atleast_2d, mask), scale
 
@@ -284,8 +288,12 @@ def _fuse(rewrite: Rewrite, scores: _Scores, v: Node, p: float) -> None:
     tensors, mask = [_with_dense_rows(rewrite, each) for each in tensors], mask and _with_dense_rows(rewrite, mask)
     function: Any = differentiable_attention if info(last).policy.eager else F.scaled_dot_product_attention
     options: dict[str, Any] = {"is_by_hand": True} if _call_sees_to_blind_rows(scores, last) else {}
+    if p:
+        function = attention
+    if info(last).policy.compiled and planned(last).is_cpu:
+        function, options = compiled_attention, {"heads_inside": False}
     result = rewrite.add(
-        attention if p else function,
+        function,
         *tensors,
         mask,
         p,

@@ -121,7 +121,7 @@ def test_a_kernel_is_used_for_any_mix_of_dtypes_and_rounds_only_to_each_results_
     calls = {
         ROTATION: (x, table, table.flip(0), other),
         NORM: (x, None, None, (38,), 1e-5, True, other),
-        ATTENTION: (x, x, x, table[:, :19].float(), 0.1, False, 0.0, 0, False),
+        ATTENTION: (x, x, x, table[:, :19].float(), 0.1, False, 0.0, None, False),
     }
     for operation, args in calls.items():
         results = on_kernels(operation, *args), operation.definition(*args)
@@ -182,13 +182,13 @@ def test_attention(dtype, mask, queries, keys, key_heads, width, p):
 
 def test_attention_gives_zeros_for_a_query_that_sees_nothing_and_passes_an_overflow_on():
     q, k, v = (leaf(1, 1, 3, 8) for _ in range(3))
-    out = on_kernels(ATTENTION, q, k, v, torch.tensor([[False], [True], [True]]), 1.0, False, 0.0, 0, False)
+    out = on_kernels(ATTENTION, q, k, v, torch.tensor([[False], [True], [True]]), 1.0, False, 0.0, None, False)
     out.sum().backward()
     assert not out[0, 0, 0].any()
     assert not q.grad[0, 0, 0].any()
     assert k.grad.isfinite().all()
     for poison in (math.inf, math.nan):
-        assert on_kernels(ATTENTION, q, k + poison, v, None, 1.0, False, 0.0, 0, False).isnan().all()
+        assert on_kernels(ATTENTION, q, k + poison, v, None, 1.0, False, 0.0, None, False).isnan().all()
 
 
 @pytest.mark.parametrize("batch", [(), (6,), (2, 3), (1, 2, 3)], ids=str)

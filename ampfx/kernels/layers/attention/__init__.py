@@ -14,7 +14,7 @@ from ampfx import _hardware
 from ampfx._dtypes import BF16, CASTABLE, FP32, HALF
 from ampfx._torch.modes import transforms_ops
 from ampfx._torch.ops import with_globals
-from ampfx._torch.tensors import is_plain
+from ampfx._torch.tensors import is_plain, size_hint
 from ampfx.kernels.layers._emulation import computed_in_fp32
 from ampfx.kernels.layers.attention._gpu import sdpa_arguments
 from ampfx.kernels.layers.dropout import draw_seed, dropout, is_hashed, survivors
@@ -35,7 +35,7 @@ def _definition(
     scale: float,
     causal: bool,
     p: float,
-    seed: int,
+    seed: OptionalTensor,
     heads_inside: bool,
 ) -> torch.Tensor:
     """A query that may see no key gives zeros. `heads_inside` lays the result out as (batch, query, head, width)."""
@@ -48,7 +48,7 @@ def _definition(
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
     blind = (scores == -math.inf).all(-1, keepdim=True)
     chances = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    if p:
+    if seed is not None:
         chances = chances * survivors(chances.shape, p, seed) * (1 / (1 - p))
     out = (chances @ v.float()).to(q.dtype)
     return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else out
@@ -63,8 +63,8 @@ def _samples(q: torch.Tensor, k: Any, v: Any, mask: OptionalTensor, *others: Any
     if mask is not None:
         mask = sample_tensor((35, 37), q, 3) > -0.5 if mask.dtype is torch.bool else sample_tensor((35, 37), mask, 3)
     heads = sample_tensor((1, 2, 35, 5), q, 0), sample_tensor((1, 1, 37, 5), q, 1), sample_tensor((1, 1, 37, 7), q, 2)
-    yield *heads, mask, 0.5, False, 0.0, 0, False
-    yield *heads, None, 0.5, True, 0.25, 9, True
+    yield *heads, mask, 0.5, False, 0.0, None, False
+    yield *heads, None, 0.5, True, 0.25, torch.tensor(9, device="cpu"), True
 
 
 def _takes(q: torch.Tensor, k: Any, v: Any, mask: OptionalTensor, scale: float, causal: bool, *options: Any) -> bool:
@@ -110,28 +110,34 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     heads_inside: bool | None = None,
+    is_compiled: bool = False,
 ) -> torch.Tensor:
     """`F.scaled_dot_product_attention`. Its dropout has the mask that `dropout` would give the same scores.
 
     `heads_inside` is the layout of torch's result. Without it only a call with dropout is taken over, for which that
-    layout is always contiguous.
+    layout is always contiguous. With `is_compiled`, a compiler that traces the call gets the library op. Where that
+    graph runs as it is, the call is torch's, as in the scope around it.
     """
     tensors = query, key, value, attn_mask
     is_real = all(each is None or is_plain(each) for each in tensors)
-    if is_real and query.device.type in ATTENTION.devices and _is_ordinary(*tensors, is_causal, enable_gqa):
-        size = query.shape[:-1].numel() * key.shape[-2]
-        if is_hashed(query, size, dropout_p) or (
-            heads_inside is not None and not dropout_p and size >= SMALLEST and _is_faster(query, key)
-        ):
+    is_ours = not is_plain(query) if is_compiled else is_real
+    if is_ours and query.device.type in ATTENTION.devices and _is_ordinary(*tensors, is_causal, enable_gqa):
+        size = math.prod(map(size_hint, (*query.shape[:-1], key.shape[-2])))
+        if is_compiled:
+            is_ours = type(dropout_p) is float and dropout_p < 1 and (dropout_p > 0 or _is_faster(query, key))
+        elif not is_hashed(query, size, dropout_p):
+            is_ours = heads_inside is not None and not dropout_p and size >= SMALLEST and _is_faster(query, key)
+        if is_ours:
+            run = (lambda *args: ATTENTION.library_op(*args)[0]) if is_compiled else ATTENTION
             scale = query.shape[-1] ** -0.5 if scale is None else scale
-            options = scale, is_causal, dropout_p, draw_seed() if dropout_p else 0, bool(heads_inside)
+            options = scale, is_causal, dropout_p, draw_seed() if dropout_p else None, bool(heads_inside)
             if query.ndim == 4:
-                return ATTENTION(*tensors, *options)
+                return run(*tensors, *options)
             mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.shape[-2])
             flat = [
                 None if each is None else each.reshape(1, -1, *each.shape[-2:]) for each in (query, key, value, mask)
             ]
-            return ATTENTION(*flat, *options).view(*query.shape[:-1], -1)
+            return run(*flat, *options).view(*query.shape[:-1], -1)
     function: Any = F.scaled_dot_product_attention
     if query.is_cpu and query.dtype in HALF and not (query.is_nested or _hardware.is_native(query.device, query.dtype)):
         function = computed_in_fp32(function, "attention")
@@ -140,9 +146,14 @@ def attention(
 
 def _is_faster(query: torch.Tensor, key: torch.Tensor) -> bool:
     """The kernel gives each thread whole heads, and does not use a CPU's matrix unit, which torch's does."""
-    if query.dtype is BF16 and query.shape[-2] >= _FEWEST_FOR_AMX and _hardware.has_amx():
+    if query.dtype is BF16 and size_hint(query.shape[-2]) >= _FEWEST_FOR_AMX and _hardware.has_amx():
         return False
-    return query.shape[-2] >= _FEWEST_QUERIES and 2 * key.shape[:-2].numel() >= torch.get_num_threads()
+    queries, heads = size_hint(query.shape[-2]), math.prod(map(size_hint, key.shape[:-2]))
+    return queries >= _FEWEST_QUERIES and 2 * heads >= torch.get_num_threads()
+
+
+def compiled_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return attention(*args, **kwargs, is_compiled=True)
 
 
 multi_head_attention = with_globals(
@@ -177,7 +188,7 @@ def differentiable_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
     call = sdpa_arguments(*args, **kwargs)
     query, mask = call["query"], call["attn_mask"]
     tensors: tuple[Any, ...] = query, call["key"], call["value"], mask
-    options: tuple[Any, ...] = call["scale"], call["is_causal"], 0.0, 0, False
+    options: tuple[Any, ...] = call["scale"], call["is_causal"], 0.0, None, False
     if transforms_ops():
         return _definition(*tensors, *options)
     # torch's backward is wrong for a row whose whole bias is hugely negative.

@@ -273,7 +273,7 @@ def _described(tensor: OptionalTensor) -> list[Any]:
     return [tensor, AS_MASK if tensor.dtype is torch.bool else kind_of(tensor.dtype), *tensor.stride()[:3]]
 
 
-def _run(tensors: Sequence[Any], scale: float, causal: bool, p: float, seed: int) -> None:
+def _run(tensors: Sequence[Any], scale: float, causal: bool, p: float, seed: Any) -> None:
     q, k, v, mask, *results = tensors
     (batches, heads, queries, width), (_, key_heads, keys, value_width) = q.shape, v.shape
     if mask is not None:
@@ -289,7 +289,7 @@ def _run(tensors: Sequence[Any], scale: float, causal: bool, p: float, seed: int
     blocks, threads = batches * key_heads, torch.get_num_threads()
     memory, slots = q.new_empty((threads, sum(areas)), dtype=FP32), q.new_zeros((), dtype=torch.int64)
     numbers = key_heads, heads // key_heads, queries, keys, width, value_width, float(scale), causal
-    numbers += (seed, threshold_of(p), 1 / (1 - p), slots, memory, sum(areas))  # type: ignore[assignment]
+    numbers += (0 if seed is None else int(seed), threshold_of(p), 1 / (1 - p), slots, memory, sum(areas))  # type: ignore[assignment]
     operands = [cell for tensor in (q, k, v, mask, *results) for cell in _described(tensor)]
     run(_program, blocks, *operands, *numbers, *offsets, threads=threads)
 

@@ -23,8 +23,8 @@ from ampfx.kernels.runtime._fused_op import Outputs as Outputs
 _LOW = 0xFFFFFFFF
 
 
-def draw_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
+def draw_seed() -> torch.Tensor:
+    return torch.randint(2**62, (), device="cpu")
 
 
 def threshold_of(p: float) -> int:
@@ -39,7 +39,7 @@ def _mixed(x: torch.Tensor) -> torch.Tensor:
     return x ^ (x >> 16)
 
 
-def survivors(shape: Sequence[int], p: float, seed: int) -> torch.Tensor:
+def survivors(shape: Sequence[int], p: float, seed: int | torch.Tensor) -> torch.Tensor:
     """The mask, True where an element is kept."""
     at = torch.arange(torch.Size(shape).numel(), device="cpu")
     bits = _mixed(_mixed((at + seed) & _LOW) ^ (((at >> 32) + (seed >> 32)) & _LOW))
@@ -72,4 +72,4 @@ def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace:
     """`F.dropout`."""
     if inplace or not (training and is_plain(input) and is_hashed(input, input.numel(), p)):
         return F.dropout(input, p, training, inplace)
-    return DROPOUT(input, p, draw_seed())
+    return DROPOUT(input, p, int(draw_seed()))

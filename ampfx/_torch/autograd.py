@@ -20,11 +20,15 @@ def in_function_forward() -> bool:
     return not (forward_ad_enabled() or torch.is_inference_mode_enabled())
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_reentrant_backward() -> bool:
     """Whether a backward is running model code again, and not for a non-reentrant checkpoint."""
     hooks = top_saved_tensor_hooks(False)
     is_recomputation = hooks is not None and getattr(hooks[1], "__qualname__", "").startswith("_recomputation_hook.")
-    return torch._C._current_graph_task_id() != -1 and not is_recomputation
+    return in_backward() and not is_recomputation
 
 
 def node_number(node: Any) -> int:

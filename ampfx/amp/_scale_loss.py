@@ -107,7 +107,7 @@ def scale_loss(
 
 @outside_any_scope
 def _begin(loss: torch.Tensor, optimizers: list[Any], loss_id: int) -> torch.Tensor:
-    refuse_capture("amp.scale_loss")
+    refuse_capture("amp.scale_loss waits for the device")
     attach(optimizers)
     # An earlier loss's overflow has done its work. Left in the gradients, it would count against this loss too.
     for optimizer in [optimizer for optimizer, pending in _PENDING.items() if pending.skips]:

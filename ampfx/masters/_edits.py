@@ -15,6 +15,7 @@ import torch
 
 from ampfx._torch.modes import no_grad_no_modes, transforms_ops, unseen_by_dispatch_modes
 from ampfx._torch.tensors import guard_metadata, unowned_alias
+from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.masters._master_weight import MasterWeight
 
 _MANY_EDITS = 5  # Fewer may be an initialisation or a clamp.
@@ -44,7 +45,7 @@ class EditDetector:
         self._groups: list[_Group] = []
         self._is_unchanged: Callable[[], bool] = bool
         self._on_the_way: collections.deque[tuple[Any, _Group]] = collections.deque()
-        self._has_reported = False
+        self._is_stopped = False
         self.steps = 0
         self.has_just_stepped = False
         """Nothing has looked since a step, and the next step will."""
@@ -61,7 +62,7 @@ class EditDetector:
                 torch.cat(group.heads, out=group.samples[1])
                 self._send(group)
                 group.samples[0].copy_(group.samples[1])
-            while self._on_the_way and (wait or self._on_the_way[0][0].query()):
+            while self._on_the_way and not is_capturing() and (wait or self._on_the_way[0][0].query()):
                 event, arrived = self._on_the_way.popleft()
                 if wait:
                     event.synchronize()
@@ -75,10 +76,12 @@ class EditDetector:
                 torch.cat(group.heads, out=group.samples[0])
         self.has_just_stepped, self.steps = True, self.steps + 1
 
+    def stop(self) -> None:
+        """After its one report, or once the replays of a CUDA graph write the weights unseen."""
+        self._is_stopped, self._groups = True, []
+
     def _current_groups(self) -> list[_Group]:
-        if self._has_reported or not self._masters or transforms_ops():
-            return []
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if self._is_stopped or not self._masters or transforms_ops() or is_capturing():
             return []
         if not self._is_unchanged():
             self._regroup()
@@ -123,8 +126,8 @@ class EditDetector:
                 if master.is_current and _loses_bits(*bits.view(dtype)):
                     culprits.append(master)
         report = self._report()
-        if culprits and report is not None and not self._has_reported:
-            self._has_reported, self._groups = True, []
+        if culprits and report is not None and not self._is_stopped:
+            self.stop()
             report(culprits[0].param)
 
 

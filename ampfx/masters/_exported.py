@@ -50,7 +50,7 @@ class _Link:
     def before_write(self) -> None:
         """In fp32 the tensor would be the weight itself, so the write must act on the present value."""
         master = self._master()
-        if master is not None and self._version != (version_of(master.param), master.writes):
+        if master is not None and (master.is_replayed or self._version != (version_of(master.param), master.writes)):
             self.value.data.copy_(master.value())
 
     def after_write(self) -> None:

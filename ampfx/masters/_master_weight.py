@@ -83,6 +83,8 @@ class MasterWeight:
         """Its last entry in a state dict, with the key."""
         self.replacement: Callable[[], torch.nn.Parameter | None] = lambda: None
         """The parameter that an assigning load has put in its place."""
+        self.is_replayed = False
+        """A CUDA graph steps it, and so holds the addresses of the weight and of its low bits."""
         self.writes = 0
         """How often ampfx has written it."""
         self.mark_written()
@@ -127,6 +129,9 @@ class MasterWeight:
     @no_grad_no_modes
     def assign(self, value: torch.Tensor) -> None:
         """Set weight and master in place."""
+        if self.is_replayed:
+            self.store_update(value.to(self.param.device, FP32))
+            return
         weight, self.low_bits = halve(value.detach().to(self.param.device, FP32), self.param.dtype, self.exact)
         self.param.copy_(weight)
         self.mark_written()

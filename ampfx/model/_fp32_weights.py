@@ -54,7 +54,8 @@ class _Widened:
             detector.look()
         values = [master.value() for master in self._masters]  # Running out of memory here changes nothing.
         self._halves: list[tuple[MasterWeight, torch.nn.Parameter]] = []
-        if any(map(replicas_of, self._masters)) or _may_be_inside_ddp(self._model, self._modules):
+        is_pinned = any(master.is_replayed or replicas_of(master) for master in self._masters)
+        if is_pinned or _may_be_inside_ddp(self._model, self._modules):
             self._set_aside(values)
         else:
             for master, value in zip(self._masters, values, strict=True):
@@ -64,7 +65,7 @@ class _Widened:
             state.is_in_fp32_weights = True
 
     def _set_aside(self, values: list[torch.Tensor]) -> None:
-        """DDP's hooks would not survive a change of dtype. So the half weights wait, with those, in other objects."""
+        """DDP's hooks and a CUDA graph's addresses must stay. So the half weights wait in other objects."""
         for master, value in zip(self._masters, values, strict=True):
             other, grad = torch.nn.Parameter(value, master.param.requires_grad), master.param.grad
             other.grad, master.param.grad = None if grad is None else grad.float(), None
@@ -100,8 +101,8 @@ class _Widened:
             self._model.watch(master)
         if resized:
             raise UsageError(
-                f"A weight inside DistributedDataParallel must keep its shape, but one became "
-                f"{tuple(resized[0].shape)}. Wrap the model again."
+                f"A weight that DDP or a CUDA graph holds must keep its shape, but one became "
+                f"{tuple(resized[0].shape)}. Wrap or capture the model again."
             )
 
     def _attach_new_modules(self) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from ampfx._dtypes import FP32, HALF
 from ampfx._interrupts import uninterrupted
-from ampfx._torch.autograd import after_backward
+from ampfx._torch.autograd import after_backward, in_backward
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import backward_graph, on_device
 from ampfx.training._grad_scales import GRAD_SCALES
@@ -63,12 +63,13 @@ class _Pass:
 
     def __del__(self) -> None:
         """A backward that raises drops its callbacks unrun. The gradients that it did write are scaled all the same."""
-        if self._is_open:
-            self.finish()
+        self.finish()
 
     @uninterrupted
     def finish(self) -> None:
-        self._is_open = False
+        is_open, self._is_open = self._is_open, False
+        if not is_open:
+            return
         _RUNNING.discard(self)
         if is_distributed():  # FSDP has swapped the modules' parameters by now.
             self._leaves = distinct(self._leaves, self._owner.registry.parameters())
@@ -87,6 +88,12 @@ class Backward:
         self._covered: frozenset[int] = frozenset()
         self._scale_elsewhere: ScaleValue | None = None
         self._pass: weakref.ref[_Pass] | None = None
+
+    def finish_failed(self) -> None:
+        """A device's autograd thread may hold on to a backward that has raised, and so keep its pass from ending."""
+        running = self._pass() if self._pass else None
+        if running is not None and not in_backward():
+            running.finish()
 
     def known_leaves(self) -> Iterable[torch.Tensor]:
         return [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import contextlib
-import functools
 import math
 import numbers
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ import torch
 
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
 from ampfx._torch.modes import no_dispatch_modes
+from ampfx.kernels.runtime._cuda_graphs import cached_upload, is_capturing, keep_for_replays, refuse_cold_capture
 from ampfx.kernels.step._batches import CLEAN_STEPS, INVERSE, SCALE, ScaleRule
 from ampfx.kernels.step._table import upload
 from ampfx.passes.step._step_graph import on_device
@@ -36,7 +36,7 @@ class ScaleValue:
             return cls(upload(array.array("f", [rounded, 1 / rounded, clean_steps]), device))
 
     @staticmethod
-    @functools.cache
+    @cached_upload
     def one(device: torch.device) -> ScaleValue:
         return ScaleValue.of(1.0, 0, device)
 
@@ -54,20 +54,43 @@ class LossScale:
         self._held = False
         self.since_change: torch.Tensor | None = None
         """The sum of the totals of the steps since the scale last changed."""
+        self._home: torch.Tensor | None = None
+        """Once a CUDA graph has the scale: its newest state, which steps and replays write in place."""
+        self.is_from_capture = False
+        """The scale in force is a tensor that a CUDA graph's replay fills."""
 
     def current(self, device: torch.device | None = None) -> ScaleValue:
         """The scale in force. It moves to the first accelerator that it meets, and stays there."""
         state = self._current.state
         if device is not None and device.type != "cpu" and state.is_cpu:
+            refuse_cold_capture("the loss scale is not on the device yet")
             self._current = ScaleValue(on_device(state, device))
-        return self._current
+        return keep_for_replays(self._current) if is_capturing() else self._current
 
     def propose(self, since_change: torch.Tensor, state: torch.Tensor) -> None:
-        self.since_change, self._pending = since_change, state
+        self.since_change = since_change
+        if self._home is None:
+            self._pending = state
+        else:
+            self._home.copy_(state)
 
     def commit(self) -> None:
-        if self._pending is not None and not self._held:
+        if self._held:
+            return
+        is_captured = self.dynamic and self._current.state.is_cuda and is_capturing()
+        if is_captured and self._home is None:
+            self._home = keep_for_replays(self._current.state if self._pending is None else self._pending)
+            self._pending = None
+        if self._home is not None:  # Gradients that are still scaled must keep the value that they were made with.
+            self._current, self.since_change, self.is_from_capture = ScaleValue(self._home.clone()), None, is_captured
+        elif self._pending is not None:
             self._current, self._pending, self.since_change = ScaleValue(self._pending), None, None
+
+    def succeed(self, earlier: LossScale) -> None:
+        """Take the place of a scale, also in any CUDA graph that has that."""
+        if earlier._home is not None and earlier is not self:
+            self._home = earlier._home.copy_(self._current.state)
+            self.commit()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -82,6 +105,8 @@ class LossScale:
     def read(self, *, pending: bool = True) -> tuple[float, int]:
         """The scale and the count of clean steps. If the scale is dynamic, this waits for the device."""
         state = self._pending if pending and self._pending is not None else self._current.state
+        if self._home is not None:
+            state = self._home
         values = (state if self.dynamic else self._first_state).tolist()
         return values[SCALE], int(values[CLEAN_STEPS])
 

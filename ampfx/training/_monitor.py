@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ampfx._torch.tensors import FakeTensor
+from ampfx.kernels.runtime._cuda_graphs import keep_for_replays
 
 
 class StepResult:
@@ -98,11 +99,38 @@ class StepMonitor:
         self._waiting: collections.deque[Outcome] = collections.deque()
         # One optimizer's clean steps must not hide another's endless skips.
         self._in_a_row: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._replays: torch.Tensor | None = None
+        """On the device: the steps of CUDA graphs that were taken, skipped, and skipped in a row."""
+        self._replays_in_a_row: int | None = None
+        """As last read. None until a step has been captured."""
 
     def add(self, outcome: Outcome) -> None:
         self._waiting.append(outcome)
+        if self._replays is None and outcome.squares and outcome.squares[0].is_cuda:  # A capture could not zero it.
+            self._replays = torch.zeros(3, dtype=torch.int64, device=outcome.squares[0].device)
+
+    def count_in_graph(self, total: torch.Tensor) -> None:
+        """No Python runs at a replay of a CUDA graph, so the graph itself counts."""
+        if self._replays is not None:
+            taken, skipped, in_a_row = keep_for_replays(self._replays)
+            is_skipped = total.to(taken.device).isfinite().logical_not()
+            taken.add_(is_skipped.logical_not())
+            skipped.add_(is_skipped)
+            in_a_row.add_(1).mul_(is_skipped)
+            self._replays_in_a_row = self._replays_in_a_row or 0
+
+    def start_from(self, taken: int, skipped: int) -> None:
+        self._waiting.clear()
+        self.forget_run()
+        self.taken, self.skipped, self.last_skipped = taken, skipped, None
+        if self._replays is not None:
+            self._replays.zero_()
 
     def catch_up(self, *, wait: bool = False) -> None:
+        if wait and self._replays is not None and self._replays_in_a_row is not None:
+            taken, skipped, self._replays_in_a_row = self._replays.tolist()
+            self.taken, self.skipped = self.taken + taken, self.skipped + skipped
+            self._replays[:2].zero_()
         while self._waiting:
             total = self._waiting[0].total.poll(wait=wait)
             if total is None:
@@ -119,7 +147,8 @@ class StepMonitor:
 
     @property
     def in_a_row(self) -> int:
-        return max(self._in_a_row.values(), default=0)
+        return max([self._replays_in_a_row or 0, *self._in_a_row.values()])
 
     def forget_run(self) -> None:
         self._in_a_row.clear()
+        self._replays_in_a_row = self._replays_in_a_row and 0

@@ -62,7 +62,6 @@ def _prepare_step(optimizer: Any) -> None:
             model.adopt_half_weights()
         _FOREIGN[optimizer] = {id(param) for param in halves if master_of(param) is None}
     if any(map(master_of, halves)):
-        refuse_capture("optimizer.step on half weights")
         attach(optimizer)
         place_step_hooks(optimizer, _before_step, _after_step)
 
@@ -81,6 +80,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         idle = object.__new__(type(optimizer))
         vars(idle).update(vars(optimizer), param_groups=[])
         return (idle, *args[1:]), kwargs
+    refuse_capture(update or "it has a closure, or a GradScaler steps it")
     fp32 = Fp32Shadow(optimizer)
     vars(fp32.shadow)[_FP32_SHADOW] = fp32
     rest = args[1:]

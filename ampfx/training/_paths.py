@@ -17,6 +17,7 @@ from ampfx._torch.modules import count_as_stepped, has_own_step, step_hooks
 from ampfx.kernels.step._batches import Mode
 from ampfx.kernels.step._reference import clip_factor
 from ampfx.masters._master_weight import master_of
+from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._grad_scales import GRAD_SCALES
 from ampfx.training._monitor import Outcome
 from ampfx.training._optimizer_hooks import OWN_HOOKS
@@ -49,6 +50,7 @@ def _why_its_step_must_run(optimizer: Any) -> str | None:
 def take_step(inputs: StepInputs, closure: Callable[[], Any] | None, *, can_skip: bool) -> Stepped:
     optimizer = inputs.optimizer
     if closure is not None:
+        refuse_capture("this one has a closure")
         return _with_closure(inputs, closure, can_skip=can_skip)
     reason = _why_its_step_must_run(optimizer) if can_skip else "the scaler is disabled"
     # The fused path calls the hooks that torch's step would have. It never waits, so they run on a skip too.
@@ -60,6 +62,8 @@ def take_step(inputs: StepInputs, closure: Callable[[], Any] | None, *, can_skip
         GRAD_SCALES.unscale(inputs.params)
         for hook in before:
             hook(optimizer, (optimizer,), {})
+    if reason is not None:
+        refuse_capture(reason)
     step = Step(inputs, fuses=reason is None).run()
     reason = reason or step.why_not_fused
     if reason is None:

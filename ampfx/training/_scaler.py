@@ -13,13 +13,13 @@ from torch.fx import GraphModule
 
 from ampfx._dtypes import HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brief, check_flag
+from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.masters._master_weight import master_of
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import Shape, backward_graph, on_device, step_graph
 from ampfx.rules._modes import outside_any_scope
 from ampfx.training import _scaler_state
 from ampfx.training._backward import Backward
-from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._grad_scales import GRAD_SCALES
 from ampfx.training._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
 from ampfx.training._monitor import StepMonitor, StepResult
@@ -104,8 +104,7 @@ class Scaler:
 
     def _begin(self, loss: torch.Tensor) -> ScaleValue | None:
         """The scale for a new backward; None if it is always 1."""
-        if not self._scale.is_one:
-            refuse_capture("a scaled backward")
+        self._backward.finish_failed()
         if self._stepped:
             self._stepped = False
             self._losses.clear()
@@ -117,7 +116,6 @@ class Scaler:
     @outside_any_scope
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
-        refuse_capture("scaler.unscale_")
         self.attach(optimizer)
         GRAD_SCALES.unscale(params_of(optimizer))
 
@@ -141,7 +139,6 @@ class Scaler:
                 f"closure must be a function or None, but got {brief(closure)}. To clip, name the limit: "
                 "max_grad_norm=1.0."
             )
-        refuse_capture("scaler.step")
         self.attach(optimizer)
         if closure is not None and is_fused_type(optimizer):  # These evaluate it once, first.
             with torch.enable_grad():
@@ -150,10 +147,12 @@ class Scaler:
         stepped = take_step(self._inputs(optimizer, max_norm), closure, can_skip=self._enabled)
         self._registry.optimizers[optimizer], self._stepped = stepped.why_not_fused, True
         self._registry.repair_statistics()
-        if self._enabled and stepped.outcome is not None:
+        if self._enabled and is_capturing():
+            self._monitor.count_in_graph(stepped.total)
+        elif self._enabled and stepped.outcome is not None:
             self._monitor.add(stepped.outcome)
             self._monitor.catch_up()
-            if self._monitor.in_a_row >= self._max_skipped:
+            if self._monitor.in_a_row >= self._max_skipped and self._monitor.last_skipped is not None:
                 raise NonFiniteError(self._describe_failure())
         return StepResult(stepped.total, can_skip=self._enabled)
 
@@ -166,6 +165,7 @@ class Scaler:
         """Keep these optimizers' state in fp32 at O2. Call it before `optimizer.load_state_dict`; `step` does too."""
         for optimizer in optimizers:
             check_optimizer(optimizer)
+        self._backward.finish_failed()
         for optimizer in optimizers:
             params = params_of(optimizer)
             is_new = optimizer not in self._registry.optimizers
@@ -183,6 +183,7 @@ class Scaler:
         if new_scale is not None and self._enabled:
             value, old = check_scale("new_scale", new_scale), self._scale
             self._scale = LossScale(value, old.rule, dynamic=old.dynamic, clean_steps=old.read(pending=False)[1])
+            self._scale.succeed(old)
         self._scale.commit()
 
     @outside_any_scope
@@ -265,8 +266,9 @@ class Scaler:
         return ScalerState(self._scale, self._max_skipped, self._monitor.taken, self._monitor.skipped)
 
     def _set_state(self, state: ScalerState) -> None:
-        self._scale, self._max_skipped, self._monitor = state.scale, state.max_skipped, StepMonitor()
-        self._monitor.taken, self._monitor.skipped = state.taken, state.skipped
+        state.scale.succeed(self._scale)
+        self._scale, self._max_skipped = state.scale, state.max_skipped
+        self._monitor.start_from(state.taken, state.skipped)
 
     def _describe_failure(self) -> str:
         outcome, count = self._monitor.last_skipped, self._monitor.in_a_row

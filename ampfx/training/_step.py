@@ -12,9 +12,11 @@ import torch
 from ampfx._hardware import widest_dtype
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
+from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.kernels.step._select import kernels_for
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import Shape, on_device, step_graph
+from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._grad_scales import GRAD_SCALES
 from ampfx.training._loss_scale import LossScale
 from ampfx.training._monitor import AsyncScalar, Outcome
@@ -47,6 +49,11 @@ class Step:
         self._update = update if isinstance(update, Update) else None
         self.why_not_fused = update if isinstance(update, str) else None
         """Set if the update was asked for, but is left to the optimizer's own step."""
+        self._is_captured = is_capturing()
+        if self._is_captured and self.why_not_fused is not None:
+            refuse_capture(self.why_not_fused)
+        if self._is_captured and inputs.scale.dynamic and not inputs.scale.is_from_capture:
+            refuse_capture("its scaled backward ran outside the graph")
 
         self._device = next(iter((*self._grads.devices, *(p.device for p in inputs.params[:1]))), torch.device("cpu"))
         # A step with no gradients says nothing about the scale, unless another rank has some.
@@ -89,7 +96,7 @@ class Step:
         GRAD_SCALES.forget(inputs.params)
         if next_scale is not None:
             inputs.scale.propose(since_change, next_scale)
-        if self._counts:
+        if self._counts and not self._is_captured:
             total = AsyncScalar(self.total)
             self.outcome = Outcome(weakref.ref(inputs.optimizer), total, grads.owners, squares, list(inputs.losses))
             # Where the answer is already here, a skipped first step leaves no state. Elsewhere it leaves zeros.

@@ -18,12 +18,15 @@ import torch
 
 from ampfx._dtypes import CASTABLE, FP32
 from ampfx._errors import UsageError, brief, is_out_of_memory
+from ampfx._hardware import widest_dtype
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.tensors import FakeTensor, guard_metadata, is_plain, local_part
+from ampfx.kernels.runtime._cuda_graphs import is_capturing, refuse_cold_capture
 from ampfx.kernels.step._batches import LowBits, Rule, Settings, Weights, is_dense, same_layout
 from ampfx.kernels.step._select import kernels_for
 from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
+from ampfx.training._cuda_graphs import check_options_for_capture
 
 _Class = TypeVar("_Class", bound=type)
 _FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}
@@ -69,6 +72,11 @@ class Update:
             master.finish_backward()
         for detector in self.operands.detectors:
             detector.after_step()
+        if is_capturing():
+            for master in filter(None, self.operands.masters):
+                master.is_replayed = True
+            for detector in self.operands.detectors:
+                detector.stop()
 
     def all_or_nothing(self, launch: Callable[[], None]) -> None:
         """Run a step's launches. If they fail once some weights have been updated, the others are updated too."""
@@ -189,15 +197,23 @@ def plan_update(
         reason = _why_not_tensors(operands)
         if reason is not None:
             return reason
+        if is_capturing() and _lacks_tensors(operands, rules):  # Each replay would make them anew.
+            refuse_cold_capture("this optimizer has not stepped these weights yet")
         launches = _prepare(operands, rules)
         batches = [operands.batch(*launch, are_plain=identity is not None) for launch in launches]
         for batch in batches:
             kernels_for(batch.device).for_weights(batch)
         if identity is not None and batches:
             _PLANS[optimizer] = UpdatePlan(identity, launches, batches)
+    settings, is_captured = [settings for _, settings in groups], is_capturing()
+    needs_triton = is_captured or any(isinstance(each.lr, torch.Tensor) for each in settings)
+    if needs_triton and not all(kernels_for(batch.device).is_capturable(batch) for batch in batches):
+        return "a capture, and a learning rate on the device, need Triton's kernels"
+    if is_captured:
+        check_options_for_capture(optimizer)
     for detector in operands.detectors:
         detector.look()
-    return Update([settings for _, settings in groups], batches, operands)
+    return Update(settings, batches, operands)
 
 
 def why_not_fused(optimizer: Any) -> str | None:
@@ -209,11 +225,13 @@ def _why_not_options(optimizer: Any) -> str | None:
     if not is_fused_type(optimizer):
         return "only torch's own Adam, AdamW and SGD are fused"
     for group in optimizer.param_groups:
-        for option in ("amsgrad", "capturable", "differentiable", "dampening"):
+        for option in ("amsgrad", "differentiable", "dampening"):
             if group.get(option):
                 return f"{option} is not fused"
-        if any(isinstance(value, torch.Tensor) for value in (*group.values(), *group.get("betas", ()))):
-            return "an option that is a tensor is not fused"
+        # Schedulers keep copies of the learning rate in the group too.
+        options = group.get("eps"), group["weight_decay"], group.get("momentum"), *group.get("betas", ())
+        if any(isinstance(value, torch.Tensor) for value in options):
+            return "an option that is a tensor is not fused, unless it is the learning rate"
     return None
 
 
@@ -236,12 +254,20 @@ def _why_not_tensors(operands: _Operands) -> str | None:
 
 def _settings(group: dict[str, Any], adam: bool, max_norm: float) -> tuple[Rule, Settings]:
     lr, decay, sign = group["lr"], group["weight_decay"], -1.0 if group["maximize"] else 1.0
+    if isinstance(lr, torch.Tensor):
+        lr = lr.item() if lr.is_cpu else lr.reshape(()).to(widest_dtype(lr.device))
     if not adam:
         rule = Rule.MOMENTUM if group["momentum"] else Rule.SGD
         return rule, Settings(lr, sign, decay, beta1=group["momentum"], nesterov=group["nesterov"], max_norm=max_norm)
     l2, factor = (0.0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1.0)
     beta1, beta2 = group["betas"]
     return Rule.ADAM, Settings(lr, sign, l2, factor, beta1, beta2, group["eps"], max_norm=max_norm)
+
+
+def _lacks_tensors(operands: _Operands, rules: list[Rule]) -> bool:
+    rows = zip(operands.params, operands.groups, operands.states, strict=True)
+    lacks_low_bits = any(master and master.exact and master.low_bits is None for master in operands.masters)
+    return lacks_low_bits or any(_missing_state(rules[group], state, param) for param, group, state in rows)
 
 
 def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, LowBits, list[int]]]:

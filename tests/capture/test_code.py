@@ -1,6 +1,7 @@
 """The shapes of code that people write, unedited, in graphs and in the scope."""
 
 import concurrent.futures
+import contextlib
 import copy
 import inspect
 import random
@@ -562,7 +563,7 @@ def test_a_data_parallel_replica_runs_its_own_weights():
 @two_modes
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("how", ["wrapper", "method", "function", "fullgraph"])
-def test_an_outer_compile_runs_its_backend_on_half_ops_and_warns(how, backend, mode):
+def test_an_outer_compile_runs_its_backend_on_half_ops(how, backend, mode):
     def forward(m, x):
         h = checkpoint(lambda h: (h @ m.a.weight).tanh(), m.a(x), use_reentrant=False)
         return m.kept(h.masked_fill(x > 1, -1e9).softmax(-1)[:, :, None]).flatten(1)
@@ -586,7 +587,7 @@ def test_an_outer_compile_runs_its_backend_on_half_ops_and_warns(how, backend, m
             model if how == "wrapper" else lambda x: model(x), backend=counting, fullgraph=how == "fullgraph"
         )
     )
-    with pytest.warns(UserWarning, match="outer torch.compile"):
+    with pytest.warns(UserWarning, match="outer torch.compile") if how == "fullgraph" else contextlib.nullcontext():
         out = compiled(x)
     scaler.backward(out.square().sum())
     plain(x).square().sum().backward()

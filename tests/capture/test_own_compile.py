@@ -1,5 +1,7 @@
 """What a model compiles itself keeps its compiler, and FlexAttention its kernel."""
 
+import warnings
+
 import pytest
 import torch
 from kit import BF16, F16, Net, error, grads, mlp
@@ -94,16 +96,18 @@ def test_it_runs_on_its_own_compiler_in_half_and_the_rest_in_graphs(build):
     torch.compiler.reset()
     compiled.backend, x = Compiler(), torch.randn(3, 8)
     plain, (model, _) = made(lambda code: code), ampfx.transform(made(compiled), "O2")
-    with pytest.warns(UserWarning, match="keeps its own torch.compile") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         outputs = [model(x) for _ in range(2)]
-    assert len([each for each in caught if "own torch.compile" in str(each.message)]) == 1
+    lacks_passes = build not in (a_module, in_place)
+    assert len([each for each in caught if "own torch.compile" in str(each.message)]) == lacks_passes
     assert (compiled.backend.graphs, compiled.backend.runs) == (1, 2)
     for out in (outputs[0], plain(x)):
         out.square().sum().backward()
     assert error(grads(model), grads(plain)) < 0.03
     plan = ampfx.explain(model, x)
     assert [(row.dtype, row.outside) for row in plan.rows if row.op == "linear"] == [("bf16", None)] * 3
-    assert any("keeps its own torch.compile" in note for note in plan.notes)
+    assert any("keeps its own torch.compile" in note for note in plan.notes) is lacks_passes
     assert compiled.backend.products == {BF16}
 
 
@@ -179,6 +183,6 @@ def test_flex_attention_that_cannot_be_compiled_warns_and_runs(monkeypatch):
 
     monkeypatch.setattr(_compile_flex_attention, "_COMPILED", {})
     monkeypatch.setattr(_compile_flex_attention, "_compiled", without_a_compiler)
-    monkeypatch.setattr(_compile_flex_attention, "NOTICES", Notices())
+    monkeypatch.setattr(_compile_flex_attention.FIRST_USE, "notices", Notices())
     with pytest.warns(UserWarning, match="FlexAttention could not be compiled.*holds every score"):
         assert_matches_attention_by_hand(on_gpu(flex_net(flex_attention)), 0.02)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from kit import BF16, F16, MODES, Fp32Scaler, error, every_mode, mixed, mlp, over, step, weights
+from kit import MODES, Fp32Scaler, error, every_mode, mixed, mlp, over, step, weights
 from torch import nn
 from watching import null_gpu_only, two_gpus, waits_in
 
@@ -109,7 +109,7 @@ def test_a_check_that_runs_out_of_memory_is_made_again(monkeypatch):
         with pytest.raises(torch.OutOfMemoryError):
             kernels.seed(one, one)
     assert kernels.seed(one, one * 2).tolist() == [2, 2, 2]
-    assert not kernels.replaced
+    assert not kernels.first_use.replaced
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
@@ -130,29 +130,6 @@ def test_apexs_scale_loss_waits_once_a_step(level, request):
     before = weights(model)
     assert waits_in(train) == 1
     assert not torch.equal(weights(model), before)
-
-
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize(
-    ("mode", "call"),
-    [
-        (("O1", BF16), lambda scaler, optimizer, loss: scaler.step(optimizer)),
-        (("O2", BF16), lambda scaler, optimizer, loss: optimizer.step()),
-        (("O1", F16), lambda scaler, optimizer, loss: scaler.backward(loss)),
-        (("O2", F16), lambda scaler, optimizer, loss: scaler.scale(loss)),
-        (("O2", F16), lambda scaler, optimizer, loss: scaler.unscale_(optimizer)),
-    ],
-    ids=["step", "plain step", "backward", "scale", "unscale_"],
-)
-def test_capture_in_a_cuda_graph_is_refused_and_changes_nothing(mode, call):
-    (model, scaler), x = mixed(mlp().cuda(), mode), torch.randn(4, 8).cuda()
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    step(model, scaler, optimizer, x)
-    before, loss = (weights(model), scaler.state_dict()), model(x).sum()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ampfx.AmpfxError, match="captured in a CUDA graph"):
-        call(scaler, optimizer, loss)
-    torch.testing.assert_close((weights(model), scaler.state_dict()), before, rtol=0, atol=0)
-    assert not step(model, scaler, optimizer, x).skipped
 
 
 def test_a_total_on_the_host_is_reduced_on_the_device_that_the_group_serves(monkeypatch):

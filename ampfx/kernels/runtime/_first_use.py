@@ -9,6 +9,7 @@ import torch
 
 from ampfx._errors import Notices, brief, is_out_of_memory
 from ampfx._torch.modes import isolated
+from ampfx.kernels.runtime._cuda_graphs import refuse_cold_capture
 
 REFERENCE = "reference"
 _LOCK = threading.RLock()  # DataParallel's threads reach a kernel together, and Triton's cache is not thread-safe.
@@ -27,6 +28,7 @@ class FirstUseCheck:
         self, key: Hashable, operation: str, device: torch.device, names: Iterable[str], check: Callable[[str], None]
     ) -> str:
         """The first of `names` for which `check` does not raise, or else `REFERENCE`. It is kept under `key`."""
+        refuse_cold_capture(f"the kernel for {operation} has not been checked yet")
         chosen, failures = REFERENCE, []
         for name in names:
             try:

@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     """One parameter group's numbers, in the order in which the kernels read them."""
 
     lr: float
+    """For Triton's kernels, this and `decay` may be tensors on the device."""
     sign: float = 1.0
     l2: float = 0.0
     """Weight decay that is added to the gradient."""

@@ -53,6 +53,10 @@ class DeviceKernels:
             self.first_use.notices.once("missing", f"the step runs on slow {self.name} kernels: {self.missing}")
         return self._choose("update", batch.variant, batch.weights[0])
 
+    def is_capturable(self, batch: Weights) -> bool:
+        """Whether its update can go into a CUDA graph, and can read a learning rate on the device."""
+        return self.for_weights(batch) is self._candidates.get("Triton")
+
     def for_scale(self, scale: torch.Tensor) -> Kernels:
         """Likewise for the change of the scale."""
         return self._choose("update_scale", (), scale)

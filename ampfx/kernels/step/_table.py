@@ -6,7 +6,6 @@ It is int64 and stored column by column. Every tensor is cut into blocks, and on
 from __future__ import annotations
 
 import array
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ampfx._errors import UsageError
+from ampfx.kernels.runtime._cuda_graphs import cached_upload, is_capturing, keep_for_replays
 from ampfx.kernels.step._batches import Gradients, Settings, Weights
 
 SIZE, FIRST_BLOCK = 0, 1
@@ -40,10 +40,13 @@ def upload(values: array.array[int] | array.array[float], device: torch.device) 
     host = torch.frombuffer(values, dtype=dtype) if values else torch.empty(0, dtype=dtype, device="cpu")
     if device.type not in ("cuda", "xpu"):  # MPS refuses to pin memory, and must not read it after it is freed.
         return host.to(device)
-    return host.pin_memory().to(device, non_blocking=True)
+    pinned = host.pin_memory()
+    if is_capturing():  # Each replay copies from there again.
+        keep_for_replays(pinned)
+    return pinned.to(device, non_blocking=True)
 
 
-@functools.lru_cache(maxsize=64)
+@cached_upload
 def _blocks(sizes: tuple[int, ...], block: int, device: torch.device) -> tuple[array.array[int], torch.Tensor]:
     counts = [-(-size // block) for size in sizes]
     owners = array.array("i")
@@ -80,4 +83,9 @@ def weight_table(batch: Weights, block: int) -> Table:
 
 def settings_table(settings: list[Settings], device: torch.device) -> torch.Tensor:
     """float64, a row for each group: Adam's bias correction loses digits if its betas are rounded to fp32."""
-    return upload(array.array("d", itertools.chain.from_iterable(settings)), device)
+    numbers = list(itertools.chain.from_iterable(settings))
+    tensors = {at: number for at, number in enumerate(numbers) if isinstance(number, torch.Tensor)}
+    table = upload(array.array("d", [0 if at in tensors else number for at, number in enumerate(numbers)]), device)
+    for at, tensor in tensors.items():
+        table[at].copy_(tensor)
+    return table

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import array
-import functools
 
 import torch
 import triton.language as tl
 
 from ampfx._dtypes import BF16, FP16, FP32
+from ampfx.kernels.runtime._cuda_graphs import cached_upload
 from ampfx.kernels.runtime._triton import launch
 from ampfx.kernels.step import _triton_programs as programs
 from ampfx.kernels.step._batches import Gradients, ScaleRule, Settings, Weights
@@ -85,7 +85,7 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
     )
 
 
-@functools.lru_cache(maxsize=16)
+@cached_upload
 def _rule_table(rule: ScaleRule, device: torch.device) -> torch.Tensor:
     return upload(array.array("d", rule), device)
 

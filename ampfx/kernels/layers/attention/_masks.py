@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ampfx._torch.modes import no_dispatch_modes
 from ampfx._torch.tensors import is_module_state, is_plain, is_unwritten, version_of, watch_for_writes
+from ampfx.kernels.runtime._cuda_graphs import is_capturing
 
 HIDES = -1e4
 """After softmax, a score with this added to it has no weight at all."""
@@ -64,7 +65,7 @@ def pattern_of(mask: torch.Tensor) -> Pattern | None:
 
 
 def _is_readable(mask: torch.Tensor) -> bool:
-    return is_plain(mask) and not mask.requires_grad and not torch.cuda.is_current_stream_capturing()
+    return is_plain(mask) and not mask.requires_grad and not is_capturing()
 
 
 class MaskBuilder:

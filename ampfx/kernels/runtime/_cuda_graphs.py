@@ -1,0 +1,51 @@
+"""What a CUDA graph's capture needs of any launch: memory that outlives it, and no result that is used at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from ampfx._errors import UsageError
+
+_Value = TypeVar("_Value")
+_MOST_CACHED = 64
+_READ_BY_GRAPHS: list[Any] = []
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_replays(value: _Value) -> _Value:
+    """Nothing tells when a graph dies, so the small tables that one reads stay for good."""
+    _READ_BY_GRAPHS.append(value)
+    return value
+
+
+def cached_upload(upload: Callable[..., _Value]) -> Callable[..., _Value]:
+    """A cache for tensors that never change. One that is made in a capture is empty until a replay, so it stays out."""
+    cache: dict[tuple[Any, ...], _Value] = {}
+
+    @functools.wraps(upload)
+    def get(*args: Any) -> _Value:
+        found = cache.get(args)
+        if is_capturing():
+            return upload(*args) if found is None else keep_for_replays(found)
+        if found is None:
+            if len(cache) == _MOST_CACHED:
+                cache.pop(next(iter(cache)), None)
+            found = cache[args] = upload(*args)
+        return found
+
+    return get
+
+
+def refuse_cold_capture(missing: str) -> None:
+    if is_capturing():
+        raise UsageError(
+            f"A CUDA graph can hold only work that has run before, but {missing}. Take a few ordinary steps of the "
+            "same shapes on a side stream first, as torch's recipe for CUDA graphs does."
+        )

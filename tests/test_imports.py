@@ -23,7 +23,7 @@ ROWS = [
     ["masters"],
     ["kernels"],
     ["_hardware", "_lacking", "_sources", "_torch"],
-    ["_dtypes", "_errors", "_interrupts", "_quiet"],
+    ["_dtypes", "_errors", "_interrupts", "_progress", "_quiet"],
 ]
 ROW_OF = {part: at for at, row in enumerate(ROWS) for part in row}
 

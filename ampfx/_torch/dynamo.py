@@ -108,6 +108,9 @@ def traced_through_compile() -> OwnCompile | None:
     return None
 
 
+is_allowed_in_graph: Callable[[Any], bool] = torch._dynamo.trace_rules.is_callable_allowed
+
+
 def is_compiled(function: object) -> bool:
     """Whether `torch.compile` made this function. TorchScript's have only the first of these marks."""
     return hasattr(function, "_torchdynamo_inline") and hasattr(function, "get_compiler_config")
@@ -121,6 +124,19 @@ def tracing_one_graph() -> bool:
 def traced_stack() -> list[Any]:
     """The user's frames that Dynamo is now inside, outermost first."""
     return list(TracingContext.extract_stack())
+
+
+def traced_place() -> tuple[Any, ...]:
+    """What tells the op that is being traced from all others but its own repeats: the module, and each instruction.
+
+    Dynamo's restarts of one capture count as other places.
+    """
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    place = [id(frame.output), next(reversed(frame.nn_module_stack), "").partition("@")[0]]
+    while frame is not None:
+        place += id(frame.f_code), frame.current_instruction.offset
+        frame = frame.parent
+    return tuple(place)
 
 
 def constant_folded(function: _Function) -> _Function:

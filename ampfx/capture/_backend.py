@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +21,17 @@ from ampfx._torch.modes import no_function_modes
 from ampfx.capture._call import unasked_fp32
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.masters._master_weight import exact_weight, master_of
-from ampfx.passes._aliases import is_written
-from ampfx.passes._node_info import NotPlannableError, all_graphs, checkpointed, draws_numbers, info
+from ampfx.passes._aliases import is_written, written_by
+from ampfx.passes._node_info import (
+    NotPlannableError,
+    all_graphs,
+    checkpointed,
+    draws_numbers,
+    info,
+    is_added_cast,
+    is_float,
+)
+from ampfx.passes._patterns import sole_user
 from ampfx.passes._pipeline import run_passes
 from ampfx.rules._catalog import Kind
 from ampfx.rules._marks import Feed, Feeds, evident_feed
@@ -52,7 +62,15 @@ class PlannedGraph:
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._masters_read = [position for position, node in enumerate(placeholders) if info(node).reads_master]
         self._output_feeds = _feeds_to_mark(graph.graph.output_node().args[0])
-        self._input_feeds = [pair for pair in _feeds_to_mark(placeholders) if is_written(placeholders[pair[0]])]
+        self._written = [
+            position for position, node in enumerate(placeholders) if is_float(info(node).value) and is_written(node)
+        ]
+        self._input_feeds = [pair for pair in _feeds_to_mark(placeholders) if pair[0] in self._written]
+        self._cast_weights = [
+            (position, dtype)
+            for position, node in enumerate(placeholders)
+            if position not in self._written and (dtype := _only_cast(node))
+        ]
         for part in all_graphs(graph):
             for node in part.graph.nodes:
                 # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
@@ -78,6 +96,10 @@ class PlannedGraph:
         replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
         with only_scope(None):
             inputs = self.with_masters(args) if self._masters_read else args
+            if scope is not None and not self.is_compiled and scope.has_run(self) and scope.recorder is None:
+                inputs = list(inputs)
+                for position, dtype in self._cast_weights:  # The graph's own cast then has nothing to do.
+                    inputs[position] = scope.rules().casts.cast(inputs[position], dtype)
             if scope is not None and scope.recorder is not None:
                 outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs)
             else:
@@ -85,6 +107,8 @@ class PlannedGraph:
             for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)) if scope else ():
                 for position, feed in feeds:
                     scope.feeds().mark(values[position], feed)
+            if scope is not None and self._written:
+                scope.rules().casts.note_writes(args[position] for position in self._written)
         return outputs
 
     def with_masters(self, args: Sequence[Any]) -> list[Any]:
@@ -96,6 +120,16 @@ def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:
     infos = [(at, info(node)) for at, node in enumerate(nodes) if isinstance(node, Node)]
     tensors = [(at, own) for at, own in infos if isinstance(own.value, torch.Tensor)]
     return [(at, own.feed) for at, own in tensors if own.feed and own.feed is not evident_feed(own.value)]
+
+
+def _only_cast(node: Node) -> torch.dtype | None:
+    """The half type, if this is an fp32 weight that the graph reads through one cast alone."""
+    cast, own = sole_user(node), info(node)
+    is_weight = isinstance(own.value, torch.nn.Parameter) and own.value.dtype is FP32 and not own.reads_master
+    if not (is_weight and cast is not None and is_added_cast(cast) and own.policy.allows("remove_casts")):
+        return None
+    is_factor = all(info(user).op.kind is Kind.ALLOW and written_by(user) is not cast for user in cast.users)
+    return info(cast).value.dtype if is_factor and info(cast).value.dtype in HALF else None
 
 
 def _uses(weight: Node) -> int:
@@ -128,6 +162,7 @@ class Backend:
         )
         planned = PlannedGraph(graph, {id(module): name for name, module in capture.module.named_modules()})
         planned.warnings |= capture.failed_passes
+        capture.traced_at = time.thread_time()
         if self._lower != "eager":
             # A backend may edit the graph that it gets, and `explain` still needs ours.
             planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))

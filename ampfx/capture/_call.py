@@ -124,8 +124,9 @@ class Call:
         if self.fallback is not None:
             self.notices.once(
                 "fallback",
-                f"part of the model runs outside a graph, first at {self.fallback}. It still gets the op lists, but "
-                "not the protection of fragile maths that needs a graph. ampfx.explain lists every such op.",
+                f"part of the model runs outside a graph, first at {self.fallback}. It trains in half as "
+                "usual, but only a graph can protect all fragile maths. If that code has any, put it under "
+                "ampfx.fp32(); otherwise there is nothing to do. ampfx.explain lists its ops.",
             )
         if self.rounded_integers is not None:
             self.notices.once(

@@ -11,10 +11,11 @@ import torch
 from ampfx._dtypes import FP32, HALF, LONG_CHAIN
 from ampfx._sources import Source
 from ampfx.capture._sums import RunningSums
+from ampfx.capture._weight_casts import WeightCasts
 from ampfx.kernels.layers._rnn_weights import with_flat_weights
 from ampfx.kernels.layers.convolution._second_derivative import with_fp32_second_derivative
 from ampfx.rules import _lists
-from ampfx.rules._apply import EAGERLY, apply, with_fp32_inside
+from ampfx.rules._apply import EAGERLY, Eagerly, apply, with_fp32_inside
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import LONG_SUM, Decision, cast_target, decide
 from ampfx.rules._marks import Feed, Feeds, StorageTable
@@ -36,6 +37,16 @@ def _in_its_place(policy: Policy, decision: Decision, op: Op, function: Any, arg
     return lambda *args, **kwargs: with_fp32_inside(EAGERLY, dtype, op, chosen, args, kwargs)
 
 
+class _SharingCasts(Eagerly):
+    """The builder for a matmul outside a graph."""
+
+    def __init__(self, casts: WeightCasts) -> None:
+        self._casts = casts
+
+    def cast(self, operand: Any, dtype: torch.dtype) -> Any:
+        return self._casts.cast(operand, dtype) if isinstance(operand, torch.Tensor) else operand
+
+
 class EagerRules:
     """The op lists, applied to tensors. It remembers where they came from, so each model call has its own."""
 
@@ -45,6 +56,8 @@ class EagerRules:
         self._in_graph = in_graph
         self._widened: StorageTable[bool] = StorageTable()
         self.sums = RunningSums()
+        self.casts = WeightCasts()
+        self._sharing = _SharingCasts(self.casts)
 
     def decide(
         self, policy: Policy, op: Op, function: Any, args: Args, kwargs: Kwargs, *, is_maintenance: bool = False
@@ -72,13 +85,19 @@ class EagerRules:
             in_half = functools.partial(apply, EAGERLY, policy, decision, op, chosen, given, kwargs)
             result = self.sums.add_in_place(function, args, kwargs, in_half)
         else:
-            result = apply(EAGERLY, policy, decision, op, chosen, given, kwargs)
+            shares = op.kind is Kind.ALLOW and not self._in_graph and policy.allows("remove_casts")
+            result = apply(self._sharing if shares else EAGERLY, policy, decision, op, chosen, given, kwargs)
+        self.note_writes(op, args, kwargs)
         if is_sum and not op.in_place and op.name in ("add", "sub"):
             self.sums.note_addition(args, result)
         elif self.sums.chains:
             self.sums.note_read(args)
         self.follow(op, args, kwargs, result)
         return result
+
+    def note_writes(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        if self.casts.table.entries and (op.in_place or op.written or op.kind is Kind.OPAQUE or "out" in kwargs):
+            self.casts.note_writes(tensors_in(args, kwargs))
 
     def _protects_sums(self, policy: Policy) -> bool:
         return not (self._in_graph or policy.everything_half) and "protect_reductions" not in policy.disabled

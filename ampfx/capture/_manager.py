@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from ampfx._errors import is_library_file, is_own_file
+from ampfx._progress import progress
 from ampfx._sources import Source, python_stack, users_line
 from ampfx._torch.autograd import in_function_forward
 from ampfx._torch.frames import (
@@ -31,7 +32,8 @@ from ampfx._torch.frames import (
     leave_frame,
 )
 from ampfx.capture._backend import backend_for
-from ampfx.capture._traced import Capture
+from ampfx.capture._reasons import reason_for
+from ampfx.capture._traced import Capture, Limits
 from ampfx.masters._master_weight import wide_grads_hidden
 from ampfx.passes._node_info import NotPlannableError
 from ampfx.passes._pipeline import OPTIONAL, PassError
@@ -44,8 +46,11 @@ MOST_CAPTURES = 12
 BASE_OPS, OPS_PER_WEIGHT = 1000, 40
 """A graph may hold BASE_OPS ops, and OPS_PER_WEIGHT more for each parameter tensor. More means an unrolled loop."""
 _RECAPTURE_SECONDS, _RECAPTURE_FACTOR = 20.0, 5.0
+MOST_SECONDS = 300.0
+"""Of processor time, for all the tracing of one model. A user's backend compiles on top of that."""
 
 _REPORT = "That is a fault in ampfx; please report it."
+_OUT_OF_TIME = f"capturing this model has used up its {MOST_SECONDS:.0f} s"
 _LOGGING_FOLDER = os.path.dirname(logging.__file__) + os.sep
 _NUMBERS = itertools.count()
 
@@ -102,6 +107,8 @@ class CaptureManager:
         self.warnings: dict[str, str] = {}
         """Crashes of a pass that no graph can do without."""
         self._left_garbage = False
+        self._seconds = 0.0
+        self._loops: set[Source] = set()
         self._unrolled: dict[tuple[str, str], str] = {}
 
     def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
@@ -149,6 +156,9 @@ class CaptureManager:
         if target.captures[counted_as] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
             self.failures[place] = f"it was captured {MOST_CAPTURES} times and keeps changing"
             return leave_frame(and_below=True)
+        if self._seconds >= MOST_SECONDS:
+            self.failures[place] = _OUT_OF_TIME
+            return leave_frame(and_below=True)
         if place[:2] in self._unrolled:
             self.failures[place] = self._unrolled[place[:2]]
         if place in self.failures:
@@ -158,12 +168,15 @@ class CaptureManager:
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.method.original.parameters())
         own_compiles = None if target.takes_own_compiles else self.own_compiles
-        capture = Capture(
-            policy_of(scope.key), scope.method.module, most_ops, started + allowed, own_compiles, {}, scope.feeds()
-        )
+        too_slow = "capturing it again, for other shapes, takes too long"
+        seconds, why = min((allowed, too_slow), (MOST_SECONDS - self._seconds, _OUT_OF_TIME))
+        limits = Limits(most_ops, started + seconds, why, self._loops)
+        capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds())
+        verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"
+        activity = f"{verb} {type(scope.method.original).__name__}"
         lacked_memory = trials_without_memory()
         try:
-            with capture.running(), wide_grads_hidden(self._weights(scope.method.original)):
+            with capture.running(), wide_grads_hidden(self._weights(scope.method.original)), progress(activity):
                 result = self._without_failing_passes(capture, convert)
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             if trials_without_memory() > lacked_memory:
@@ -174,10 +187,11 @@ class CaptureManager:
                 self._unrolled |= {(frame.filename, frame.name): capture.exceeded for frame in capture.stack}
             return leave_frame()
         finally:
+            self._seconds += (capture.traced_at or time.thread_time()) - started
             self._left_garbage |= not code.co_filename.startswith("<ampfx ")
             for why, frames in graph_breaks(breaks):
-                self._own.backend.breaks |= {(frame.filename, frame.lineno): _first_line(why) for frame in frames}
-                self._note_stop(frames, _first_line(why))
+                self._own.backend.breaks |= {(frame.filename, frame.lineno): reason_for(why) for frame in frames}
+                self._note_stop(frames, reason_for(why))
         if trials_without_memory() > lacked_memory:  # The graph would keep that op in fp32 for good.
             return leave_frame(and_below=True)
         if result.guarded_code is not None:
@@ -203,6 +217,7 @@ class CaptureManager:
                     raise
                 capture.failed_passes[crash.name] = f"{crash}, so part of the model runs without that pass. {_REPORT}"
                 capture.ops = 0
+                capture.visits.clear()
 
     def _note_stop(self, frames: list[Any], why: str) -> None:
         if self.first_stop is None or not self.first_stop[0].file or is_library_file(self.first_stop[0].file):
@@ -217,7 +232,7 @@ class CaptureManager:
         # Other models' breaks are known too, and pass through the same lines of torch and ampfx.
         places = [(code.co_filename, line) for code, line in frames if not is_library_file(code.co_filename)]
         reasons += map(self._own.backend.breaks.get, places)
-        return next(filter(None, reasons), "Dynamo does not trace this code")
+        return next(filter(None, reasons), "torch does not trace this code")
 
     def collect_garbage(self) -> None:
         """Dynamo's cycles hold the locals of an inner frame, and so a whole autograd graph with its weights' shapes."""
@@ -253,12 +268,6 @@ def _handle(target: Callable[[], Any], code: types.CodeType, convert: Callable[[
     return scope.method.manager.convert(target(), code, scope, convert)
 
 
-def _first_line(text: str) -> str:
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    own = next((line.partition("Message: ")[2] for line in lines if "Message: " in line), "")
-    return (own or (lines[0] if lines else "Dynamo could not trace it"))[:160]
-
-
 def _describe(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
-    return str(cause) if isinstance(cause, (NotPlannableError, PassError)) else _first_line(str(cause))
+    return str(cause) if isinstance(cause, (NotPlannableError, PassError)) else reason_for(str(cause))

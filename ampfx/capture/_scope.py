@@ -85,6 +85,7 @@ class Scope(BaseScope):
     """Set in a backward."""
     _feeds: Feeds | None = None
     _rules: EagerRules | None = None
+    _graphs: set[object] | None = None
     _functions: dict[int, Resume] | None = None
 
     @never_captured
@@ -108,6 +109,8 @@ class Scope(BaseScope):
             result = func(*args, **kwargs)
             if op.name in ("register_hook", "retain_grad") and self.call is not None:
                 self.call.tensor_hooks.append(args[1] if len(args) > 1 else kwargs.get("hook"))
+            if self._rules is not None:
+                self._rules.note_writes(op, args, kwargs)
             if op.keeps_numbers or isinstance(result, torch.Tensor):
                 self.rules().follow(op, args, kwargs, result)
             if recorder is not None:
@@ -120,6 +123,7 @@ class Scope(BaseScope):
             return result
         if op.kind is Kind.BACKWARD:
             self.hook_functions(tree_leaves(args[:1]))
+            self.forget_casts()
             return func(*args, **kwargs)
         self.arrange_resumption()
         policy = policy_of(self.policy_key())
@@ -151,6 +155,18 @@ class Scope(BaseScope):
     def rules(self) -> EagerRules:
         self._rules = self._rules or EagerRules(running_line, self.feeds())
         return self._rules
+
+    def has_run(self, graph: object) -> bool:
+        """Whether this call has asked of a graph before."""
+        self._graphs = self._graphs or set()
+        has_run = graph in self._graphs
+        self._graphs.add(graph)
+        return has_run
+
+    def forget_casts(self) -> None:
+        """A step may follow, whose kernels write to the weights unseen."""
+        if self._rules is not None:
+            self._rules.casts.table.entries.clear()
 
     def note_read(self, values: Iterable[Any]) -> None:
         """A graph is about to read these."""

@@ -7,12 +7,13 @@ the user's own ops, for the passes. In another tracer's graph the calls stay, an
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -23,6 +24,7 @@ from ampfx._torch.dynamo import (
     allow_side_effects,
     constant_folded,
     graph_break,
+    traced_place,
     traced_stack,
     traced_through_compile,
     tracing_custom_function,
@@ -39,6 +41,8 @@ from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy, policy_of
 
 _AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _IN_FUNCTION, _IN_COMPILED, _HIGHER_ORDER, _FLEX, _TYPE = range(10)
+_IN_LOOP = 10
+_MANY_ROUNDS, _MOST_REPEATED_OPS = 32, 800
 OWN_COMPILE = "it is left to the model's own torch.compile"
 
 _TOKENS: dict[tuple[Any, int], int] = {}
@@ -50,6 +54,17 @@ class CaptureLimitError(Exception):
     """Raised to stop a capture that has grown too large or too slow, or that cannot end at a graph break."""
 
 
+class Limits(NamedTuple):
+    """The bounds of one capture."""
+
+    most_ops: int
+    deadline: float
+    """In the thread's own processor time, which a busy machine or a suspended job does not use up."""
+    why_late: str
+    loops: set[Source]
+    """The model's lines that have been found in a long loop."""
+
+
 @dataclasses.dataclass
 class Capture:
     """One running capture of ours."""
@@ -57,9 +72,7 @@ class Capture:
     policy: Policy
     module: torch.nn.Module
     """The module whose method is being traced."""
-    most_ops: int
-    deadline: float
-    """In the thread's own processor time, which a busy machine or a suspended job does not use up."""
+    limits: Limits
     own_compiles: dict[Any, None] | None
     """Collects what is left to the model's own `torch.compile`. None if Inductor is to compile it all anyway."""
     failed_passes: dict[str, str]
@@ -67,6 +80,10 @@ class Capture:
     feeds: Feeds
     """Those of the call that is being captured."""
     ops: int = 0
+    visits: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
+    """How often each op has been traced, by its module and the place in each frame."""
+    traced_at: float | None = None
+    """When the passes were done."""
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
     rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(_traced_line, Feeds(), in_graph=True))
@@ -81,13 +98,24 @@ class Capture:
 
     def count_op(self) -> None:
         self.ops += 1
-        if self.ops > self.most_ops:
-            self.exceeded = f"it unrolls past {self.most_ops:,} ops"
-        elif time.thread_time() > self.deadline:
-            self.exceeded = "capturing it again, for other shapes, takes too long"
+        if self.ops > self.limits.most_ops:
+            self.exceeded = f"it unrolls past {self.limits.most_ops:,} ops"
+        elif time.thread_time() > self.limits.deadline:
+            self.exceeded = self.limits.why_late
         if self.exceeded:
             self.stack = traced_stack()
             raise CaptureLimitError(self.exceeded)
+
+    def is_in_long_loop(self) -> bool:
+        """Whether the op that is being traced has come round too often, as in a loop over tiles or time steps."""
+        place = traced_place()
+        self.visits[place] += 1
+        if self.visits[place] == 1:
+            return False
+        line = _traced_line()
+        if self.visits[place] > _MANY_ROUNDS and self.visits.total() - len(self.visits) > _MOST_REPEATED_OPS:
+            self.limits.loops.add(line)
+        return line in self.limits.loops
 
 
 def running_capture() -> Capture | None:
@@ -130,6 +158,8 @@ def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, type
             return _IN_COMPILED, 0
         if op.kind not in UNCAST:
             capture.count_op()
+            if capture.is_in_long_loop():
+                return _IN_LOOP, 0
     if function is flex_attention_op:
         return _FLEX, author_key(key, depth)
     if isinstance(function, HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
@@ -185,6 +215,8 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
         args = (*[each.to(_flex_dtype(token)) if each.dtype in CASTABLE else each for each in args[:3]], *args[3:])
     elif route == _IN_FUNCTION:
         graph_break(msg="it is a custom autograd Function")
+    elif route == _IN_LOOP:
+        graph_break(msg="it is in a long loop, which a graph would unroll")
     elif route == _IN_COMPILED:
         graph_break(msg=OWN_COMPILE)
     elif route != _FACTORY:

@@ -16,6 +16,7 @@ from rich.console import Console
 
 import ampfx
 from ampfx._errors import AmpfxError, ArgumentError
+from ampfx._progress import no_progress
 from ampfx._sources import Source, users_line
 from ampfx.cli import _bench, _factory, _run, _variants
 from ampfx.cli._environment import environment
@@ -89,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
 def _progress() -> Iterator[Callable[[str], object]]:
     """Tells of each stage on stderr, where the model's own prints go too."""
     log = Console(stderr=True)
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), no_progress():
         if log.is_terminal:
             with log.status("") as status:
                 yield status.update

@@ -22,6 +22,7 @@ from ampfx._torch.dynamo import (
     constant_folded,
     dynamo_callback,
     graph_break,
+    is_allowed_in_graph,
     is_compiled,
     never_captured,
     tracing_one_graph,
@@ -111,6 +112,9 @@ class MethodWrapper:
         self.name = name
         self.inner = inner
         """The instance attribute that was here before, if there was one."""
+        self.class_method = None
+        if inner is None and is_allowed_in_graph(type(state.module)):
+            self.class_method = state.model.class_method(type(state.module), name)
         # Models inspect their own methods as they run. Dynamo can follow that only through plain attributes.
         self.__wrapped__ = inner or types.MethodType(getattr(type(state.module), name), state.module)
         with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
@@ -120,6 +124,8 @@ class MethodWrapper:
     def invoke(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         if self.inner is not None:
             return self.inner(*args, **kwargs)
+        if self.class_method is not None and torch.compiler.is_dynamo_compiling():
+            return self.class_method.function(module, *args, **kwargs)
         return getattr(type(self.state.module), self.name)(module, *args, **kwargs)
 
     @captured_below
@@ -269,7 +275,7 @@ class MethodWrapper:
             why_not = OUTER_TRACER
         elif why_not is None:
             start = manager.start_for(type(state.module), self.name)
-            why_not = None if start else "Dynamo is switched off, or does not support this Python"
+            why_not = None if start else "torch.compile is switched off, or does not support this Python"
         is_capturing = why_not is None
         may_be_maintenance = outer.is_maintenance or (outer.module is None and scope.resumed is None)
         is_maintenance = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -41,6 +42,7 @@ class ModelState:
         self.replicas: Replicas | None = None
         self.statistics: dict[Any, RunningStats] = {}
         self._module_states: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
+        self._class_methods: dict[tuple[type, str], types.SimpleNamespace] = {}
         self.has_run = False
         self._warned_of_compile = False
         self._edits = EditDetector(self._report_edit)
@@ -75,6 +77,10 @@ class ModelState:
             self.scaler._remove_model(self)
             if self.gradients is not None:
                 self.gradients.remove_hooks()
+
+    def class_method(self, kind: type, name: str) -> types.SimpleNamespace:
+        """A holder of a method, for a class under `allow_in_graph`, whose attributes Dynamo cannot read."""
+        return self._class_methods.setdefault((kind, name), types.SimpleNamespace(function=getattr(kind, name)))
 
     def modules(self) -> Iterator[torch.nn.Module]:
         return (state.module for state in self._module_states)
@@ -190,6 +196,8 @@ class ModelState:
             self.has_run = True
             if params:
                 self.warn_if_slow(params[0].device)
+        for (kind, name), holder in self._class_methods.items():  # The class may have been patched.
+            holder.function = getattr(kind, name)
         wrapper = running_ddp()
         if wrapper is not None and self.ddp_cannot_reduce:
             if wrapper.require_backward_grad_sync and torch.is_grad_enabled():

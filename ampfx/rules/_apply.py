@@ -202,7 +202,7 @@ def on_fp32_kernel(op: Op, function: Any) -> Any:
     return computed_in_fp32(function, name)
 
 
-class _Eagerly(Builder):
+class Eagerly(Builder):
     """The builder that works on real or fake tensors."""
 
     def value(self, operand: Any) -> Any:
@@ -221,4 +221,4 @@ class _Eagerly(Builder):
         return not promotes_itself(op, tensors_in(args, kwargs))
 
 
-EAGERLY = _Eagerly()
+EAGERLY = Eagerly()

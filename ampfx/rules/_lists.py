@@ -140,7 +140,7 @@ VIEWS = _names("""
     broadcast_tensors permute transpose t T mT H mH swapaxes swapdims movedim moveaxis adjoint narrow select unbind
     chunk split split_with_sizes tensor_split hsplit vsplit dsplit unsafe_chunk unsafe_split diagonal as_strided unfold
     slice alias atleast_1d atleast_2d atleast_3d real conj resolve_conj resolve_neg contiguous detach pin_memory
-    _unsafe_view to_dense values coalesce data requires_grad cpu cuda getitem
+    _unsafe_view to_dense values coalesce data requires_grad cpu cuda getitem _get_data_attr
 """)
 
 # The same numbers, in memory of their own.

@@ -34,6 +34,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class BaseScope(TorchFunctionMode):
     """The base class of the scope, by which the layers below `capture` find it among the function modes."""
 
+    def forget_casts(self) -> None:
+        raise NotImplementedError
+
 
 @never_captured
 def current_scope() -> Any:
@@ -86,6 +89,8 @@ def outside_any_scope(function: _Function) -> _Function:
 
     @torch.compiler.disable
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        if (scope := current_scope()) is not None:
+            scope.forget_casts()
         with only_scope(None):
             return function(*args, **kwargs)
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import ampfx
 from ampfx._errors import is_out_of_memory
 from ampfx._torch import autograd, dynamo, fx, modes, modules, tensors
-from ampfx.capture._manager import _first_line
+from ampfx.capture._reasons import reason_for
 from ampfx.training._leaves import leaves_of
 
 
@@ -137,7 +137,7 @@ def test_what_dynamo_says_of_modules_and_breaks(x):
         return x
 
     graph_of(lambda x: breaks(x + 1), x)
-    assert _first_line(torch._dynamo.utils.graph_break_reasons[-1].reason) == "our reason"
+    assert reason_for(torch._dynamo.utils.graph_break_reasons[-1].reason) == "our reason"
 
 
 def test_an_optimizers_hooks_and_a_schedulers_step(x):

@@ -49,11 +49,44 @@ def test_a_loop_of_10000_steps_is_traced_only_as_far_as_the_limit(monkeypatch):
     counted, count_op = [], _traced.Capture.count_op
     monkeypatch.setattr(_traced.Capture, "count_op", lambda self: (counted.append(1), count_op(self)))
     model, _ = ampfx.transform(nn.Sequential(Net(forward, w=nn.Parameter(torch.eye(4) * 2))), "O2")
-    with pytest.warns(UserWarning, match="unrolls past 1,040 ops"):
+    with pytest.warns(UserWarning, match="it is in a long loop"):
         out = model(torch.ones(4))
     model(torch.ones(2, 4))
-    assert len(counted) == 1041
+    assert len(counted) < 900
     assert out.tolist() == pytest.approx([0.9575] * 4, abs=0.01)
+
+
+def test_a_loop_over_chunks_is_not_unrolled_and_the_code_around_it_keeps_its_graphs(monkeypatch):
+    def by_chunks(h, weight):
+        return torch.cat([(chunk @ weight).tanh() for chunk in h.split(1)])
+
+    monkeypatch.setattr(_traced, "_MOST_REPEATED_OPS", 50)
+    model = Net(lambda m, x: m.b(by_chunks(m.a(x), m.a.weight)), a=linear(), b=linear())
+    with pytest.warns(UserWarning, match="it is in a long loop"):
+        plan = ampfx.explain(ampfx.transform(model)[0], torch.ones(500, 4))
+    assert [row.outside for row in plan.rows if row.op == "linear"] == [None, None]
+
+
+def test_many_layers_are_no_long_loop(monkeypatch):
+    monkeypatch.setattr(_traced, "_MOST_REPEATED_OPS", 0)
+    monkeypatch.setattr(_traced, "_MANY_ROUNDS", 2)
+    model = nn.Sequential(*(Net(lambda m, x: m.a(x).tanh(), a=linear()) for _ in range(6)))
+    assert not ampfx.explain(ampfx.transform(model)[0], torch.ones(4)).outside
+
+
+def test_a_graph_has_a_limit_of_ops(monkeypatch):
+    monkeypatch.setattr(_manager, "BASE_OPS", 1 - 2 * _manager.OPS_PER_WEIGHT)
+    with pytest.warns(UserWarning, match="unrolls past 1 ops"):
+        ampfx.transform(Net(lambda m, x: m.a(x) @ m.a.weight, a=linear()))[0](torch.ones(2, 4))
+
+
+def test_past_its_time_budget_a_model_keeps_its_graphs_and_runs_the_rest_in_the_scope(monkeypatch):
+    model, _ = ampfx.transform(Net(lambda m, x: m.a(x) @ m.a.weight, a=linear()))
+    want = model(torch.ones(2, 4))
+    monkeypatch.setattr(_manager, "MOST_SECONDS", 1e-9)
+    with pytest.warns(UserWarning, match="has used up its 300 s"):
+        assert torch.equal(model(torch.ones(3, 4))[0], want[0])
+    assert not ampfx.explain(model, torch.ones(2, 4)).outside
 
 
 def test_a_capture_for_new_shapes_that_takes_too_long_is_given_up(monkeypatch):

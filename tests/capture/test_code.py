@@ -5,6 +5,7 @@ import contextlib
 import copy
 import inspect
 import random
+import types
 import warnings
 
 import pytest
@@ -752,3 +753,47 @@ def test_a_fallback_warns_once_and_names_the_line():
         for _ in range(3):
             model(*inputs)
     assert len(caught) == 1
+
+
+def test_a_module_class_under_allow_in_graph_breaks_no_graph_and_may_be_patched():
+    @torch.compiler.allow_in_graph
+    class Block(nn.Module):
+        def forward(self, h):
+            return h @ h.T
+
+    model, x = ampfx.transform(Net(lambda m, x: m.block(m.a(x)), a=mlp(), block=Block()))[0], torch.randn(3, 8)
+    assert len(ampfx.explain(model, x).graphs) == 1
+    Block.forward = lambda self, h: h.sum()
+    assert model(x).ndim == 0
+
+
+def appends(m, x):
+    def body(h):
+        m.seen.append(h.sum())
+        return m.a(h) @ m.a.weight
+
+    return checkpoint(body, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize(
+    ("cause", "words"),
+    [
+        (lambda h: bool(h.sum() > 0) or None, "branches on a tensor's value|into Python numbers"),
+        (lambda h: h.sum().item(), "into Python numbers"),
+        (lambda h: h.nonzero(), "a size depends"),
+        (lambda h: print(end=""), "such as print"),
+        (torch.compiler.disable(lambda h: h), "under torch.compiler.disable"),
+        (None, "it is checkpointed"),
+    ],
+)
+def test_the_warning_of_a_fallback_is_in_plain_words(cause, words):
+    def forward(m, x):
+        for _ in range(2):
+            cause(x)
+            x = x @ m.a.weight
+        return x
+
+    own = types.FunctionType(forward.__code__.replace(), globals(), closure=forward.__closure__)
+    model = ampfx.transform(Net(appends if cause is None else own, a=linear(), seen=[]))[0]
+    with pytest.warns(UserWarning, match=f"({words}).*nothing to do"):
+        model(torch.ones(2, 4))

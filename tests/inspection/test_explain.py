@@ -87,7 +87,7 @@ def test_what_ran_outside_a_graph_is_listed_with_the_reason():
         "blocks.1.dense",
     ]
     matmuls = [row for row in plan.outside if row.op == "matmul"]
-    assert [(row.dtype, "item" in row.outside) for row in matmuls] == [("bf16", True)] * 2
+    assert [(row.dtype, "Python numbers" in row.outside) for row in matmuls] == [("bf16", True)] * 2
     assert "Outside a graph (*)" in str(plan)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import torch
 
 from ampfx._errors import Notices, brief, is_out_of_memory
+from ampfx._progress import progress
 from ampfx._torch.modes import isolated
 from ampfx.kernels.runtime._cuda_graphs import refuse_cold_capture
 
@@ -32,7 +33,7 @@ class FirstUseCheck:
         chosen, failures = REFERENCE, []
         for name in names:
             try:
-                with _LOCK, isolated():
+                with _LOCK, isolated(), progress(f"compiling the {name} kernel for {operation}"):
                     check(name)
             except Exception as error:  # Compilers raise many kinds.
                 if is_out_of_memory(error):  # That is no fault of the kernel's, so the next call checks again.

@@ -1,0 +1,70 @@
+"""Tells of a capture or a compilation that takes long. The logger "ampfx" at the level ERROR turns that off."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+PATIENCE = 2.0
+"""Seconds."""
+_PAUSE = 5.0  # Pieces of work that follow each other within this many seconds count as one wait.
+_TICK = 0.25
+LOGGER = logging.getLogger("ampfx")
+
+
+class _Wait:
+    """The present run of captures and compilations."""
+
+    lock = threading.Lock()
+    seconds = 0.0
+    ended = -_PAUSE
+    is_logged = False
+
+
+@contextlib.contextmanager
+def progress(activity: str) -> Iterator[None]:
+    """On a terminal or in a notebook, a line that counts the seconds and then goes. Elsewhere, one line in the log."""
+    if not LOGGER.isEnabledFor(logging.WARNING) or not _Wait.lock.acquire(blocking=False):
+        yield
+        return
+    started, done = time.monotonic(), threading.Event()
+    if started - _Wait.ended > _PAUSE:
+        _Wait.seconds, _Wait.is_logged = 0.0, False
+    teller = threading.Thread(target=_tell, args=(activity, started - _Wait.seconds, done), daemon=True)
+    try:
+        teller.start()
+        yield
+    finally:
+        _Wait.ended = time.monotonic()
+        _Wait.seconds += _Wait.ended - started
+        _Wait.lock.release()
+        done.set()
+        if teller.is_alive():
+            teller.join()
+
+
+@contextlib.contextmanager
+def no_progress() -> Iterator[None]:
+    """For a command that shows its own."""
+    with _Wait.lock:
+        yield
+
+
+def _tell(activity: str, since: float, done: threading.Event) -> None:
+    if done.wait(max(since + PATIENCE - time.monotonic(), _TICK)):
+        return
+    stream = sys.stderr
+    if stream is not None and (stream.isatty() or "ipykernel" in sys.modules):
+        line = ""
+        while not done.is_set():
+            line = f"ampfx: {activity}, {time.monotonic() - since:.0f} s"
+            print(f"\r{line}", end="", file=stream, flush=True)
+            done.wait(_TICK)
+        print("\r" + " " * len(line) + "\r", end="", file=stream, flush=True)
+    elif not _Wait.is_logged:
+        _Wait.is_logged = True
+        LOGGER.warning("ampfx: %s. Later calls reuse the result.", activity)

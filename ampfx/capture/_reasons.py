@@ -1,0 +1,28 @@
+"""Why code is in no graph, in plain words. Dynamo's own are meant for those who work on it."""
+
+from __future__ import annotations
+
+import re
+
+_PLAIN_WORDS = (
+    (r"HOP|HigherOrderOperator|[Cc]heckpoint", "it is checkpointed, and changes an object or a cache as it runs"),
+    (r"[Dd]ata.dependent (branch|jump|assert)|Could not guard", "it branches on a tensor's value"),
+    (r"Tensor\.(item|tolist)|[Dd]ata.dependent|\.numpy", "it turns a tensor into Python numbers"),
+    (r"[Dd]ynamic shape|[Dd]ynamic slic", "a size depends on a tensor's values"),
+    (r"RNN|GRU|LSTM", "torch cannot trace its recurrent layers"),
+    (r"graph_break\(\)", "it asks for a graph break"),
+    (r"disable", "it is under torch.compiler.disable"),
+    (r"marked as skipped|builtin|[Ll]ogger", "it calls a function that torch cannot trace, such as print"),
+)
+_ANY_OTHER = "torch cannot trace this code"
+
+
+def reason_for(message: str) -> str:
+    """For the message of a graph break or of a failed capture. A break of ampfx's own has its words already."""
+    lines = [line.strip() for line in message.splitlines() if line.strip()]
+    own = next((line.partition("Message: ")[2] for line in lines if "Message: " in line), "None")
+    if own != "None":
+        return own[:160]
+    title = lines[0] if lines else ""
+    words = next((words for pattern, words in _PLAIN_WORDS if re.search(pattern, title)), None)
+    return words or (f"{_ANY_OTHER}: {title[:120]}" if title else _ANY_OTHER)

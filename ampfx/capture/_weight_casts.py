@@ -1,0 +1,57 @@
+"""Shares the cast of an fp32 weight between its uses in one call, as in a decoder's loop.
+
+Each use still has an autograd node of its own, so that the weight's gradient is summed in fp32. A cast is kept only
+from the second use on. Most weights have one use, and holding their casts would add to the peak of an evaluation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ampfx._dtypes import FP32
+from ampfx._torch.modes import count_dispatch_modes, transforms_ops
+from ampfx._torch.tensors import is_plain, version_of
+from ampfx.rules._marks import Feed, StorageTable, evident_feed
+
+
+class _Reused(torch.autograd.Function):
+    """A cast whose result is at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, half: torch.Tensor) -> torch.Tensor:
+        return half.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad.to(FP32), None
+
+
+class WeightCasts:
+    """The casts of one call. Many writes leave a tensor's version alone, so its owner must tell it of them."""
+
+    def __init__(self) -> None:
+        self.table: StorageTable[dict[tuple[Any, ...], torch.Tensor]] = StorageTable()
+
+    def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if tensor.dtype is not FP32 or evident_feed(tensor) is not Feed.WEIGHTS or not is_plain(tensor):
+            return tensor.to(dtype)
+        casts = self.table.get(tensor)
+        if casts is None:
+            self.table.set(tensor, {})
+            return tensor.to(dtype)
+        if count_dispatch_modes() or transforms_ops():  # A selective checkpoint must see the same ops both times.
+            return tensor.to(dtype)
+        view = tensor.storage_offset(), tensor.shape, tensor.stride()
+        key = view, dtype, version_of(tensor), torch.is_inference_mode_enabled()
+        half = casts.get(key)
+        if half is None:
+            half = casts[key] = tensor.detach().to(dtype)
+        return _Reused.apply(tensor, half) if tensor.requires_grad and torch.is_grad_enabled() else half  # type: ignore[no-any-return]
+
+    def note_writes(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if casts := self.table.get(tensor):
+                casts.clear()

@@ -41,7 +41,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from null_gpu import launch
 
 WORKLOADS = ("gpt2_124m", "bert_base", "llama_1b")
-VARIANTS = ("autocast", "autocast-compiled", "O1", "O2", "O2-inductor")
+VARIANTS = ("autocast", "autocast-compiled", "O1", "O2", "O1-compiled", "O2-compiled")
 _ONLY_WRITE = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 _TARGET_PASSES = {Mode.READ: 0, Mode.WRITE: 1, Mode.ADD: 2}
 

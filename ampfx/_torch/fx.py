@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 from torch._dynamo.guards import install_guard
 
 from ampfx._torch.ops import checkpoint_op
@@ -30,6 +31,11 @@ def is_checkpoint_op(target: object) -> bool:
 def selective_options(body: torch.fx.GraphModule) -> dict[str, Any]:
     """The `context_fn` that a captured checkpoint was given, as a keyword argument."""
     return {"context_fn": body.meta["_checkpoint_context_fn"]} if "_checkpoint_context_fn" in body.meta else {}
+
+
+def recompute_in_backward(node: torch.fx.Node) -> None:
+    """Have a compiler's partitioner keep this node's input for backward, and not its result."""
+    node.meta |= {"recompute": torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def enables_autocast(node: torch.fx.Node) -> bool:

@@ -46,12 +46,16 @@ def quartiles(values: Sequence[float]) -> dict[str, float]:
     return {"median": median, "q1": low, "q3": high}
 
 
+def _host_storages() -> list[torch.UntypedStorage]:
+    tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, nn.Parameter)]
+    return [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout is torch.strided]
+
+
 def live_bytes(device: str) -> int:
     gc.collect()
     if device == "cuda":
         return torch.cuda.memory_allocated()
-    tensors = [found for found in gc.get_objects() if type(found) in (torch.Tensor, nn.Parameter)]
-    storages = [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout is torch.strided]
+    storages = _host_storages()
     # Several storages may begin at one address, and the largest then holds the others.
     return sum(dict(sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)).values())
 
@@ -108,6 +112,7 @@ def measure(
     warm_up = {}
     for name in names:
         tick(f"starting {name}")
+        earlier = _host_storages()  # One that was freed meanwhile would count as a saving.
         before = live_bytes(device)
 
         def start(name: str = name) -> None:
@@ -122,6 +127,7 @@ def measure(
             results[name]["error"] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
         results[name]["peak_bytes"] = live_bytes(device) - before + transient_bytes(running[name].step, device)
+        del earlier
     if not running:
         return results
 

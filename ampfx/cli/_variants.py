@@ -17,7 +17,7 @@ import ampfx
 PEER = "autocast"
 DEFAULT = ("fp32", PEER, "autocast-compiled", "O0", "O1", "O2", "O3")
 TORCHS_OWN = ("fp32", "fp32-compiled", PEER, "autocast-compiled")
-ALL = (*DEFAULT, "fp32-compiled", "O1-inductor", "O2-inductor", "O3-inductor")
+ALL = (*DEFAULT, "fp32-compiled", "O1-compiled", "O2-compiled", "O1-inductor", "O2-inductor", "O3-inductor")
 QUICK = ("fp32", PEER, "O1", "O2")
 WITHOUT = " without "
 
@@ -55,13 +55,15 @@ class Ampfx:
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
         name, *disabled = name.split(WITHOUT)
         level, _, backend = name.partition("-")
-        options: dict[str, Any] = {"dtype": dtype, "backend": backend or "eager", "disable_passes": disabled}
-        self.model, self._scaler = ampfx.transform(model, level, **options)
+        is_outer = backend == "compiled"
+        backend = backend if backend and not is_outer else "eager"
+        self.model, self._scaler = ampfx.transform(model, level, dtype=dtype, backend=backend, disable_passes=disabled)
+        self._call: Any = torch.compile(model) if is_outer else model
         self._loss = loss
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def backward(self) -> None:
-        self._scaler.backward(self._loss(self.model))
+        self._scaler.backward(self._loss(self._call))
 
     def step(self) -> None:
         self.backward()

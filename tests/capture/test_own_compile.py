@@ -24,7 +24,8 @@ class Compiler:
 
     def __call__(self, graph, inputs):
         self.graphs += 1
-        values = [node.meta.get("example_value") for node in graph.graph.nodes if "matmul" in node.name]
+        values = [node.meta.get("example_value") for node in graph.graph.nodes if node.op == "call_function"]
+        values = [node.meta["example_value"] for node in graph.graph.nodes if "matmul" in node.name] or values
         self.products |= {value.dtype for value in values[:1] if torch.is_tensor(value)}
 
         def run(*args):

@@ -161,6 +161,7 @@ def test_no_op_is_in_two_lists():
 
 def test_every_listed_name_is_an_op_of_torchs():
     operators_and_properties = {"getitem", "setitem", "data", "is_leaf", "requires_grad", "grad", "__array__", "T", "H"}
+    operators_and_properties.add("_get_data_attr")  # What Dynamo writes for `.data`.
     names = (KINDS.keys() | DENY_REASONS.keys() | set(_lists.ALIASES.values())) - operators_and_properties
     assert {name for name in names if _find(name) is None and _find(name + "_") is None} == set()
 

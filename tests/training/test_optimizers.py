@@ -54,6 +54,7 @@ class Wrapper(optim.Optimizer):
 
 
 FUSED = [
+    lambda params, lr: optim.Adam(params, lr=torch.tensor(lr)),
     *combinations(optim.Adam, weight_decay=(0, 0.1), maximize=(False, True), decoupled_weight_decay=(False, True)),
     *combinations(optim.AdamW, betas=((0.9, 0.999), (0.0, 0.5)), eps=(1e-8, 1e-2)),
     *combinations(optim.SGD, momentum=(0, 0.9), weight_decay=(0, 0.1), maximize=(False, True)),
@@ -63,7 +64,7 @@ FUSED = [
 GENERAL = [
     functools.partial(optim.AdamW, amsgrad=True),
     functools.partial(optim.SGD, momentum=0.9, dampening=0.5),
-    lambda params, lr: optim.Adam(params, lr=torch.tensor(lr)),
+    lambda params, lr: optim.Adam(params, lr, (torch.tensor(0.9), torch.tensor(0.99))),
     functools.partial(optim.Adagrad, initial_accumulator_value=0.1),
     *(optim.Adadelta, optim.Adafactor, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
     *(Halving, Wrapper),

@@ -78,7 +78,8 @@ def export(
 def _transformed_copy(root: torch.nn.Module, own: Options) -> torch.nn.Module:
     options = options_of(root)
     options |= {"capture": True, "keep_fp32": list(map(glob.escape, options["keep_fp32"]))}
-    options["disable_passes"] |= {"emulate_fp16", "emulate_bf16", "widen_depthwise"}  # They suit this CPU alone.
+    # They suit this CPU alone.
+    options["disable_passes"] |= {"emulate_fp16", "emulate_bf16", "widen_depthwise", "fast_attention"}
     options |= {name: getattr(own, name) for name in ("dtype", "keep_batchnorm_fp32", "master_weights")}
     return transform(copy_of_model(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)[0]
 

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from ampfx._dtypes import BF16, FP16, short_name
+from ampfx._torch.fx import recompute_in_backward
 from ampfx.kernels.layers.attention import attention, compiled_attention, differentiable_attention
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import mark
@@ -37,5 +38,8 @@ def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
             if own.op.name == "multi_head_attention_forward" and own.policy.eager:
                 call_instead(node, emulated_attention(node.target), EMULATIONS[dtype], remark)
             else:
+                operands = node.all_input_nodes
                 compute_in_fp32(node)
+                for widened in set(node.all_input_nodes).difference(operands):  # A compiler's graph has plain casts.
+                    recompute_in_backward(widened)
                 mark(node, EMULATIONS[dtype], remark)

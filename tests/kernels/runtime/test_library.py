@@ -92,5 +92,5 @@ def test_it_has_a_second_derivative():
 
 def test_arguments_that_no_kernel_takes_are_refused():
     x = samples("activation")[0][0]
-    with pytest.raises(ampfx.AmpfxError, match="no kernel for these arguments"):
+    with pytest.raises(ampfx.AmpfxError, match="none for these arguments"):
         torch.ops.ampfx.activation(x, x[:1], "silu")

@@ -89,6 +89,17 @@ def test_backward_keeps_only_half_tensors(layer, capture):
     assert {t.dtype for t in saved if t.is_floating_point() and t.numel() > 64} == {BF16}
 
 
+@pytest.mark.parametrize("layer", ["linear", "convolution"])
+@pytest.mark.parametrize("backend", [INDUCTOR])
+def test_a_compiled_backward_keeps_the_half_operands_too(layer, backend):
+    (plain, x), saved = model_with(layer), []
+    model = torch.compile(transformed(plain, output_dtype=None)[0], backend=backend)
+    model(x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        model(x)
+    assert {t.dtype for t in saved if t.is_floating_point() and t.numel() > 64} == {BF16}
+
+
 def test_no_widened_copy_outlives_a_forward_or_a_backward():
     def fp32_bytes():
         return sum(e.nbytes() for e in run.profiler.kineto_results.events() if e.name() == "[memory]")

@@ -1,143 +1,30 @@
-"""Dynamo's backend: runs the passes on each captured graph, and then runs the graph with the scope out of the way."""
+"""Dynamo's backend: runs the passes on each captured graph, and then the user's own backend."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import time
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from ampfx._dtypes import FP32, HALF
+from ampfx._dtypes import FP32
 from ampfx._errors import brief
-from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
 from ampfx._torch.dynamo import share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart, lookup_backend, split_for_ddp
 from ampfx._torch.fx import enables_autocast, graph_input
-from ampfx._torch.modes import no_function_modes
-from ampfx.capture._call import unasked_fp32
+from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._traced import running_capture, unwrap
-from ampfx.masters._master_weight import exact_weight, master_of
-from ampfx.passes._aliases import is_written, written_by
 from ampfx.passes._node_info import (
     NotPlannableError,
     all_graphs,
-    checkpointed,
-    draws_numbers,
     info,
-    is_added_cast,
-    is_float,
 )
-from ampfx.passes._patterns import sole_user
 from ampfx.passes._pipeline import run_passes
-from ampfx.rules._catalog import Kind
-from ampfx.rules._marks import Feed, Feeds, evident_feed
-from ampfx.rules._modes import current_scope, only_scope
-
-
-class PlannedGraph:
-    """A rewritten graph. It holds no module and no weight: models of one class share it."""
-
-    def __init__(self, graph: GraphModule, names: dict[int, str]) -> None:
-        self.graph = graph
-        self.run: Callable[..., Any] = graph.forward
-        self.is_compiled = False
-        self.warnings: dict[str, str] = {}
-        """What failed in its making, by topic. Each model that runs it warns once."""
-        infos = [info(node) for part in all_graphs(graph) for node in part.graph.nodes]
-        self._draws = any(draws_numbers(node) for part in all_graphs(graph) for node in part.graph.nodes)
-        matmuls = [own for own in infos if own.op.kind is Kind.ALLOW]
-        self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
-        self.unasked_fp32 = next(
-            filter(None, (unasked_fp32(own.policy, own.op, own.decision) for own in matmuls)), None
-        )
-        self._weight_uses = [
-            (position, _uses(node))
-            for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
-            if isinstance(value := info(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
-        ]
-        placeholders = graph.graph.find_nodes(op="placeholder")
-        self._masters_read = [position for position, node in enumerate(placeholders) if info(node).reads_master]
-        self._output_feeds = _feeds_to_mark(graph.graph.output_node().args[0])
-        self._written = [
-            position for position, node in enumerate(placeholders) if is_float(info(node).value) and is_written(node)
-        ]
-        self._input_feeds = [pair for pair in _feeds_to_mark(placeholders) if pair[0] in self._written]
-        self._cast_weights = [
-            (position, dtype)
-            for position, node in enumerate(placeholders)
-            if position not in self._written and (dtype := _only_cast(node))
-        ]
-        for part in all_graphs(graph):
-            for node in part.graph.nodes:
-                # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
-                stack = [
-                    int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack") or () if key[:1].isdigit()
-                ]
-                info(node).module = next((names[key] for key in reversed(stack) if key in names), "")
-
-    def __call__(self, *args: Any) -> Any:
-        scope = current_scope()
-        if scope is not None:
-            scope.arrange_resumption()
-            scope.note_read(args)
-            if scope.call is not None:
-                scope.call.note_graph(self)
-            if self._weight_uses and scope.counts_uses():
-                with no_function_modes():
-                    for position, uses in self._weight_uses:
-                        master = master_of(args[position])
-                        if master is not None:
-                            master.count_uses(uses)
-        # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
-        replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
-        with only_scope(None):
-            inputs = self.with_masters(args) if self._masters_read else args
-            if scope is not None and not self.is_compiled and scope.has_run(self) and scope.recorder is None:
-                inputs = list(inputs)
-                for position, dtype in self._cast_weights:  # The graph's own cast then has nothing to do.
-                    inputs[position] = scope.rules().casts.cast(inputs[position], dtype)
-            if scope is not None and scope.recorder is not None:
-                outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs)
-            else:
-                outputs = (self.graph.forward if replays else self.run)(*inputs)
-            for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)) if scope else ():
-                for position, feed in feeds:
-                    scope.feeds().mark(values[position], feed)
-            if scope is not None and self._written:
-                scope.rules().casts.note_writes(args[position] for position in self._written)
-        return outputs
-
-    def with_masters(self, args: Sequence[Any]) -> list[Any]:
-        return [exact_weight(value) if position in self._masters_read else value for position, value in enumerate(args)]
-
-
-def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:
-    """By position, the feed of each value that does not show it."""
-    infos = [(at, info(node)) for at, node in enumerate(nodes) if isinstance(node, Node)]
-    tensors = [(at, own) for at, own in infos if isinstance(own.value, torch.Tensor)]
-    return [(at, own.feed) for at, own in tensors if own.feed and own.feed is not evident_feed(own.value)]
-
-
-def _only_cast(node: Node) -> torch.dtype | None:
-    """The half type, if this is an fp32 weight that the graph reads through one cast alone."""
-    cast, own = sole_user(node), info(node)
-    is_weight = isinstance(own.value, torch.nn.Parameter) and own.value.dtype is FP32 and not own.reads_master
-    if not (is_weight and cast is not None and is_added_cast(cast) and own.policy.allows("remove_casts")):
-        return None
-    is_factor = all(info(user).op.kind is Kind.ALLOW and written_by(user) is not cast for user in cast.users)
-    return info(cast).value.dtype if is_factor and info(cast).value.dtype in HALF else None
-
-
-def _uses(weight: Node) -> int:
-    count = 0
-    for user in weight.users:
-        found = checkpointed(user)
-        count += 1 if found is None else sum(_uses(inner) for inner, outer in found[1] if outer is weight)
-    return count
+from ampfx.rules._marks import Feed, Feeds
+from ampfx.rules._modes import current_scope
 
 
 class Backend:
@@ -173,9 +60,8 @@ class Backend:
             except DynamoRestart:
                 raise
             except Exception as error:
-                failure = (
-                    f"the backend {brief(getattr(self._lower, 'compiler_name', self._lower))} failed ({brief(error)})"
-                )
+                name = getattr(self._lower, "compiler_name", self._lower)
+                failure = f"the backend {brief(name)} failed ({brief(error)})"
                 planned.warnings["backend"] = f"{failure}, so that graph runs eagerly, with its casts."
         return planned
 

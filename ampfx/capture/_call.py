@@ -24,8 +24,8 @@ from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 from ampfx.rules._policy import Policy
 
 if TYPE_CHECKING:
-    from ampfx.capture._backend import PlannedGraph
     from ampfx.capture._manager import CaptureManager
+    from ampfx.capture._planned_graph import PlannedGraph
     from ampfx.capture._scope import RunningMethod
 
 OUTER_TRACER = "an outer torch.compile or another tracer runs the model"

@@ -40,8 +40,8 @@ from ampfx.rules._modes import author_key, only_scope
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy, policy_of
 
-_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _IN_FUNCTION, _IN_COMPILED, _HIGHER_ORDER, _FLEX, _TYPE = range(10)
-_IN_LOOP = 10
+_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _HIGHER_ORDER, _FLEX, _TYPE = range(8)
+_IN_FUNCTION, _IN_COMPILED, _IN_LOOP = range(8, 11)  # These end the graph.
 _MANY_ROUNDS, _MOST_REPEATED_OPS = 32, 800
 OWN_COMPILE = "it is left to the model's own torch.compile"
 

@@ -52,6 +52,6 @@ class WeightCasts:
         return _Reused.apply(tensor, half) if tensor.requires_grad and torch.is_grad_enabled() else half  # type: ignore[no-any-return]
 
     def note_writes(self, tensors: Iterable[torch.Tensor]) -> None:
-        for tensor in tensors:
+        for tensor in tensors if self.table.entries else ():
             if casts := self.table.get(tensor):
                 casts.clear()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from kit import BF16, F16, INDUCTOR, Net, error, grads, linear, mlp, over
+from kit import BF16, F16, INDUCTOR, Net, error, grads, linear, mlp, over, step
 from rewrites import attention_net, causal_attention, needs_kernels, transformed, weighted
 from torch import nn
 
@@ -191,3 +191,20 @@ def test_its_dropout_draws_anew_and_backward_has_the_same_mask(backend):
     first.backward()
     assert first != second
     assert model.gain.grad.item() == pytest.approx(2 * first.item(), rel=0.002)
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter.
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_reduce_overhead_records_the_graphs_once_although_steps_change_the_weights():
+    from torch._inductor.cudagraph_trees import get_manager
+
+    torch.compiler.reset()
+    layers = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)).cuda()
+    model, scaler = ampfx.transform(layers, "O2", dtype=F16, scaler=ampfx.Scaler(init_scale=8))
+    compiled, optimizer = torch.compile(model, mode="reduce-overhead"), torch.optim.AdamW(model.parameters())
+    for _ in range(6):
+        step(compiled, scaler, optimizer, TIMES.cuda())
+    manager = get_manager(0, create_if_none_exists=False)
+    assert manager.new_graph_id().id == 2, "one for the forward, and one for the backward"
+    torch.compiler.reset()

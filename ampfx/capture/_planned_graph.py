@@ -1,0 +1,134 @@
+"""A graph after the passes, and what each run of it tells the scope."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ampfx._dtypes import FP32, HALF
+from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
+from ampfx.capture._call import unasked_fp32
+from ampfx.masters._master_weight import exact_weight, master_of
+from ampfx.passes._aliases import is_written, written_by
+from ampfx.passes._node_info import (
+    all_graphs,
+    checkpointed,
+    draws_numbers,
+    info,
+    is_added_cast,
+    is_float,
+)
+from ampfx.passes._patterns import sole_user
+from ampfx.rules._catalog import Kind
+from ampfx.rules._marks import Feed, evident_feed
+from ampfx.rules._modes import current_scope, only_scope
+
+
+class PlannedGraph:
+    """A rewritten graph. It holds no module and no weight: models of one class share it."""
+
+    def __init__(self, graph: GraphModule, names: dict[int, str]) -> None:
+        self.graph = graph
+        self.run: Callable[..., Any] = graph.forward
+        self.is_compiled = False
+        self.warnings: dict[str, str] = {}
+        """What failed in its making, by topic. Each model that runs it warns once."""
+        infos = [info(node) for part in all_graphs(graph) for node in part.graph.nodes]
+        self._draws = any(draws_numbers(node) for part in all_graphs(graph) for node in part.graph.nodes)
+        matmuls = [own for own in infos if own.op.kind is Kind.ALLOW]
+        self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
+        self.unasked_fp32 = next(
+            filter(None, (unasked_fp32(own.policy, own.op, own.decision) for own in matmuls)), None
+        )
+        self._weight_uses = [
+            (position, _uses(node))
+            for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+            if isinstance(value := info(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
+        ]
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self._masters_read = [position for position, node in enumerate(placeholders) if info(node).reads_master]
+        self._output_feeds = _feeds_to_mark(graph.graph.output_node().args[0])
+        self._written = [
+            position for position, node in enumerate(placeholders) if is_float(info(node).value) and is_written(node)
+        ]
+        self._input_feeds = [pair for pair in _feeds_to_mark(placeholders) if pair[0] in self._written]
+        self._cast_weights = [
+            (position, dtype)
+            for position, node in enumerate(placeholders)
+            if position not in self._written and (dtype := _only_cast(node))
+        ]
+        for part in all_graphs(graph):
+            for node in part.graph.nodes:
+                # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
+                stack = [
+                    int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack") or () if key[:1].isdigit()
+                ]
+                info(node).module = next((names[key] for key in reversed(stack) if key in names), "")
+
+    def __call__(self, *args: Any) -> Any:
+        """Run it, with the scope out of the way."""
+        scope = current_scope()
+        if scope is None:
+            return self._runner()(*self.with_masters(args))
+        scope.arrange_resumption()
+        scope.note_read(args)
+        if scope.call is not None:
+            scope.call.note_graph(self)
+        with only_scope(None):
+            if self._weight_uses and scope.counts_uses():
+                for position, uses in self._weight_uses:
+                    if (master := master_of(args[position])) is not None:
+                        master.count_uses(uses)
+            inputs = self.with_masters(args)
+            if scope.recorder is not None:
+                outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs)
+            else:
+                if self._cast_weights and not self.is_compiled and scope.has_run(self):
+                    for position, dtype in self._cast_weights:  # The graph's own cast then has nothing to do.
+                        inputs[position] = scope.rules().casts.cast(inputs[position], dtype)
+                outputs = self._runner()(*inputs)
+            for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)):
+                for position, feed in feeds:
+                    scope.feeds().mark(values[position], feed)
+            if self._written:
+                scope.rules().casts.note_writes(args[position] for position in self._written)
+        return outputs
+
+    def _runner(self) -> Callable[..., Any]:
+        # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
+        replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
+        return self.graph.forward if replays else self.run
+
+    def with_masters(self, args: Sequence[Any]) -> list[Any]:
+        inputs = list(args)
+        for position in self._masters_read:
+            inputs[position] = exact_weight(inputs[position])
+        return inputs
+
+
+def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:
+    """By position, the feed of each value that does not show it."""
+    infos = [(at, info(node)) for at, node in enumerate(nodes) if isinstance(node, Node)]
+    tensors = [(at, own) for at, own in infos if isinstance(own.value, torch.Tensor)]
+    return [(at, own.feed) for at, own in tensors if own.feed and own.feed is not evident_feed(own.value)]
+
+
+def _only_cast(node: Node) -> torch.dtype | None:
+    """The half type, if this is an fp32 weight that the graph reads through one cast alone."""
+    cast, own = sole_user(node), info(node)
+    is_weight = isinstance(own.value, torch.nn.Parameter) and own.value.dtype is FP32 and not own.reads_master
+    if not (is_weight and cast is not None and is_added_cast(cast) and own.policy.allows("remove_casts")):
+        return None
+    is_factor = all(info(user).op.kind is Kind.ALLOW and written_by(user) is not cast for user in cast.users)
+    return info(cast).value.dtype if is_factor and info(cast).value.dtype in HALF else None
+
+
+def _uses(weight: Node) -> int:
+    count = 0
+    for user in weight.users:
+        found = checkpointed(user)
+        count += 1 if found is None else sum(_uses(inner) for inner, outer in found[1] if outer is weight)
+    return count

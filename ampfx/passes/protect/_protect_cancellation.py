@@ -26,8 +26,8 @@ from ampfx.rules._catalog import Kind
 _REASON = "it is a term of an expanded square, and the terms cancel"
 _REACH = 12
 # What lies between a term and a tensor, from the term down.
-_SUM, _SQUARE, _PRODUCT, _NORM, _MATMUL = "s", "q", "p", "n", "m"
-_SQUARED_LENGTHS = (_SUM + _SQUARE, _SQUARE + _NORM)
+_SUM, _SQUARE, _PRODUCT, _NORM, _MATMUL, _DIAGONAL = "sqpnmd"
+_SQUARED_LENGTHS = (_SUM + _SQUARE, _SQUARE + _NORM, _DIAGONAL + _MATMUL)
 _MOMENTS = (*_SQUARED_LENGTHS, _SUM + _PRODUCT)
 _PRODUCTS_OF_SUMS = (_SQUARE + _SUM, _PRODUCT + _SUM)
 _FORMS = (*_MOMENTS, *_PRODUCTS_OF_SUMS, _MATMUL)
@@ -43,7 +43,7 @@ class _Path(NamedTuple):
 
 def protect_cancellation(graph: GraphModule) -> None:
     nodes = [node for node in graph.graph.nodes if info(node).depends_on_parameter]
-    if not any(_step(node) in (_SQUARE, _PRODUCT) for node in nodes):
+    if not any(_step(node) in (_SQUARE, _PRODUCT, _DIAGONAL) for node in nodes):
         return
     for node in nodes:
         if not _is_sum(node) or (len(node.users) == 1 and _is_sum(next(iter(node.users)))):
@@ -90,6 +90,8 @@ def _step(node: Node) -> str | None:
         return _PRODUCT
     if name in _lists.MATRIX_PRODUCTS:
         return _MATMUL
+    if name in ("diag", "diagonal"):
+        return _DIAGONAL
     if name in ("norm", "linalg_norm", "linalg_vector_norm"):
         return _NORM
     passes_on = name in ("mul", "div", "neg", "cat", "stack", "pad", "repeat") or own.op.kind is Kind.CAST

@@ -13,9 +13,11 @@ from __future__ import annotations
 from torch.fx import GraphModule, Node
 
 from ampfx.passes._node_info import info, subgraphs_of, tensor_inputs
+from ampfx.passes._origins import origin_of
 from ampfx.passes.protect._pins import pin
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
+from ampfx.rules._provenance import Origin
 
 
 def protect_saturation(graph: GraphModule) -> None:
@@ -40,4 +42,6 @@ def _is_reader(node: Node) -> bool:
     op = info(node).op
     # A write into another tensor, or a subgraph, takes the value where this pass cannot follow.
     hidden = op.name in ("setitem", "copy") or bool(subgraphs_of(node))
+    if op.kind is Kind.ALLOW:  # Such as a soft argmax, whose coordinates magnify the rounding of its weights.
+        return origin_of(node) in (Origin.FILTER, Origin.GEOMETRY)
     return node.op == "output" or op.kind in (Kind.DENY, Kind.UNLISTED) or hidden

@@ -123,6 +123,24 @@ def test_a_distance_by_the_expanded_square(distance):
     assert error(got, (z[:, None] - codes).square().sum(-1)) < 1e-4
 
 
+def test_distances_from_a_gram_matrix():
+    def forward(m, x):
+        z = m.a(x)
+        gram = z @ z.T
+        return z, gram.diagonal()[:, None] + gram.diag() - 2 * gram
+
+    z, got = mixed(Net(forward, a=linear(8, 8, bias=2.0, gain=0.3)), O2_BF16)[0](torch.randn(32, 8))
+    assert error(got, (z[:, None] - z).square().sum(-1)) < 1e-4
+
+
+@both_ways
+def test_a_soft_argmax_far_from_the_origin(capture):
+    def forward(m, x):
+        return m.a(x).softmax(-1) @ torch.arange(1000.0, 1064.0) - 1031.5
+
+    outputs_match(lambda: (Net(forward, a=linear(8, 64, gain=5)), (torch.randn(32, 8),)), O2_BF16, 0.02, capture)
+
+
 @pytest.mark.parametrize(
     "blur", [lambda x: F.conv2d(x, torch.ones(1, 1, 5, 5).type_as(x) / 25), lambda x: F.avg_pool2d(x, 5, 1)]
 )

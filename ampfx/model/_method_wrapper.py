@@ -96,7 +96,8 @@ def _warn_of_outer_compiler(level: str) -> None:
 
 
 _autocast_depth = constant_folded(lambda: autocast_depth())
-_must_be_one_graph = constant_folded(lambda: tracing_one_graph())
+# Traced by torch 2.11, `is_exporting` is true under torch.compile too.
+_must_be_one_graph = constant_folded(lambda: tracing_one_graph() or torch.compiler.is_exporting())
 
 
 @functools.lru_cache(maxsize=8192)
@@ -173,7 +174,7 @@ class MethodWrapper:
 
     def _traced_outermost(self, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Another compiler is tracing the caller."""
-        if not torch.compiler.is_exporting() and not _must_be_one_graph():
+        if not _must_be_one_graph():
             # The call is then made outside that graph, with all its duties. Its graphs go to the same backend.
             graph_break(msg="a model that ampfx has transformed")
         _warn_of_outer_compiler(self.state.model.options.level)

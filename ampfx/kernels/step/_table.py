@@ -8,7 +8,7 @@ from __future__ import annotations
 import array
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -84,7 +84,7 @@ def weight_table(batch: Weights, block: int) -> Table:
 def settings_table(settings: list[Settings], device: torch.device) -> torch.Tensor:
     """float64, a row for each group: Adam's bias correction loses digits if its betas are rounded to fp32."""
     numbers = list(itertools.chain.from_iterable(settings))
-    tensors = {at: number for at, number in enumerate(numbers) if isinstance(number, torch.Tensor)}
+    tensors: dict[int, Any] = {at: number for at, number in enumerate(numbers) if isinstance(number, torch.Tensor)}
     table = upload(array.array("d", [0 if at in tensors else number for at, number in enumerate(numbers)]), device)
     for at, tensor in tensors.items():
         table[at].copy_(tensor)

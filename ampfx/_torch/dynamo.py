@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -90,11 +90,8 @@ class OwnCompile(NamedTuple):
 
 def traced_through_compile() -> OwnCompile | None:
     """The outermost such code around the op that is being traced."""
-    frames: list[Any] = [InstructionTranslator.current_tx().output.current_tx]
-    while frames[-1].parent is not None:
-        frames.append(frames[-1].parent)
     is_called_by_root = True
-    for frame in reversed(frames[:-1]):
+    for frame in reversed(_traced_frames()[:-1]):
         name, owner = frame.f_code.co_name, getattr(frame.funcvar, "obj", None)
         if name.startswith("getattr_and_trace"):  # Dynamo's stand-in for the wrapper of a function.
             if is_compiled(wrapper := frame.symbolic_locals["args"].items[0].wrapper_obj):
@@ -137,6 +134,37 @@ def traced_place() -> tuple[Any, ...]:
         place += id(frame.f_code), frame.current_instruction.offset
         frame = frame.parent
     return tuple(place)
+
+
+def traced_pass() -> Any:
+    """An object that stands for this pass over a function. Dynamo starts a new one after it meets a graph break."""
+    return InstructionTranslator.current_tx().output
+
+
+def _traced_frames() -> list[Any]:
+    """Innermost first."""
+    frames = [InstructionTranslator.current_tx().output.current_tx]
+    while frames[-1].parent is not None:
+        frames.append(frames[-1].parent)
+    return frames
+
+
+def traced_calls() -> list[torch.nn.Module]:
+    """The modules whose calls Dynamo is inside, outermost first. Empty unless the last is the frame's `module`."""
+    frames = _traced_frames()
+    modules = [
+        frame.symbolic_locals.get("module") for frame in reversed(frames) if is_own_file(frame.f_code.co_filename)
+    ]
+    known = {id(value): value for each in modules if isinstance(value := getattr(each, "value", None), torch.nn.Module)}
+    keys = [int(key.partition("@")[0]) for key in frames[0].nn_module_stack if key[:1].isdigit()]
+    is_called = keys and keys[-1] == id(getattr(modules[-1], "value", None))
+    return [known[key] for key in keys if key in known] if is_called else []
+
+
+def traced_methods() -> list[tuple[CodeType, type]]:
+    """The methods that Dynamo has stepped into, outermost first, each with the class of its object."""
+    owners = [(frame.f_code, getattr(frame.funcvar, "obj", None)) for frame in reversed(_traced_frames()[:-1])]
+    return [(code, type(getattr(owner, "value", None))) for code, owner in owners if owner is not None]
 
 
 def constant_folded(function: _Function) -> _Function:

@@ -89,3 +89,9 @@ def graph_input(placeholder: torch.fx.Node) -> GraphInput | None:
     found = placeholder.meta.get("grapharg")
     is_tensor = found is not None and found.source is not None and not found.pass_arg_as_tensor
     return GraphInput(found.example, found.source) if is_tensor else None  # type: ignore[union-attr]
+
+
+def module_calls(node: torch.fx.Node) -> list[int]:
+    """The ids of the modules whose calls a node was traced in, outermost first."""
+    # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
+    return [int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack") or () if key[:1].isdigit()]

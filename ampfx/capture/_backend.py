@@ -15,14 +15,16 @@ from ampfx._errors import brief
 from ampfx._torch.dynamo import share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart, lookup_backend, split_for_ddp
 from ampfx._torch.fx import enables_autocast, graph_input
+from ampfx.capture._cuts import can_be_cut
 from ampfx.capture._planned_graph import PlannedGraph
+from ampfx.capture._stacks import ProbedError
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.passes._node_info import (
     NotPlannableError,
     all_graphs,
     info,
 )
-from ampfx.passes._pipeline import run_passes
+from ampfx.passes._pipeline import LOWER, run_passes
 from ampfx.rules._marks import Feed, Feeds
 from ampfx.rules._modes import current_scope
 
@@ -44,9 +46,11 @@ class Backend:
         share_graph_between_instances(lambda forward: type(forward).__module__.startswith("ampfx."))
         unwrap(graph, capture.policy)
         _read_feeds(graph, capture.feeds)
-        run_passes(
-            graph, everything_half=capture.policy.everything_half, disabled={*self._disabled, *capture.failed_passes}
-        )
+        probed = [] if capture.probe is None else capture.probe.probed(in_this_pass=True)
+        disabled = {*self._disabled, *capture.failed_passes, *(each.name for each in (LOWER if probed else ()))}
+        run_passes(graph, everything_half=capture.policy.everything_half, disabled=disabled)
+        if probed:
+            raise ProbedError([stack for stack in probed if can_be_cut(graph, capture.module, stack)])
         planned = PlannedGraph(graph, {id(module): name for name, module in capture.module.named_modules()})
         planned.warnings |= capture.failed_passes
         capture.traced_at = time.thread_time()

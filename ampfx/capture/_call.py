@@ -85,6 +85,8 @@ class Call:
     """A matmul outside a graph is worth a warning."""
     outer_unpack: Any
     """The saved-tensor hook around the model. A checkpoint there recomputes by calling the model again."""
+    signature: Any = None
+    """What tells this call from those that may run other code."""
     tensor_hooks: list[Any] = dataclasses.field(default_factory=list)
     """The hooks that were registered on activations, with None for a `retain_grad()`."""
     matmuls_in_half: int = 0

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import gc
+import inspect
 import itertools
 import linecache
 import logging
@@ -30,9 +32,11 @@ from ampfx._torch.frames import (
     failure_stack,
     graph_breaks,
     leave_frame,
+    varying_module_ints,
 )
 from ampfx.capture._backend import backend_for
 from ampfx.capture._reasons import reason_for
+from ampfx.capture._stacks import SHARED, Probe, ProbedError, Stack, Stacks
 from ampfx.capture._traced import Capture, Limits
 from ampfx.masters._master_weight import wide_grads_hidden
 from ampfx.passes._node_info import NotPlannableError
@@ -67,6 +71,16 @@ def _new_start(name: str) -> Callable[..., Any]:
     return types.FunctionType(code, {"__name__": "ampfx_capture", "__builtins__": __builtins__})
 
 
+def _is_start(code: types.CodeType) -> bool:
+    return code.co_filename.startswith("<ampfx ")
+
+
+def _hands_call_on(code: types.CodeType) -> bool:
+    """Whether a function is a start, or the wrapper that a decorator has made."""
+    is_variadic = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
+    return _is_start(code) or bool(is_variadic and set(code.co_freevars) - {"__class__"} and code.co_name != "forward")
+
+
 class NotOneGraphError(Exception):
     """Raised under `fullgraph=True`, before the method runs, if the passes cannot have it as one graph."""
 
@@ -80,7 +94,7 @@ class _Target:
         self.takes_own_compiles = is_users or compiler.backend == "inductor"
         """Code with a `torch.compile` of its own joins the graph, as it does under plain torch."""
         self.starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
-        self.captures: collections.Counter[tuple[types.CodeType, int]] = collections.Counter()
+        self.captures: collections.Counter[tuple[types.CodeType, type, int]] = collections.Counter()
         self.is_refused = False
         """It wants one graph, which a capture has failed to give."""
 
@@ -106,9 +120,12 @@ class CaptureManager:
         """The classes of the modules that were captured for a user's `torch.compile`."""
         self.warnings: dict[str, str] = {}
         """Crashes of a pass that no graph can do without."""
+        self.stacks = Stacks()
         self._left_garbage = False
         self._seconds = 0.0
         self._loops: set[Source] = set()
+        self._broken: set[Any] = set()
+        """The functions that have had a graph break, each with the class of its module and the call's signature."""
         self._unrolled: dict[tuple[str, str], str] = {}
 
     def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
@@ -151,10 +168,15 @@ class CaptureManager:
     def _convert(
         self, target: _Target, place: tuple[str, str, int], code: types.CodeType, scope: Any, convert: Callable[[], Any]
     ) -> Any:
-        # DataParallel runs each replica with its own device current, and each needs graphs of its own.
-        counted_as = code, torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        if target.captures[counted_as] >= MOST_CAPTURES:  # The functions that it calls would most likely do the same.
-            self.failures[place] = f"it was captured {MOST_CAPTURES} times and keeps changing"
+        # A decorator's code serves many classes. Each of DataParallel's replicas has its own device current.
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        counted_as = code, type(scope.method.original), device
+        may_cut = target is self._own and target.compiler.backend == "eager"
+        if may_cut and (left := self._left_for_stack(code, scope)) is not None:
+            return left
+        most_captures = MOST_CAPTURES * self.stacks.sharers.get(scope.method.original, 1)
+        if target.captures[counted_as] >= most_captures:  # The functions that it calls would most likely do the same.
+            self.failures[place] = f"it was captured {most_captures} times and keeps changing"
             return leave_frame(and_below=True)
         if self._seconds >= MOST_SECONDS:
             self.failures[place] = _OUT_OF_TIME
@@ -162,6 +184,10 @@ class CaptureManager:
         if place[:2] in self._unrolled:
             self.failures[place] = self._unrolled[place[:2]]
         if place in self.failures:
+            return leave_frame()
+        call = type(scope.method.original), scope.signature
+        # It would trace all up to that break again, for a graph that holds nothing.
+        if (call, place[:2]) in self._broken and _hands_call_on(code):
             return leave_frame()
 
         started, breaks = time.thread_time(), count_graph_breaks()
@@ -172,12 +198,21 @@ class CaptureManager:
         seconds, why = min((allowed, too_slow), (MOST_SECONDS - self._seconds, _OUT_OF_TIME))
         limits = Limits(most_ops, started + seconds, why, self._loops)
         capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds())
+        if may_cut and scope.method.module is scope.method.original:
+            capture.probe = Probe(self.stacks, scope.method.module, scope.signature, None if _is_start(code) else code)
         verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"
         activity = f"{verb} {type(scope.method.original).__name__}"
         lacked_memory = trials_without_memory()
+        # A block hands its place in the stack to the cache.
+        has_cache = scope.method.original in self.stacks.sharers and self.stacks.cache_methods(scope.signature)
         try:
-            with capture.running(), wide_grads_hidden(self._weights(scope.method.original)), progress(activity):
-                result = self._without_failing_passes(capture, convert)
+            with (
+                capture.running(),
+                wide_grads_hidden(self._weights(scope.method.original)),
+                progress(activity),
+                varying_module_ints() if has_cache else contextlib.nullcontext(),
+            ):
+                result = self._after_any_probe(capture, code, scope, convert)
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             if trials_without_memory() > lacked_memory:
                 return leave_frame(and_below=True)
@@ -188,10 +223,11 @@ class CaptureManager:
             return leave_frame()
         finally:
             self._seconds += (capture.traced_at or time.thread_time()) - started
-            self._left_garbage |= not code.co_filename.startswith("<ampfx ")
+            self._left_garbage |= not _is_start(code)
             for why, frames in graph_breaks(breaks):
                 self._own.backend.breaks |= {(frame.filename, frame.lineno): reason_for(why) for frame in frames}
                 self._note_stop(frames, reason_for(why))
+                self._broken |= {(call, (frame.filename, frame.name)) for frame in frames}
         if trials_without_memory() > lacked_memory:  # The graph would keep that op in fp32 for good.
             return leave_frame(and_below=True)
         if result.guarded_code is not None:
@@ -202,6 +238,36 @@ class CaptureManager:
     def _weights(self, module: torch.nn.Module) -> list[torch.Tensor]:
         """Those that a method of this model may read. Another model's are another thread's to step meanwhile."""
         return [*module.parameters(), *(param for each in self._modules() for param in each.parameters(recurse=False))]
+
+    def _left_for_stack(self, code: types.CodeType, scope: Any) -> Any:
+        """The answer for a frame that runs in the scope, so that some blocks can share their graphs."""
+        method = scope.method
+        if self.stacks.is_cut(method.original, scope.signature, None if _is_start(code) else code):
+            scope.method = method._replace(is_capturing=False, manager=None, not_captured=SHARED)
+        elif code not in self.stacks.cache_methods(scope.signature):
+            return None
+        return leave_frame(and_below=True)
+
+    def _after_any_probe(self, capture: Capture, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
+        """A capture that has left blocks out only decides on them, and is then made again."""
+        unjudged: list[Stack] = []
+        while True:
+            try:
+                return self._without_failing_passes(capture, convert)
+            except Exception as error:
+                probe, cause = capture.probe, getattr(error, "inner_exception", None)
+                if probe is None or not probe.probed():
+                    for stack in unjudged:  # The probe was not at fault, so a function further in may try again.
+                        self.stacks.forget(stack, scope.signature)
+                    raise
+                unjudged += [] if isinstance(cause, ProbedError) else probe.probed()
+                for stack in probe.probed():
+                    is_cut = isinstance(cause, ProbedError) and stack in cause.can_share
+                    self.stacks.decide(stack, scope.signature, is_cut=is_cut)
+                probe.forget()
+                capture.start_again()
+            if (left := self._left_for_stack(code, scope)) is not None:
+                return left
 
     def _without_failing_passes(self, capture: Capture, convert: Callable[[], Any]) -> Any:
         """A pass that crashes leaves its graph half rewritten, so the function is captured again without it."""
@@ -216,8 +282,7 @@ class CaptureManager:
                     self.warnings[crash.name] = f"{crash}, so part of the model gets the op lists alone. {_REPORT}"
                     raise
                 capture.failed_passes[crash.name] = f"{crash}, so part of the model runs without that pass. {_REPORT}"
-                capture.ops = 0
-                capture.visits.clear()
+                capture.start_again()
 
     def _note_stop(self, frames: list[Any], why: str) -> None:
         if self.first_stop is None or not self.first_stop[0].file or is_library_file(self.first_stop[0].file):

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF
 from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
+from ampfx._torch.fx import module_calls
 from ampfx.capture._call import unasked_fp32
 from ampfx.masters._master_weight import exact_weight, master_of
 from ampfx.passes._aliases import is_written, written_by
@@ -62,11 +63,7 @@ class PlannedGraph:
         ]
         for part in all_graphs(graph):
             for node in part.graph.nodes:
-                # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
-                stack = [
-                    int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack") or () if key[:1].isdigit()
-                ]
-                info(node).module = next((names[key] for key in reversed(stack) if key in names), "")
+                info(node).module = next((names[key] for key in reversed(module_calls(node)) if key in names), "")
 
     def __call__(self, *args: Any) -> Any:
         """Run it, with the scope out of the way."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
+CHECKPOINT_WITH_SIDE_EFFECT = "it is checkpointed, and changes an object or a cache as it runs"
 _PLAIN_WORDS = (
-    (r"HOP|HigherOrderOperator|[Cc]heckpoint", "it is checkpointed, and changes an object or a cache as it runs"),
+    (r"HOP|HigherOrderOperator|[Cc]heckpoint", CHECKPOINT_WITH_SIDE_EFFECT),
     (r"[Dd]ata.dependent (branch|jump|assert)|Could not guard", "it branches on a tensor's value"),
     (r"Tensor\.(item|tolist)|[Dd]ata.dependent|\.numpy", "it turns a tensor into Python numbers"),
     (r"[Dd]ynamic shape|[Dd]ynamic slic", "a size depends on a tensor's values"),

@@ -148,6 +148,10 @@ class Scope(BaseScope):
             )
         return result
 
+    @property
+    def signature(self) -> Any:
+        return None if self.call is None else self.call.signature
+
     def feeds(self) -> Feeds:
         self._feeds = self._feeds or Feeds()
         return self._feeds

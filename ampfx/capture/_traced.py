@@ -31,7 +31,10 @@ from ampfx._torch.dynamo import (
 )
 from ampfx._torch.modes import function_modes, pop_function_mode, push_function_mode
 from ampfx._torch.ops import HigherOrderOperator, flex_attention_op
+from ampfx._torch.side_effects import SideEffectsSince
 from ampfx.capture._eager_rules import EagerRules
+from ampfx.capture._reasons import CHECKPOINT_WITH_SIDE_EFFECT
+from ampfx.capture._stacks import Probe
 from ampfx.passes._node_info import add_info, all_graphs, call_target
 from ampfx.rules import _lists
 from ampfx.rules._catalog import UNCAST, Kind, op_of
@@ -41,7 +44,7 @@ from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy, policy_of
 
 _AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _HIGHER_ORDER, _FLEX, _TYPE = range(8)
-_IN_FUNCTION, _IN_COMPILED, _IN_LOOP = range(8, 11)  # These end the graph.
+_IN_FUNCTION, _IN_COMPILED, _IN_LOOP, _IN_CACHE, _NEW_LEAF = range(8, 13)  # These end the graph.
 _MANY_ROUNDS, _MOST_REPEATED_OPS = 32, 800
 OWN_COMPILE = "it is left to the model's own torch.compile"
 
@@ -79,6 +82,10 @@ class Capture:
     """The optional passes that crashed in an earlier try, each with its warning."""
     feeds: Feeds
     """Those of the call that is being captured."""
+    probe: Probe | None = None
+    """None if the graph is to stay whole, as for a compiler."""
+    checkpoints: list[SideEffectsSince] = dataclasses.field(default_factory=list)
+    """A mark for each that Dynamo is inside."""
     ops: int = 0
     visits: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
     """How often each op has been traced, by its module and the place in each frame."""
@@ -95,6 +102,10 @@ class Capture:
             yield
         finally:
             _THREAD.capture = before
+
+    def start_again(self) -> None:
+        self.ops, self.exceeded = 0, None
+        self.visits.clear()
 
     def count_op(self) -> None:
         self.ops += 1
@@ -156,6 +167,10 @@ def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, type
                 capture.exceeded = "it calls code that has its own torch.compile"
                 raise CaptureLimitError(capture.exceeded)
             return _IN_COMPILED, 0
+        if capture.probe is not None and capture.probe.is_in_cache(_traced_line):
+            return _IN_CACHE, 0
+        if function is torch.Tensor.requires_grad_:
+            return _NEW_LEAF, 0
         if op.kind not in UNCAST:
             capture.count_op()
             if capture.is_in_long_loop():
@@ -202,14 +217,20 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
     route, token = _route(
         function, scope.key, scope.depth, writes, len(args) - 1 if args and args[-1] is True else -1, types
     )
-    if route == _AS_IT_IS:
+    # Dynamo would end the graph here too, but only after it has traced all the rest, in each function around it.
+    # Without gradients it ends too, so that an evaluation can use what training has decided on a stack of blocks.
+    if route == _NEW_LEAF and not args[0].requires_grad:
+        graph_break(msg="it makes a tensor require a gradient")
+    if route in (_AS_IT_IS, _NEW_LEAF):
         return function(*args, **kwargs)
     # Another mode, such as a default device, must see a factory call.
     if route == _SCOPED or (route == _FACTORY and not function_modes()):
         return scoped_call(token, *args, **kwargs)
     if route == _TYPE:  # `x.type()` and `x.type(torch.FloatTensor)` cannot be written into a graph as they are.
         return scoped_call(token, *args, **kwargs) if isinstance(args[-1], torch.dtype) else function(*args, **kwargs)
-    if route == _HIGHER_ORDER:
+    if route == _HIGHER_ORDER and function is torch.utils.checkpoint.checkpoint and args:  # It may pass modules on.
+        args = (_in_scope(scope, _with_undone_side_effects(args[0]) if _is_capturing() else args[0]), *args[1:])
+    elif route == _HIGHER_ORDER:
         args = tuple([_in_scope(scope, value) if callable(value) else value for value in args])
     elif route == _FLEX:  # Its mods stay out of the scope: the kernel computes them in fp32.
         args = (*[each.to(_flex_dtype(token)) if each.dtype in CASTABLE else each for each in args[:3]], *args[3:])
@@ -217,6 +238,8 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
         graph_break(msg="it is a custom autograd Function")
     elif route == _IN_LOOP:
         graph_break(msg="it is in a long loop, which a graph would unroll")
+    elif route == _IN_CACHE:
+        graph_break(msg="it is in a cache, which blocks that share their graphs are handed")
     elif route == _IN_COMPILED:
         graph_break(msg=OWN_COMPILE)
     elif route != _FACTORY:
@@ -235,6 +258,24 @@ def _in_scope(scope: Any, body: Any) -> Any:
         allow_side_effects(_push, scope)
         result = body(*args, **kwargs)
         allow_side_effects(_pop)
+        return result
+
+    return run
+
+
+_is_capturing = constant_folded(lambda: running_capture() is not None)
+_mark_side_effects = constant_folded(lambda: _THREAD.capture.checkpoints.append(SideEffectsSince()))
+_side_effects_are_undone = constant_folded(lambda: _THREAD.capture.checkpoints.pop().are_undone())
+
+
+def _with_undone_side_effects(body: Any) -> Any:
+    """Dynamo lets a checkpoint change no object. One that is changed back, as a context variable is, does no harm."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        _mark_side_effects()
+        result = allow_side_effects(body, *args, **kwargs)
+        if not _side_effects_are_undone():
+            graph_break(msg=CHECKPOINT_WITH_SIDE_EFFECT)
         return result
 
     return run

@@ -34,7 +34,9 @@ from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, C
 from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
 from ampfx.capture._scope import RunningMethod, Scope
+from ampfx.capture._stacks import SHARED, signature_of
 from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
+from ampfx.capture._traced_blocks import call_in_stack, role_of_call
 from ampfx.kernels.layers.attention._masks import start_call
 from ampfx.model._outputs import convert_outputs, reachable_tensors
 from ampfx.model._replica import mark_weights
@@ -105,6 +107,11 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(types.MethodType(function, object()))
 
 
+@never_captured
+def _without_dynamo(wrapper: MethodWrapper, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    return wrapper.invoke(module, args, kwargs)
+
+
 class MethodWrapper:
     """A callable in the place of one method of one module. The outermost enters the scope and starts Dynamo."""
 
@@ -144,23 +151,30 @@ class MethodWrapper:
                 return self._traced_outermost(module, args, kwargs)
             if is_compiled_in_place(module) and leaves_to_its_compiler(type(module)):
                 graph_break(msg=OWN_COMPILE)
-            outer = scope.key
-            key = outer if outer == self.state.key else _nested_key(outer, self.state.key)
-            if key == outer:
+            if self.name == "forward" and (role := role_of_call()):
+                return call_in_stack(role, functools.partial(self._traced, module, scope), args, kwargs)
+            if scope.key == self.state.key:
                 return self.invoke(module, args, kwargs)
-            set_key(scope, key)
-            try:
-                return self.invoke(module, args, kwargs)
-            finally:
-                set_key(scope, outer)
+            return self._traced(module, scope, args, kwargs)
         if scope is not None and scope.in_model:
             return self._nested(module, scope, args, kwargs)
         return self._outermost(module, scope, args, kwargs)
 
+    def _traced(self, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
+        outer = scope.key
+        key = _nested_key(outer, self.state.key)
+        if key == outer:
+            return self.invoke(module, args, kwargs)
+        set_key(scope, key)
+        try:
+            return self.invoke(module, args, kwargs)
+        finally:
+            set_key(scope, outer)
+
     @captured_below
     def _outermost(self, module: torch.nn.Module, region: Scope | None, args: Args, kwargs: Kwargs) -> Any:
         """The call with which a user enters the model. `region` is the scope of an `ampfx.fp32()` around it."""
-        scope, stats, failures, autocast = self._begin(module, region)
+        scope, stats, failures, autocast = self._begin(module, region, args, kwargs)
         try:
             with only_scope(scope):
                 result = self._nested(module, scope, args, kwargs)
@@ -185,7 +199,7 @@ class MethodWrapper:
 
     @never_captured
     def _begin(
-        self, module: torch.nn.Module, region: Scope | None
+        self, module: torch.nn.Module, region: Scope | None, args: Args, kwargs: Kwargs
     ) -> tuple[Scope, RunningStats | None, int, list[str]]:
         model, key = self.state.model, self.state.key
         model.before_call(self.state, module)
@@ -193,6 +207,7 @@ class MethodWrapper:
         scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=autocast_depth())
         hooks = top_saved_tensor_hooks(False)
         scope.call = Call(model.manager, model.notices, model.minds_fallbacks, hooks and hooks[1])
+        scope.call.signature = signature_of(module, self.name, args, kwargs)
         scope.recorder = RECORDING.get()
         stats = model.statistics_below(self.state, module)
         autocast = autocast_devices() if any_autocast_enabled() else []
@@ -265,6 +280,10 @@ class MethodWrapper:
         if start is not None:
             scope.key, scope.method = compiled_key(scope.key), RunningMethod(module, state.module, True, manager)
             return start, args, kwargs
+        is_ours = (outer.is_capturing or not callback) and not has_other_tracer and not policy_of(scope.key).compiled
+        if is_ours and self.name == "forward" and manager.stacks.is_cut(module, scope.signature):
+            scope.method = RunningMethod(module, module, not_captured=SHARED)
+            return _without_dynamo, args, kwargs
         if outer.is_capturing:
             scope.method = outer._replace(module=module, original=state.module)
             return None, args, kwargs
@@ -295,11 +314,17 @@ class MethodWrapper:
             return "a single op was called directly"
         if self.name == "forward":
             return None
-        if self.inner is not None or _drives_the_model(type(state.module), self.name):  # type: ignore[arg-type]
+        if self.inner is not None or self._is_driver:
             return f"{self.name} loops or is inherited; only the forwards that it calls are captured"
         if not reachable_tensors((args, kwargs), depth=3):
             return f"{self.name} was given no tensor; only the forwards that it calls are captured"
         return None
+
+    @functools.cached_property
+    def _is_driver(self) -> bool:
+        """Also if a module below has a driver of this name, to which an adapter's `generate` hands the call."""
+        kinds: set[type] = set(map(type, self.state.module.modules()))
+        return any(self.name in wrapped_method_names(kind) and _drives_the_model(kind, self.name) for kind in kinds)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__name__", "__qualname__", "__self__", "__code__", "__annotations__", "__globals__"):

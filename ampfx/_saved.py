@@ -22,13 +22,14 @@ from ampfx.model._options import Options
 from ampfx.model._overrides import ModuleOverride
 from ampfx.training._scaler import Scaler
 
-_VERSION = 1
+_VERSION = 2
+"""Version 1 lacks the options `lazy_logits` and `activation_memory`."""
 
 
 def _check(version: int) -> None:
-    if version != _VERSION:
+    if version not in range(1, _VERSION + 1):
         raise ArgumentError(
-            f"This ampfx reads pickled models of version {_VERSION}, but got version {version!r}. Upgrade ampfx."
+            f"This ampfx reads pickled models up to version {_VERSION}, but got version {version!r}. Upgrade ampfx."
         )
 
 
@@ -45,6 +46,8 @@ def _options_to_dict(options: Options) -> dict[str, Any]:
         "backend": options.backend,
         "capture": options.capture,
         "disable_passes": sorted(options.disable_passes),
+        "lazy_logits": options.lazy_logits,
+        "activation_memory": options.activation_memory,
     }
 
 

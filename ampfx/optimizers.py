@@ -1,4 +1,4 @@
-"""apex's FusedAdam and FusedSGD, as adapters over torch's Adam and SGD. They take ampfx's fused path as those do."""
+"""AdamW8bit, and apex's FusedAdam and FusedSGD as adapters over torch's Adam and SGD. All take the fused path."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import torch
 
 from ampfx._errors import ArgumentError
 from ampfx._lacking import lacking
+from ampfx.training._adamw_8bit import AdamW8bit
 from ampfx.training._update_plan import adapts
 
-__all__ = ["FusedAdam", "FusedSGD"]
+__all__ = ["AdamW8bit", "FusedAdam", "FusedSGD"]
 __getattr__ = lacking("optimizers")
 
 

@@ -2,11 +2,13 @@
 
     python benchmarks/counts.py                       # GPT-2 124M, BERT-base and a 1B Llama
     python benchmarks/counts.py gpt2 --variants autocast O2
+    python benchmarks/counts.py llama_1b --variants O2 --adamw-8bit --lazy-logits --activation-memory 0.5
 
 A step is forward, backward, clipping and AdamW, through torch's real CUDA host code and Triton's real launcher.
 
   launches     kernels, copies and fills
   GB moved     the sizes of each kernel's operands and results: what it would move if no cache held anything
+  TFLOP        the work of matmuls and attention
   host waits   the times that the host would stop until the device is idle
   host time    processor time, with launches that return at once; the median of interleaved steps
   peak         what the variant keeps between steps, and the most that one step adds, by torch's CUDA allocator
@@ -33,6 +35,7 @@ from rich.table import Column, Table
 from rich.text import Text
 from run import BUILT_IN, find_factory
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
 
 from ampfx.cli import _factory, _measure, _variants
 from ampfx.kernels.step._batches import Gradients, Mode, Weights
@@ -73,12 +76,12 @@ def batch_bytes(batch: Gradients | Weights) -> int:
     """For ampfx's kernels that reach their tensors through a table."""
     if isinstance(batch, Gradients):
         return size_of(batch.sources) + _TARGET_PASSES[batch.mode] * size_of(batch.targets)
-    return size_of(batch.grads) + 2 * size_of(batch.weights, batch.low_bits, batch.first_moments, batch.second_moments)
+    return 2 * size_of(batch.columns) - size_of(batch.grads)
 
 
 @contextlib.contextmanager
-def bytes_counted() -> Iterator[list[float]]:
-    """Gives a list that gets the bytes of each of torch's ops, ampfx's kernels and Inductor's."""
+def bytes_counted() -> Iterator[tuple[list[float], list[int]]]:
+    """Gives lists that get the bytes of each of torch's ops, ampfx's kernels and Inductor's, and each op's FLOPs."""
     from null_gpu import ops
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -86,6 +89,7 @@ def bytes_counted() -> Iterator[list[float]]:
     from ampfx.kernels.step import _triton
 
     moved: list[float] = []
+    flops: list[int] = []
 
     def counting(owner: Any, name: str, measure: Callable[..., float]) -> Any:
         original = getattr(owner, name)
@@ -95,6 +99,9 @@ def bytes_counted() -> Iterator[list[float]]:
 
     def observe(op: Any, args: Any, kwargs: Any, result: Any, launches: int) -> None:
         moved.append(op_bytes(op, args, kwargs, result) if launches else 0)
+        formula = flop_registry.get(op.overloadpacket) if launches else None
+        if formula is not None:
+            flops.append(formula(*(each for each in args if not isinstance(each, torch.dtype)), out_val=result))
 
     with (
         mock.patch.object(ops, "observers", [observe]),
@@ -103,7 +110,19 @@ def bytes_counted() -> Iterator[list[float]]:
         counting(cross_entropy, "launch", size_of),
         counting(CachingAutotuner, "run", lambda kernel, *args: 1e9 * kernel.inductor_meta["kernel_num_gb"]),
     ):
-        yield moved
+        yield moved, flops
+
+
+def make(name: str, sample: _factory.Sample, dtype: torch.dtype) -> _variants.Variant:
+    """The variant liger is eager autocast with liger-kernel's layers. It patches transformers, so run it alone."""
+    variant = _variants.make(
+        "autocast" if name == "liger" else name, sample.model.train(), sample.training_loss, "cuda", dtype
+    )
+    if name == "liger":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(variant.model)
+    return variant
 
 
 def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds: int) -> dict[str, dict[str, float]]:
@@ -116,15 +135,16 @@ def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds:
         before = _measure.live_bytes("cuda")
         # Nothing is computed here, so `transform`'s checks of the weights' range must read "no".
         with counters.flags_read_as(False):
-            steps[name] = _variants.make(name, sample.model.train(), sample.training_loss, "cuda", dtype).step
+            steps[name] = make(name, sample, dtype).step
         ops.install(floats=False)
         for _ in range(_measure.WARM_UP_STEPS):
             steps[name]()
         held = _measure.live_bytes("cuda") - before
-        with bytes_counted() as moved, counters.counted() as counted:
+        with bytes_counted() as (moved, flops), counters.counted() as counted:
             peak = held + _measure.transient_bytes(steps[name], "cuda")
         ops.uninstall()
         counts[name] = {"launches": len(counted.launches), "bytes": sum(moved), "waits": counted.waits, "peak": peak}
+        counts[name]["flops"] = sum(flops)
 
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
@@ -136,10 +156,10 @@ def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds:
 
 
 def table(workload: str, counts: dict[str, dict[str, float]]) -> Table:
-    headings = "launches", "GB moved", "host waits", "host time, ms", "peak, GiB"
-    result = Table(Column(no_wrap=True), *headings, title=Text(workload), box=box.SIMPLE_HEAD)
+    headings = "launches", "GB moved", "TFLOP", "host waits", "host time, ms", "peak, GiB"
+    result = Table(Column(min_width=17), *headings, title=Text(workload), box=box.SIMPLE_HEAD)
     for name, each in counts.items():
-        sizes = f"{each['launches']:,}", f"{each['bytes'] / 1e9:.1f}", str(each["waits"])
+        sizes = f"{each['launches']:,}", f"{each['bytes'] / 1e9:.1f}", f"{each['flops'] / 1e12:.2f}", str(each["waits"])
         result.add_row(name, *sizes, f"{1000 * each['host_seconds']:.1f}", f"{each['peak'] / 2**30:.1f}")
     return result
 
@@ -147,7 +167,10 @@ def table(workload: str, counts: dict[str, dict[str, float]]) -> Table:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"{', '.join(BUILT_IN)}, or your own factory")
-    parser.add_argument("--variants", nargs="+", choices=_variants.ALL, default=list(VARIANTS), metavar="NAME")
+    parser.add_argument(
+        "--variants", nargs="+", choices=(*_variants.ALL, "liger"), default=list(VARIANTS), metavar="NAME"
+    )
+    _variants.add_memory_arguments(parser, has_step=True)
     parser.add_argument("--dtype", choices=["bf16", "fp16"], default="bf16")
     parser.add_argument("--rounds", type=int, default=21, help="steps for the host time (default: 21)")
     parser.add_argument("--json", type=Path, help="a file for the counts")
@@ -174,7 +197,9 @@ def main() -> int:
             ops.install(floats=False)
             sample = _factory.build(workload, find_factory(workload), "cuda")
             ops.uninstall()
-            results[workload] = count(sample, options.variants, dtype, options.rounds)
+            results[workload] = count(
+                sample, _variants.with_memory_options(options.variants, options), dtype, options.rounds
+            )
             Console(width=100).print(table(workload, results[workload]))
             if options.json is not None:
                 options.json.write_text(json.dumps(results, indent=1), encoding="utf-8")

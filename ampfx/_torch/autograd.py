@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,10 @@ top_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_te
 def in_function_forward() -> bool:
     """Whether the caller is inside the forward of a custom autograd Function, such as a reentrant checkpoint."""
     return not (forward_ad_enabled() or torch.is_inference_mode_enabled())
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def in_backward() -> bool:
@@ -48,3 +54,18 @@ def is_checkpoint_hook(unpack: object) -> bool:
 
 def hooks_of(tensor: torch.Tensor) -> list[Any]:
     return list((tensor._backward_hooks or {}).values())
+
+
+@functools.cache
+def _saved_names(kind: Any) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What a node keeps for backward: tensors, or what a hook has packed them into. It unpacks nothing."""
+    found: list[Any] = []
+    for name in _saved_names(node.__class__):
+        with contextlib.suppress(RuntimeError):  # A backward has freed them.
+            saved = getattr(node, name)
+            found += [each.data for each in (saved if isinstance(saved, tuple) else (saved,)) if each is not None]
+    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -10,11 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch._dynamo
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
+from torch._functorch import config as functorch_config
 
 from ampfx._quiet import logs_ignored, warnings_ignored
 from ampfx._torch.modules import running_ddp
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_LOG_METHODS = ("debug", "info", "warning")  # Libraries add their own, such as `warning_once`.
 
 DynamoRestart = torch._dynamo.exc.RestartAnalysis
 lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend
@@ -65,6 +69,13 @@ def failure_stack(error: BaseException) -> list[Any]:
     return list(getattr(error, "real_stack", None) or ())
 
 
+def activation_budget(share: float) -> contextlib.AbstractContextManager[Any]:
+    """Inside, a compiler's partitioner keeps at most this share of the activations that it would keep."""
+    if share == 1:  # The user may have set a budget of their own.
+        return contextlib.nullcontext()
+    return functorch_config.patch(activation_memory_budget=share)  # type: ignore[no-any-return]
+
+
 def varying_module_ints() -> contextlib.AbstractContextManager[Any]:
     """Inside, an int attribute of a module that differs from the last capture's becomes an input of the graph."""
     return torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True)  # type: ignore[no-any-return]
@@ -99,7 +110,10 @@ class _Converter:
                 "skip_tensor_guards_with_matching_dict_tags": False,  # and weights whose dtype changes in place.
                 "use_numpy_random_stream": True,
             }
-            with torch._dynamo.config.patch({**faithful, **limits}), _quiet_dynamo():
+            # A logger's message then follows the graph, and does not cut it in two. torch 2.11 ignores this.
+            logs = {method for name, method in vars(logging.Logger).items() if name.startswith(_LOG_METHODS)}
+            reordered = {"reorderable_logging_functions": logs | torch._dynamo.config.reorderable_logging_functions}
+            with torch._dynamo.config.patch({**faithful, **limits, **reordered}), _quiet_dynamo():
                 return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
 
         return self._handler(frame.f_code, convert)

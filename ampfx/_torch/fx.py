@@ -17,6 +17,10 @@ def example_value(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
 def recompile_now(graph: torch.fx.GraphModule) -> None:
     """Dynamo's graphs write their code lazily, and a `forward` that was taken before that stays slow."""
     graph.recompile()
@@ -36,6 +40,11 @@ def selective_options(body: torch.fx.GraphModule) -> dict[str, Any]:
 def recompute_in_backward(node: torch.fx.Node) -> None:
     """Have a compiler's partitioner keep this node's input for backward, and not its result."""
     node.meta |= {"recompute": torch.utils.checkpoint.CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+
+
+def save_for_backward(node: torch.fx.Node) -> None:
+    """Have a compiler's partitioner never run this node again in backward."""
+    node.meta |= {"recompute": torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE, "ac_graph_id": 0}
 
 
 def enables_autocast(node: torch.fx.Node) -> bool:

@@ -101,6 +101,14 @@ def guard_metadata(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """A contiguous tensor of a subclass, whose `__torch_dispatch__` must supply its numbers."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from ampfx._dtypes import FP32
 from ampfx._errors import brief
 from ampfx._torch.dynamo import share_graph_between_instances
-from ampfx._torch.frames import DynamoRestart, lookup_backend, split_for_ddp
+from ampfx._torch.frames import DynamoRestart, activation_budget, lookup_backend, split_for_ddp
 from ampfx._torch.fx import enables_autocast, graph_input
 from ampfx.capture._cuts import can_be_cut
 from ampfx.capture._planned_graph import PlannedGraph
@@ -25,6 +25,7 @@ from ampfx.passes._node_info import (
     info,
 )
 from ampfx.passes._pipeline import LOWER, run_passes
+from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS
 from ampfx.rules._marks import Feed, Feeds
 from ampfx.rules._modes import current_scope
 
@@ -48,10 +49,15 @@ class Backend:
         _read_feeds(graph, capture.feeds)
         probed = [] if capture.probe is None else capture.probe.probed(in_this_pass=True)
         disabled = {*self._disabled, *capture.failed_passes, *(each.name for each in (LOWER if probed else ()))}
+        graph.meta[LAZY_OUTPUTS] = []
         run_passes(graph, everything_half=capture.policy.everything_half, disabled=disabled)
         if probed:
             raise ProbedError([stack for stack in probed if can_be_cut(graph, capture.module, stack)])
-        planned = PlannedGraph(graph, {id(module): name for name, module in capture.module.named_modules()})
+        names, share = (
+            {id(each): name for name, each in capture.module.named_modules()},
+            capture.policy.activation_memory,
+        )
+        planned = PlannedGraph(graph, names, share, capture.repeats)
         planned.warnings |= capture.failed_passes
         capture.traced_at = time.thread_time()
         if self._lower != "eager":
@@ -59,7 +65,8 @@ class Backend:
             planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
             planned.run = planned.graph.forward
             try:
-                planned.run = split_for_ddp(lookup_backend(self._lower))(graph, planned.with_masters(inputs))
+                with activation_budget(share):
+                    planned.run = split_for_ddp(lookup_backend(self._lower))(graph, planned.with_masters(inputs))
                 planned.is_compiled = True
             except DynamoRestart:
                 raise

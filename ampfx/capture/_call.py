@@ -13,7 +13,9 @@ from torch.fx import GraphModule
 from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._errors import Notices
 from ampfx._sources import Source, running_line
+from ampfx._torch.autograd import next_node_number
 from ampfx._torch.tensors import tree_leaves
+from ampfx.capture._saved_activations import GraphRun
 from ampfx.rules import _lists
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind, Op
@@ -52,7 +54,9 @@ class Recorder(Protocol):
     def after_op(self, op: Op, ran: UncapturedOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
         """`ran` is None for an op that the lists say nothing of, such as a view."""
 
-    def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any: ...
+    def run_graph(
+        self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any], share_kept: float
+    ) -> Any: ...
 
 
 RECORDING: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("ampfx", default=None)
@@ -89,7 +93,11 @@ class Call:
     """What tells this call from those that may run other code."""
     tensor_hooks: list[Any] = dataclasses.field(default_factory=list)
     """The hooks that were registered on activations, with None for a `retain_grad()`."""
+    first_number: int = dataclasses.field(default_factory=next_node_number)
+    """That of its first autograd node."""
+    graph_runs: list[GraphRun] = dataclasses.field(default_factory=list)
     matmuls_in_half: int = 0
+    fused_heads: int = 0
     unasked_fp32: str | None = None
     """The reason that a matmul ran in fp32 although nobody asked for that."""
     fallback: str | None = None
@@ -111,7 +119,8 @@ class Call:
             self.rounded_integers = running_line()
 
     def note_graph(self, graph: PlannedGraph) -> None:
-        self.matmuls_in_half += graph.matmuls_in_half
+        self.matmuls_in_half += graph.matmuls_in_half + graph.fused_heads
+        self.fused_heads += graph.fused_heads
         self.unasked_fp32 = self.unasked_fp32 or graph.unasked_fp32
         for topic, message in graph.warnings.items():
             self.notices.once(topic, message)

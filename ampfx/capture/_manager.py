@@ -174,7 +174,8 @@ class CaptureManager:
         may_cut = target is self._own and target.compiler.backend == "eager"
         if may_cut and (left := self._left_for_stack(code, scope)) is not None:
             return left
-        most_captures = MOST_CAPTURES * self.stacks.sharers.get(scope.method.original, 1)
+        repeats = self.stacks.sharers.get(scope.method.original, 1)
+        most_captures = MOST_CAPTURES * repeats
         if target.captures[counted_as] >= most_captures:  # The functions that it calls would most likely do the same.
             self.failures[place] = f"it was captured {most_captures} times and keeps changing"
             return leave_frame(and_below=True)
@@ -197,7 +198,7 @@ class CaptureManager:
         too_slow = "capturing it again, for other shapes, takes too long"
         seconds, why = min((allowed, too_slow), (MOST_SECONDS - self._seconds, _OUT_OF_TIME))
         limits = Limits(most_ops, started + seconds, why, self._loops)
-        capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds())
+        capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds(), repeats)
         if may_cut and scope.method.module is scope.method.original:
             capture.probe = Probe(self.stacks, scope.method.module, scope.signature, None if _is_start(code) else code)
         verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"

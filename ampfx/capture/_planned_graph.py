@@ -9,9 +9,11 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF
-from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
+from ampfx._torch.autograd import in_function_forward, in_reentrant_backward, next_node_number
 from ampfx._torch.fx import module_calls
 from ampfx.capture._call import unasked_fp32
+from ampfx.capture._saved_activations import GraphRun
+from ampfx.kernels.layers.linear_cross_entropy._lazy import lazy_logits
 from ampfx.masters._master_weight import exact_weight, master_of
 from ampfx.passes._aliases import is_written, written_by
 from ampfx.passes._node_info import (
@@ -23,6 +25,8 @@ from ampfx.passes._node_info import (
     is_float,
 )
 from ampfx.passes._patterns import sole_user
+from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS, LazyOutput
+from ampfx.passes.recompute._recompute import Recomputing, recomputing
 from ampfx.rules._catalog import Kind
 from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._modes import current_scope, only_scope
@@ -31,8 +35,11 @@ from ampfx.rules._modes import current_scope, only_scope
 class PlannedGraph:
     """A rewritten graph. It holds no module and no weight: models of one class share it."""
 
-    def __init__(self, graph: GraphModule, names: dict[int, str]) -> None:
+    def __init__(self, graph: GraphModule, names: dict[int, str], share: float, repeats: int) -> None:
+        """`share` is `activation_memory`, and `repeats` the number of blocks that share the graph."""
         self.graph = graph
+        self._share, self._repeats = share, repeats
+        self._recomputing: Recomputing | None = None
         self.run: Callable[..., Any] = graph.forward
         self.is_compiled = False
         self.warnings: dict[str, str] = {}
@@ -41,6 +48,8 @@ class PlannedGraph:
         self._draws = any(draws_numbers(node) for part in all_graphs(graph) for node in part.graph.nodes)
         matmuls = [own for own in infos if own.op.kind is Kind.ALLOW]
         self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
+        self.fused_heads = sum(own.holds_half_matmul for own in infos)
+        self.lazy_outputs: list[LazyOutput] = graph.meta[LAZY_OUTPUTS]
         self.unasked_fp32 = next(
             filter(None, (unasked_fp32(own.policy, own.op, own.decision) for own in matmuls)), None
         )
@@ -51,7 +60,8 @@ class PlannedGraph:
         ]
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._masters_read = [position for position, node in enumerate(placeholders) if info(node).reads_master]
-        self._output_feeds = _feeds_to_mark(graph.graph.output_node().args[0])
+        outputs: Any = graph.graph.output_node().args[0]
+        self._output_feeds = _feeds_to_mark(outputs[: self.lazy_outputs[0].weight] if self.lazy_outputs else outputs)
         self._written = [
             position for position, node in enumerate(placeholders) if is_float(info(node).value) and is_written(node)
         ]
@@ -69,7 +79,7 @@ class PlannedGraph:
         """Run it, with the scope out of the way."""
         scope = current_scope()
         if scope is None:
-            return self._runner()(*self.with_masters(args))
+            return self._with_lazy_logits(self._runner()(*self.with_masters(args)))
         scope.arrange_resumption()
         scope.note_read(args)
         if scope.call is not None:
@@ -80,19 +90,42 @@ class PlannedGraph:
                     if (master := master_of(args[position])) is not None:
                         master.count_uses(uses)
             inputs = self.with_masters(args)
+            if self._share < 1 and self._recomputing is None and torch.is_grad_enabled():
+                self._plan_recomputation(inputs)
+            first_number = next_node_number()
             if scope.recorder is not None:
-                outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs)
+                share = 1.0 if self._recomputing is None else self._recomputing.kept / max(self._recomputing.saved, 1)
+                outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs, share)
             else:
                 if self._cast_weights and not self.is_compiled and scope.has_run(self):
                     for position, dtype in self._cast_weights:  # The graph's own cast then has nothing to do.
                         inputs[position] = scope.rules().casts.cast(inputs[position], dtype)
                 outputs = self._runner()(*inputs)
+            if self._recomputing is not None and scope.call is not None:
+                kept = None if self.is_compiled else self._recomputing.kept
+                scope.call.graph_runs.append(
+                    GraphRun(range(first_number, next_node_number()), self._recomputing.saved, kept)
+                )
+            outputs = self._with_lazy_logits(outputs)
             for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)):
                 for position, feed in feeds:
                     scope.feeds().mark(values[position], feed)
             if self._written:
                 scope.rules().casts.note_writes(args[position] for position in self._written)
         return outputs
+
+    def _plan_recomputation(self, inputs: Sequence[Any]) -> None:
+        """At the first run, since only real tensors take the real kernels."""
+        self._recomputing = recomputing(self.graph, inputs, self._share, self._repeats)
+        self.run = self.run if self.is_compiled else self._recomputing.run
+
+    def _with_lazy_logits(self, outputs: Any) -> Any:
+        if not self.lazy_outputs:
+            return outputs
+        values = list(outputs[: self.lazy_outputs[0].weight])
+        for at, weight, bias, head, dtype in self.lazy_outputs:
+            values[at] = lazy_logits(outputs[at], outputs[weight], None if bias is None else outputs[bias], head, dtype)
+        return tuple(values)
 
     def _runner(self) -> Callable[..., Any]:
         # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -186,7 +186,7 @@ def _is_worth_a_graph(block: torch.nn.Module) -> bool:
     return len(weights) >= _FEWEST_WEIGHTS and all(weight.ndim < 4 for weight in weights)
 
 
-def _kind_of(block: torch.nn.Module) -> Hashable:
+def _kind_of(block: torch.nn.Module) -> tuple[Any, ...]:
     """Floats count, such as a rate of stochastic depth: Dynamo would make one that differs an input of the graph."""
     return tuple(
         (

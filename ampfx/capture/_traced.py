@@ -82,6 +82,8 @@ class Capture:
     """The optional passes that crashed in an earlier try, each with its warning."""
     feeds: Feeds
     """Those of the call that is being captured."""
+    repeats: int = 1
+    """How many blocks of a stack share the graph."""
     probe: Probe | None = None
     """None if the graph is to stay whole, as for a compiler."""
     checkpoints: list[SideEffectsSince] = dataclasses.field(default_factory=list)

@@ -43,7 +43,7 @@ def call_in_stack(role: int, run: Callable[..., Any], args: Args, kwargs: Kwargs
     values = [*args, *kwargs.values()]
     if role == LEFT_OUT:
         stream = [value for value in values if isinstance(value, torch.Tensor) and value.is_floating_point()][0]  # noqa: RUF015
-        form = _result_form()
+        form: Any = _result_form()
         return stream if form is None else tuple([stream if is_tensor else None for is_tensor in form])
     _note_arguments(tuple([type(value) for value in values]))
     result = run(args, kwargs)

@@ -26,7 +26,7 @@ from ampfx.inspection._sample import state_kept
 from ampfx.inspection.diagnose._diagnose import TOLERANCE, diagnose_call, parse_tolerance
 from ampfx.inspection.explain._explain import explain_call
 from ampfx.model._module_state import state_of
-from ampfx.model._options import parse_dtype, parse_level
+from ampfx.model._options import parse_dtype, parse_level, parse_share
 
 _FOUND, _SLIP, _RAISED, _INTERRUPTED = 1, 2, 3, 130
 _EXIT_CODES = """
@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = command("explain", _explain, "show each op's dtype, with the reason and the source line")
     explain.add_argument("--level", default="O1", help="O1, O2 or O3 (default: O1)")
+    _variants.add_memory_arguments(explain, has_step=False)
     diagnose = command("diagnose", _diagnose, "find where a NaN or a wrong result began, and what to keep in fp32")
     diagnose.add_argument("--level", help="O1, O2 or O3 (default: a transformed model's own, or else O1)")
     diagnose.add_argument(
@@ -127,8 +128,10 @@ def _show(report: Report, options: argparse.Namespace) -> None:
 
 def _explain(options: argparse.Namespace) -> int:
     with _progress() as tell:
+        parse_share(options.activation_memory)
         sample = _sample(options, tell)
-        model, _ = ampfx.transform(sample.model, options.level, dtype=options.dtype, keep_fp32=options.keep_fp32)
+        given = {name: getattr(options, name) for name in ("dtype", "keep_fp32", "lazy_logits", "activation_memory")}
+        model, _ = ampfx.transform(sample.model, options.level, **given)
         tell("capturing")
         plan = explain_call(model, lambda: sample.call(model))
     _show(plan, options)

@@ -51,11 +51,12 @@ def _host_storages() -> list[torch.UntypedStorage]:
     return [tensor.untyped_storage() for tensor in tensors if tensor.is_cpu and tensor.layout is torch.strided]
 
 
-def live_bytes(device: str) -> int:
+def live_bytes(device: str, held: Sequence[torch.UntypedStorage] = ()) -> int:
+    """`held` are storages that may no longer have a tensor."""
     gc.collect()
     if device == "cuda":
         return torch.cuda.memory_allocated()
-    storages = _host_storages()
+    storages = [*_host_storages(), *held]
     # Several storages may begin at one address, and the largest then holds the others.
     return sum(dict(sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)).values())
 
@@ -113,7 +114,7 @@ def measure(
     for name in names:
         tick(f"starting {name}")
         earlier = _host_storages()  # One that was freed meanwhile would count as a saving.
-        before = live_bytes(device)
+        before = live_bytes(device, earlier)
 
         def start(name: str = name) -> None:
             variant = variants.make(name, model, loss, device, dtype)
@@ -126,7 +127,7 @@ def measure(
         except Exception as error:  # One variant's failure, such as a missing compiler, is a result too.
             results[name]["error"] = f"{type(error).__name__}: {error}".splitlines()[0]
             continue
-        results[name]["peak_bytes"] = live_bytes(device) - before + transient_bytes(running[name].step, device)
+        results[name]["peak_bytes"] = live_bytes(device, earlier) - before + transient_bytes(running[name].step, device)
         del earlier
     if not running:
         return results
@@ -143,8 +144,8 @@ def measure(
             result["speedup"] = quartiles(
                 [peer / own for peer, own in zip(times[variants.PEER], times[name], strict=True)]
             )
-        if variants.WITHOUT in name and "O2" in times:
-            result["slowdown"] = quartiles([own / full for full, own in zip(times["O2"], times[name], strict=True)])
+        if (base := variants.base_of(name)) != name and base in times:
+            result["slowdown"] = quartiles([own / full for full, own in zip(times[base], times[name], strict=True)])
         peers = [times[peer] for peer in variants.TORCHS_OWN if peer in times]
         if peers:
             best = min(peers, key=statistics.median)

@@ -5,23 +5,52 @@ This file alone uses `torch.autocast`, as the peer that ampfx is measured agains
 
 from __future__ import annotations
 
+import argparse
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 import ampfx
+from ampfx.model._options import parse_share
+from ampfx.optimizers import AdamW8bit
 
 PEER = "autocast"
 DEFAULT = ("fp32", PEER, "autocast-compiled", "O0", "O1", "O2", "O3")
 TORCHS_OWN = ("fp32", "fp32-compiled", PEER, "autocast-compiled")
 ALL = (*DEFAULT, "fp32-compiled", "O1-compiled", "O2-compiled", "O1-inductor", "O2-inductor", "O3-inductor")
 QUICK = ("fp32", PEER, "O1", "O2")
-WITHOUT = " without "
+WITH, WITHOUT = " with ", " without "
 
 Loss = Callable[[nn.Module], torch.Tensor]
+
+
+def add_memory_arguments(parser: argparse.ArgumentParser, *, has_step: bool) -> None:
+    start = "also run O1 to O3 with" if has_step else "transform with"
+    parser.add_argument("--lazy-logits", action="store_true", help=f"{start} lazy_logits=True")
+    parser.add_argument("--activation-memory", type=float, default=1.0, metavar="SHARE", help=f"{start} this share")
+    if has_step:
+        parser.add_argument("--adamw-8bit", action="store_true", help=f"{start} AdamW8bit")
+
+
+def with_memory_options(names: Sequence[str], options: argparse.Namespace) -> list[str]:
+    """The variants, and then each of ampfx's once more with all the options that were given."""
+    share = parse_share(options.activation_memory)
+    asked = {
+        "AdamW8bit": options.adamw_8bit,
+        "lazy_logits": options.lazy_logits,
+        f"activation_memory={share}": share < 1,
+    }
+    extras = ", ".join(name for name, is_given in asked.items() if is_given)
+    levels = [name for name in names if name.startswith(("O1", "O2", "O3")) and WITHOUT not in name]
+    return [*names, *(f"{name}{WITH}{extras}" for name in levels if extras)]
+
+
+def base_of(name: str) -> str:
+    """The variant that this one is a change of."""
+    return name.partition(WITH)[0].partition(WITHOUT)[0]
 
 
 class Torch:
@@ -50,17 +79,24 @@ class Torch:
 
 
 class Ampfx:
-    """A training step under ampfx, at the level and with the backend and passes that its name gives."""
+    """A training step under ampfx, at the level and with the backend, passes and options that its name gives."""
 
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
+        name, _, extras = name.partition(WITH)
         name, *disabled = name.split(WITHOUT)
+        given = {key: value for key, _, value in (each.partition("=") for each in extras.split(", "))}
+        options: dict[str, Any] = {
+            "disable_passes": disabled,
+            "lazy_logits": "lazy_logits" in given,
+            "activation_memory": float(given.get("activation_memory", 1)),
+        }
         level, _, backend = name.partition("-")
         is_outer = backend == "compiled"
         backend = backend if backend and not is_outer else "eager"
-        self.model, self._scaler = ampfx.transform(model, level, dtype=dtype, backend=backend, disable_passes=disabled)
+        self.model, self._scaler = ampfx.transform(model, level, dtype=dtype, backend=backend, **options)
         self._call: Any = torch.compile(model) if is_outer else model
         self._loss = loss
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        self._optimizer = (AdamW8bit if "AdamW8bit" in given else torch.optim.AdamW)(model.parameters(), lr=1e-4)
 
     def backward(self) -> None:
         self._scaler.backward(self._loss(self._call))

@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ampfx._torch.autograd import next_node_number
 from ampfx._torch.modes import no_function_modes
 from ampfx._torch.tensors import base_of
 from ampfx.capture._call import RECORDING, UncapturedOp
@@ -46,6 +47,8 @@ class Recorder:
     def __init__(self, root: torch.nn.Module) -> None:
         self.rows: list[Row] = []
         self.graphs: dict[GraphModule, None] = {}
+        self.share_kept = 1.0
+        """Of what the running graph saves, by `activation_memory`."""
         self._names = {id(module): name for name, module in root.named_modules()}
         self._sources: Any = WeakIdKeyDictionary()
 
@@ -99,8 +102,16 @@ class Recorder:
             else:
                 self.add(uncaptured_attention_row(row, ran, args, kwargs), op, self.operands(op, args, kwargs), results)
 
-    def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any:
-        self.graphs[graph] = None
+    def after_node(self, node: Node, module: str, result: Any) -> None:
+        """For a subclass: a call in a graph has run."""
+
+    def after_checkpoint(self, first_number: int, module: str, inputs: Sequence[Any]) -> None:
+        """For a subclass: a checkpoint in a graph has run, and made the autograd nodes from this number on."""
+
+    def run_graph(
+        self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any], share_kept: float
+    ) -> Any:
+        self.graphs[graph], self.share_kept = None, share_kept
         return _Run(self, graph, self._names.get(id(module), "")).run(*args)
 
 
@@ -118,8 +129,12 @@ class _Run(Interpreter):
         if not node.op.startswith("call"):
             return super().run_node(node)
         (args, kwargs), op, recorder = self.fetch_args_kwargs_from_env(node), info(node).op, self._recorder
+        module = ".".join(filter(None, (self._base, info(node).module)))
         if checkpointed(node) is not None:
-            return _Run(recorder, args[0], self._base).run(*args[1:])
+            first_number = next_node_number()
+            result = _Run(recorder, args[0], self._base).run(*args[1:])
+            recorder.after_checkpoint(first_number, module, args[1:])
+            return result
         if node in self._rows:
             row = with_attention_kernel(self._rows[node], op, args, kwargs)
             self._waiting[result_of(node)] = row, op, recorder.operands(op, args, kwargs)
@@ -131,4 +146,5 @@ class _Run(Interpreter):
             recorder.add(*self._waiting.pop(node), floats_in(args[0] if op.name == "setitem" else result))
         else:
             recorder.pass_on(op, args, result)
+        recorder.after_node(node, module, result)
         return result

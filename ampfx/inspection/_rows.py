@@ -148,6 +148,10 @@ def fold(rows: list[Row]) -> list[tuple[Row, int]]:
     return folded
 
 
+def module_pattern(name: str) -> str:
+    return _INDEX.sub("*", name)
+
+
 def _span(parts: list[str]) -> str:
     """One name, or numbers such as [0-3,5]."""
     if len(parts) == 1:

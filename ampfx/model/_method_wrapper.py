@@ -230,6 +230,8 @@ class MethodWrapper:
             scope.hook_functions(reachable_tensors(result))
         model.manager.collect_garbage()
         call.warn(self.state.is_root and self.name == "forward")
+        if model.has_memory_options and torch.is_grad_enabled():
+            model.check_memory(call, module, reachable_tensors(result, depth=3))
         for compiled in list(model.manager.own_compiles):
             if compiled not in model.manager.compiled_with_passes:
                 model.note_own_compile(compiled)

@@ -15,11 +15,12 @@ from ampfx import _hardware
 from ampfx._dtypes import FP16, FP32, HALF, short_name
 from ampfx._errors import Notices, UsageError
 from ampfx._torch.modules import is_fully_sharded, running_ddp
-from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING
+from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._manager import CaptureManager
 from ampfx.masters._edits import EditDetector
 from ampfx.masters._master_weight import MasterWeight, record_of
 from ampfx.model._gradient_readers import GradientReaders
+from ampfx.model._memory_checks import check_lazy_logits, check_share
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
 from ampfx.rules._policy import Policy, key_of
@@ -44,6 +45,8 @@ class ModelState:
         self._module_states: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
         self._class_methods: dict[tuple[type, str], types.SimpleNamespace] = {}
         self.has_run = False
+        self.has_memory_options = options.lazy_logits or options.activation_memory < 1
+        self._checked_calls: set[Any] = set()
         self._warned_of_compile = False
         self._edits = EditDetector(self._report_edit)
         self._exporting: Callable[[], Any] = lambda: None
@@ -160,6 +163,17 @@ class ModelState:
                 f"are at best about as fast as fp32's; {advice}.",
             )
 
+    def check_memory(self, call: Call, module: torch.nn.Module, outputs: list[torch.Tensor]) -> None:
+        """After a call that a backward may follow."""
+        outputs = [each for each in outputs if each.grad_fn is not None]
+        if not outputs:
+            return
+        if self.options.lazy_logits:
+            check_lazy_logits(self.notices, call, outputs)
+        if self.options.activation_memory < 1 and call.signature not in self._checked_calls and RECORDING.get() is None:
+            self._checked_calls.add(call.signature)
+            check_share(self.options.activation_memory, self.notices, call, module, outputs)
+
     def note_outer_tracer(self) -> None:
         if self.options.level in ("O1", "O2") and RECORDING.get() is None:
             self.notices.once("outer", OUTER_TRACER_WARNING)
@@ -246,9 +260,10 @@ def _owns_statistics(state: ModuleState, module: torch.nn.Module) -> bool:
 
 
 def _policy(options: Options) -> Policy:
+    memory: dict[str, Any] = {"lazy_logits": options.lazy_logits, "activation_memory": options.activation_memory}
     if options.level == "O0":
-        return Policy(FP32, fp32_reason="O0 runs everything in fp32")
+        return Policy(FP32, fp32_reason="O0 runs everything in fp32", **memory)
     lists = options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny
     compiled = options.backend != "eager"
     eager = options.capture and not compiled
-    return Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager, compiled=compiled)
+    return Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager, compiled=compiled, **memory)

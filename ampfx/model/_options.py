@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from ampfx import _hardware
 from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, check_flag, nearest
 from ampfx.passes._pipeline import OPTIONAL, RETIRED
+from ampfx.passes.lower._fuse_linear_cross_entropy import NAME as FUSED_HEAD
 from ampfx.rules._catalog import op_name
 
 LEVELS = ("O0", "O1", "O2", "O3")
@@ -45,6 +47,8 @@ class Options:
     backend: Any
     capture: bool
     disable_passes: frozenset[str]
+    lazy_logits: bool = False
+    activation_memory: float = 1.0
 
     @property
     def half_weights(self) -> bool:
@@ -136,6 +140,8 @@ def resolve(
     backend: object,
     capture: object,
     disable_passes: object,
+    lazy_logits: object,
+    activation_memory: object,
 ) -> Options:
     name = parse_level(level)
     allowed = frozenset(op_name(entry, "allow") for entry in as_list("allow", allow))
@@ -152,7 +158,7 @@ def resolve(
             f'{option} needs half weights, but at {name} they are fp32. Use "O2", or leave the option out.'
         )
     captures = check_flag("capture", capture)
-    return Options(
+    options = Options(
         name,
         parse_dtype(dtype, device),
         allowed,
@@ -163,4 +169,31 @@ def resolve(
         _backend(backend, captures),
         captures,
         _passes(disable_passes),
+        check_flag("lazy_logits", lazy_logits),
+        parse_share(activation_memory),
     )
+    _check_memory_options(options)
+    return options
+
+
+def parse_share(share: object) -> float:
+    if isinstance(share, bool) or not isinstance(share, numbers.Real) or not 0 <= float(share) <= 1:
+        raise ArgumentError(
+            f"activation_memory must be a number from 0 to 1, but got {brief(share)}. It is the share of saved "
+            "activations to keep; try 0.5."
+        )
+    return float(share)
+
+
+def _check_memory_options(options: Options) -> None:
+    if options.activation_memory < 1 and not options.capture:
+        raise ArgumentError(
+            f"activation_memory needs graphs, but got {options.activation_memory} with capture=False. Drop one of them."
+        )
+    obstacles = {
+        "capture=False": not options.capture,
+        'the level "O0"': options.level == "O0",
+        "that pass in disable_passes": FUSED_HEAD in options.disable_passes,
+    }
+    for obstacle in (name for name, holds in obstacles.items() if holds and options.lazy_logits):
+        raise ArgumentError(f"lazy_logits needs the pass {FUSED_HEAD}, but got {obstacle}. Drop one of them.")

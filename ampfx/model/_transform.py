@@ -39,6 +39,8 @@ def transform(
     backend: str | Callable[..., Any] = "eager",
     capture: bool = True,
     disable_passes: Iterable[str] = (),
+    lazy_logits: bool = False,
+    activation_memory: float = 1.0,
 ) -> tuple[_Model, Scaler]:
     """Make `model` run in mixed precision, in place, and return it with its scaler.
 
@@ -60,6 +62,8 @@ def transform(
         backend: What runs the rewritten graphs: "eager", "inductor" or another torch.compile backend.
         capture: False gives the op lists alone, with no graphs and no start-up cost.
         disable_passes: Names of optional passes to leave out.
+        lazy_logits: Whether logits that the model returns beside its loss are computed only when they are read.
+        activation_memory: The share of saved activations to keep, from 0 to 1. Backward recomputes the others.
     """
     root = root_of(model, "transform")
     if isinstance(root, torch.jit.ScriptModule):
@@ -85,6 +89,8 @@ def transform(
         backend=backend,
         capture=capture,
         disable_passes=disable_passes,
+        lazy_logits=lazy_logits,
+        activation_memory=activation_memory,
     )
     kept = fp32_modules(model, keep_fp32)
     if options.half_weights and any(map(is_sharded, root.parameters())):

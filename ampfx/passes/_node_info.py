@@ -69,6 +69,10 @@ class NodeInfo:
     """A fake value of the dtype that the plan gives this node."""
     reads_master: bool = False
     """This input is a half weight, but the graph is given its fp32 master in its place."""
+    holds_half_matmul: bool = False
+    """This loss has been fused with the linear layer before it."""
+    could_be_lazy: bool = False
+    """This linear layer would be fused with its loss under `lazy_logits`."""
     module: str = ""
     """The module that ran this node, relative to the one whose method was captured."""
     added: bool = False

@@ -26,6 +26,7 @@ from ampfx.passes.lower._fast_norms import fast_norms
 from ampfx.passes.lower._fuse_attention import fuse_attention
 from ampfx.passes.lower._fuse_batch_norm import fuse_batch_norm
 from ampfx.passes.lower._fuse_cross_entropy import fuse_cross_entropy
+from ampfx.passes.lower._fuse_linear_cross_entropy import fuse_linear_cross_entropy
 from ampfx.passes.lower._fuse_rotary import fuse_rotary
 from ampfx.passes.lower._protect_second_derivatives import protect_second_derivatives
 from ampfx.passes.lower._remove_casts import remove_casts
@@ -96,6 +97,7 @@ LOWER = (
     Pass(fuse_attention),
     Pass(simplify_attention),
     Pass(remove_casts),
+    Pass(fuse_linear_cross_entropy),
     Pass(fuse_cross_entropy),
     Pass(fuse_rotary),
     Pass(fast_norms),

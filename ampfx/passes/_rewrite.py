@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from ampfx.passes._node_info import add_call, draws_numbers, info, is_float, is_
 from ampfx.passes._patterns import changes_dtype_only, mark, may_rewrite, memory_order, shape_of
 from ampfx.rules._catalog import Kind
 from ampfx.rules._decide import UNTOUCHED
+from ampfx.rules._operands import Args, Kwargs
 
 
 def begin_rewrite(name: str, parts: Iterable[Node], *, shared: Iterable[Node] = ()) -> Rewrite | None:
@@ -49,6 +50,20 @@ def call_instead(node: Node, function: Any, name: str, remark: str, **options: A
     """Have a node call another function of the same arguments. Nothing moves, so there is nothing to check."""
     node.op, node.target, node.kwargs = "call_function", function, {**node.kwargs, **options}
     mark(node, name, remark)
+
+
+@contextlib.contextmanager
+def _on_fake_tensors(near: Node) -> Iterator[None]:
+    mode = next(each for each in tree_leaves(planned(near)) if isinstance(each, FakeTensor)).fake_mode
+    # What a call asks of a varying size is no reason to capture again.
+    with torch.enable_grad(), mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+        yield
+
+
+def fake_call(function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The planned value of a call whose first argument is a tensor."""
+    with _on_fake_tensors(args[0]):
+        return function(*planned(args), **planned(kwargs))
 
 
 class Rewrite:
@@ -76,13 +91,7 @@ class Rewrite:
         With `like`, `explain` shows it as that op of the model's. A `remark` tells `explain` what the pass did.
         """
         values = planned(args), planned(kwargs)
-        mode = next(each for each in tree_leaves(planned(self.last)) if isinstance(each, FakeTensor)).fake_mode
-        # What the call asks of a varying size is no reason to capture again.
-        with (
-            torch.enable_grad(),
-            mode,
-            mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext(),
-        ):
+        with _on_fake_tensors(self.last):
             if not self._is_planned:
                 values = tree_map(lambda each: retyped(each, FP32) if is_float(each) else each, values)
             if isinstance(function, FusedOp):

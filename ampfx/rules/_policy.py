@@ -27,6 +27,8 @@ class Policy:
     """Graphs are captured and run as they are, so they may call our kernels. A compiler brings its own."""
     compiled: bool = False
     """Graphs go to a compiler, which chooses layouts itself and gives no second derivatives."""
+    lazy_logits: bool = False
+    activation_memory: float = 1.0
 
     def allows(self, rewrite: str) -> bool:
         """Whether a pass that is there for speed may act. Code that is to run in fp32 stays exactly as it is."""

@@ -21,7 +21,7 @@ from ampfx.rules._modes import outside_any_scope
 from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._fp32_shadow import Fp32Shadow
 from ampfx.training._optimizer_state import attach, params_of
-from ampfx.training._update_plan import Update, plan_update
+from ampfx.training._update_plan import Update, has_8bit_moments, plan_update
 
 _FP32_SHADOW = "_ampfx_fp32_shadow"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -70,13 +70,13 @@ def _prepare_step(optimizer: Any) -> None:
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     """Hand the step a shadow of the optimizer: with fp32 weights, or with nothing left to do after the fused update."""
     is_skipped = args[0] is not optimizer  # An earlier hook has already handed the step a shadow.
-    if is_skipped or all(master_of(param) is None for param in params_of(optimizer)):
+    if is_skipped or has_8bit_moments(optimizer) or all(master_of(param) is None for param in params_of(optimizer)):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     # With `found_inf`, a GradScaler has left the skip to torch's own fused step.
     update = plan_update(optimizer) if closure is None and not hasattr(optimizer, "found_inf") else None
     if isinstance(update, Update):
-        _run_unchecked(update)
+        run_unchecked(update)
         idle = object.__new__(type(optimizer))
         vars(idle).update(vars(optimizer), param_groups=[])
         return (idle, *args[1:]), kwargs
@@ -103,7 +103,7 @@ OWN_HOOKS = (_before_any_step, _before_step, _after_step)
 
 @uninterrupted
 @no_grad_no_modes
-def _run_unchecked(update: Update) -> None:
+def run_unchecked(update: Update) -> None:
     """A plain step neither checks nor clips."""
     if update.batches:
         total = torch.zeros((), dtype=widest_dtype(update.devices[0]), device=update.devices[0])

@@ -47,7 +47,7 @@ def attach(optimizer: Any) -> None:
     if getattr(optimizer, "__dict__", {}).get(_CHECKED):
         return
     for each in with_wrapped(optimizer, set()):
-        if runs_step_hooks(each):
+        if runs_step_hooks(each) and not _update_plan.has_8bit_moments(each):
             if not vars(each).get(_HOOKED):
                 vars(each)[_HOOKED] = True
                 loader = _Loader()

@@ -256,6 +256,9 @@ class Scaler:
         step = compiled(step_graph, Shape(devices, devices, devices[0] if self._scale.dynamic else None))
         return [compiled(backward_graph, devices[0]), step] if self._is_scaling() else [step]
 
+    def _optimizers(self) -> list[Any]:
+        return list(self._registry.optimizers)
+
     def _general_paths(self) -> list[tuple[Any, str]]:
         """The optimizers that are not fused, each with the reason."""
         reasons = ((each, last or why_general_path(each)) for each, last in self._registry.optimizers.items())

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import math
-import numbers
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -17,20 +17,21 @@ from typing import Any, TypeVar
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32
-from ampfx._errors import UsageError, brief, is_out_of_memory
+from ampfx._errors import is_out_of_memory
 from ampfx._hardware import widest_dtype
 from ampfx._torch.modes import no_grad_no_modes
-from ampfx._torch.tensors import FakeTensor, guard_metadata, is_plain, local_part
+from ampfx._torch.tensors import FakeTensor, guard_metadata, local_part
 from ampfx.kernels.runtime._cuda_graphs import is_capturing, refuse_cold_capture
 from ampfx.kernels.step._batches import LowBits, Rule, Settings, Weights, is_dense, same_layout
 from ampfx.kernels.step._select import kernels_for
 from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
+from ampfx.training import _coded_state
 from ampfx.training._cuda_graphs import check_options_for_capture
+from ampfx.training._rule_state import MOMENTS, missing_state
 
 _Class = TypeVar("_Class", bound=type)
 _FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}
-_MOMENTS = {Rule.SGD: (), Rule.MOMENTUM: ("momentum_buffer",), Rule.ADAM: ("exp_avg", "exp_avg_sq")}
 _PLAIN = (torch.nn.Parameter, torch.Tensor)
 _PLANS: weakref.WeakKeyDictionary[Any, UpdatePlan] = weakref.WeakKeyDictionary()
 
@@ -39,6 +40,11 @@ def adapts(kind: _Class) -> _Class:
     """For a subclass of ours that changes nothing in the step."""
     _FUSED_TYPES.add(kind)
     return kind
+
+
+def has_8bit_moments(optimizer: object) -> bool:
+    """Such an optimizer has no update but the fused one, and looks after its own state."""
+    return getattr(optimizer, "_has_8bit_moments", False)
 
 
 def is_fused_type(optimizer: object) -> bool:
@@ -121,6 +127,14 @@ class _Operands:
         exact = [master and master.exact for master in self.masters]
         return rules, self.groups, exact
 
+    def rule_for(self, row: int, rules: list[Rule]) -> Rule:
+        """A weight whose state was made in one form keeps it."""
+        state = self.states[row]
+        may_be_coded = has_8bit_moments(self.optimizer) and "exp_avg" not in state
+        if may_be_coded and (_coded_state.CODES[0] in state or _coded_state.is_coded(self.params[row])):
+            return Rule.ADAM_8BIT
+        return rules[self.groups[row]]
+
     def batch(self, rule: Rule, kind: LowBits, rows: list[int], *, are_plain: bool) -> Weights:
         def column(values: list[Any]) -> list[Any]:
             chosen = [values[row] for row in rows]
@@ -132,10 +146,14 @@ class _Operands:
         batch = Weights(rule, kind, column(self.params), column(self.grads), groups=column(self.groups))
         if kind is not LowBits.NONE:
             batch.low_bits = column([master and master.low_bits for master in self.masters])
-        if rule is not Rule.SGD:
-            batch.first_moments = from_state(_MOMENTS[rule][0])
-        if rule is Rule.ADAM:
-            batch.second_moments, batch.steps = from_state("exp_avg_sq"), from_state("step")
+        if rule is Rule.ADAM_8BIT:
+            batch.first_moments, batch.second_moments, batch.scales = map(from_state, _coded_state.CODES)
+        elif rule is Rule.ADAM:
+            batch.first_moments, batch.second_moments = map(from_state, MOMENTS[rule])
+        elif rule is Rule.MOMENTUM:
+            batch.first_moments = from_state("momentum_buffer")
+        if rule >= Rule.ADAM:
+            batch.steps = from_state("step")
         return batch
 
 
@@ -168,23 +186,22 @@ def _addresses_in(batches: list[Weights]) -> list[list[int]]:
 
 
 def _tensors_in(batches: list[Weights]) -> list[torch.Tensor]:
-    tensors: list[torch.Tensor] = []
-    for batch in batches:
-        tensors += (
-            batch.weights + batch.grads + batch.low_bits + batch.first_moments + batch.second_moments + batch.steps
-        )
-    return tensors
+    return list(itertools.chain.from_iterable(column for batch in batches for column in batch.columns))
 
 
 @no_grad_no_modes
 def plan_update(
-    optimizer: Any, max_norm: float = math.inf, true_grads: Mapping[int, torch.Tensor] | None = None
+    optimizer: Any,
+    max_norm: float = math.inf,
+    true_grads: Mapping[int, torch.Tensor] | None = None,
+    *,
+    in_own_step: bool = False,
 ) -> Update | str:
     """The optimizer's next update, or the reason that it cannot be fused. All that can fail has been done by then.
 
     `true_grads` are the tensors into which gradients are about to be unscaled, by the id of their weight.
     """
-    reason = _why_not_options(optimizer)
+    reason = (None if in_own_step else _why_not_type(optimizer)) or _why_not_options(optimizer)
     if reason is not None:
         return reason
     groups = [
@@ -218,12 +235,14 @@ def plan_update(
 
 def why_not_fused(optimizer: Any) -> str | None:
     """Why `plan_update` would refuse an optimizer as it is now, or None. It allocates nothing."""
-    return _why_not_options(optimizer) or _why_not_tensors(_Operands(optimizer, {}))
+    return _why_not_type(optimizer) or _why_not_options(optimizer) or _why_not_tensors(_Operands(optimizer, {}))
+
+
+def _why_not_type(optimizer: Any) -> str | None:
+    return None if is_fused_type(optimizer) else "only torch's own Adam, AdamW and SGD, and ampfx's, are fused"
 
 
 def _why_not_options(optimizer: Any) -> str | None:
-    if not is_fused_type(optimizer):
-        return "only torch's own Adam, AdamW and SGD are fused"
     for group in optimizer.param_groups:
         for option in ("amsgrad", "differentiable", "dampening"):
             if group.get(option):
@@ -243,7 +262,8 @@ def _why_not_tensors(operands: _Operands) -> str | None:
             return "it has a tensor subclass among its weights"
         if grad.layout is not torch.strided or weight.layout is not torch.strided:
             return "it has a sparse gradient"
-        if (weight.dtype is not FP32 and master is None) or grad.dtype not in CASTABLE:
+        is_managed = weight.dtype is FP32 or master is not None or has_8bit_moments(operands.optimizer)
+        if not is_managed or grad.dtype not in CASTABLE:
             return f"it has a {weight.dtype} weight that ampfx does not manage"
         if not is_dense(weight):
             return "it has a weight that is not one run of memory"
@@ -265,75 +285,26 @@ def _settings(group: dict[str, Any], adam: bool, max_norm: float) -> tuple[Rule,
 
 
 def _lacks_tensors(operands: _Operands, rules: list[Rule]) -> bool:
-    rows = zip(operands.params, operands.groups, operands.states, strict=True)
     lacks_low_bits = any(master and master.exact and master.low_bits is None for master in operands.masters)
-    return lacks_low_bits or any(_missing_state(rules[group], state, param) for param, group, state in rows)
+    return lacks_low_bits or any(
+        missing_state(operands.rule_for(row, rules), operands.states[row], param)
+        for row, param in enumerate(operands.params)
+    )
 
 
 def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, LowBits, list[int]]]:
     """Make whatever tensor is missing or unfit for the kernels, and sort the rows into launches."""
     launches: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
     for row, (param, master) in enumerate(zip(operands.params, operands.masters, strict=True)):
-        rule, weight, grad = rules[operands.groups[row]], local_part(param), local_part(operands.grads[row])
+        rule, weight, grad = operands.rule_for(row, rules), local_part(param), local_part(operands.grads[row])
         if not same_layout(grad, weight):
             operands.grads[row] = torch.empty_like(weight, dtype=grad.dtype)
             operands.grad_copies.append((operands.grads[row], grad))
         state = operands.states[row]
-        if made := _missing_state(rule, state, param):
+        if made := missing_state(rule, state, param):
             operands.states[row], operands.new_states[param] = {**state, **made}, made
             if not state:
                 operands.had_no_state.append(param)
         kind = LowBits.NONE if master is None else master.low_bits_for_update()[0]
         launches[rule, kind, weight.device, weight.dtype, grad.dtype].append(row)
     return [(rule, kind, rows) for (rule, kind, *_), rows in launches.items()]
-
-
-def _check_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> None:
-    """Refuse state that torch's own step could not use. A kernel would read it, or past it, without a word."""
-    names = (*_MOMENTS[rule], "step") if rule is Rule.ADAM else _MOMENTS[rule]
-    present = [name for name in names if state.get(name) is not None]
-    problems = [f"{name} is missing" for name in names if present and name not in present]
-    for name in present:
-        value = state[name]
-        if name == "step":
-            count = value.item() if is_plain(value) and value.numel() == 1 and value.is_cpu else value
-            is_count = (
-                count.numel() == 1
-                if torch.is_tensor(count)
-                else isinstance(count, numbers.Real) and 0 <= float(count) < math.inf
-            )
-            problems += [] if is_count else [f"step is {brief(value)}"]
-        elif not (isinstance(value, torch.Tensor) and value.is_floating_point() and value.layout is torch.strided):
-            problems.append(f"{name} is {brief(value)}")
-        elif value.shape != param.shape:
-            problems.append(f"{name} is {tuple(value.shape)} and the weight is {tuple(param.shape)}")
-        elif value.is_meta and not param.is_meta:
-            problems.append(f"{name} is on the meta device")
-    if problems:
-        raise UsageError(
-            f"Optimizer state must be whole and have its weight's shape, but {problems[0]}. Load the state that was "
-            "saved with this model, or make a new optimizer."
-        )
-
-
-def _missing_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The entries that a weight's state lacks, or has in another dtype, device or layout than the kernels need."""
-    _check_state(rule, state, param)
-    weight, made = local_part(param), {}
-    step = state.get("step")
-    # As with torch's fused=True, the count lives on the device, where a skipped step can leave it alone.
-    if rule is Rule.ADAM and not (
-        isinstance(step, torch.Tensor) and step.dtype is FP32 and step.device == weight.device
-    ):
-        made["step"] = (
-            torch.zeros((), dtype=FP32, device=weight.device)
-            if step is None
-            else torch.as_tensor(step).to(weight.device, FP32)
-        )
-    for name in _MOMENTS[rule]:
-        moment = state.get(name)
-        if moment is None:
-            made[name] = torch.zeros_like(param, dtype=FP32)
-        elif not (moment.dtype is FP32 and moment.device == param.device and same_layout(local_part(moment), weight)):
-            made[name] = torch.empty_like(param, dtype=FP32).copy_(moment)
-    return made

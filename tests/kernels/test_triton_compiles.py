@@ -116,6 +116,14 @@ def test_streaming_kernels_use_128_bit_accesses_and_do_not_spill(
     assert [spilled_bytes(kernel, tmp_path) for kernel in kernels.values()] == [0, 0]
 
 
+@pytest.mark.parametrize("storage", [(LowBits.NONE, F32, F32), (LowBits.SPARE, BF16, BF16)], ids=str)
+def test_the_8_bit_update_uses_128_bit_accesses_and_does_not_spill(compile_launches, storage, tmp_path):
+    kernel = compile_launches("update", (Rule.ADAM_8BIT, *storage))["update"]
+    assert sum(width >= 128 for width in unmasked_widths(kernel, "load")) >= 2
+    assert max(unmasked_widths(kernel, "store")) >= 128
+    assert spilled_bytes(kernel, tmp_path) == 0
+
+
 @pytest.mark.parametrize("operation", ["seed", "update_scale"])
 def test_scalar_kernels_compile_and_do_not_spill(compile_launches, operation, tmp_path):
     assert spilled_bytes(compile_launches(operation, ())[operation], tmp_path) == 0

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import ampfx
+from ampfx.model._module_state import state_of
 
 pytestmark = pytest.mark.each_device
 
@@ -242,10 +243,13 @@ def test_the_scaler_state_of_format_1_loads():
     assert scaler.get_scale() == 12
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_the_pickled_model_of_format_1_loads_whole(dtype, device):
-    saved = torch.load(FIXTURES / f"model_v1_{dtype}.pt", weights_only=False)
+def test_the_pickled_model_of_each_format_loads_whole(dtype, version, device):
+    saved = torch.load(FIXTURES / f"model_v{version}_{dtype}.pt", weights_only=False)
     model, scaler, optimizer = saved["run"]
+    options = state_of(model).model.options
+    assert (options.lazy_logits, options.activation_memory) == {1: (False, 1.0), 2: (True, 0.96)}[version]
     for part, state in zip((model, optimizer), saved["states"], strict=True):
         torch.testing.assert_close(
             part.state_dict().get("state", part.state_dict()), state.get("state", state), rtol=0, atol=0

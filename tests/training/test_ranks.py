@@ -12,7 +12,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from kit import BF16, F16, Net, error, grads, weights
+from kit import BF16, F16, Net, error, flat, grads, weights
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
 
@@ -190,6 +190,69 @@ def fsdp(rank, dtype, when, how, style, optimizer):
 
     history = train(model, scaler, make(model.parameters()), [rank], pause, style)
     assert_like_one_process(history, whole(model) - weights(build()), "O1", dtype, make)
+
+
+def wide():
+    """Its 67 rows are shared out unevenly."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 523), nn.GELU(), nn.Linear(523, 67))
+
+
+@case(("ddp", "O2", BF16), ("fsdp", "O1", F16))
+def adamw_8bit(rank, wrapper, level, dtype):
+    from torch.distributed.checkpoint import state_dict as checkpoints
+
+    def start():
+        model, scaler = prepared(wide(), level, dtype)
+        model = DDP(model) if wrapper == "ddp" else sharded(model)
+        return model, scaler, ampfx.optimizers.AdamW8bit(model.parameters(), 0.01, eps=1e-4)
+
+    def run(model, scaler, optimizer, ranks):
+        train(model, scaler, optimizer, ranks, lambda paused: contextlib.nullcontext())
+        return whole(model) if hasattr(model, "unshard") else weights(model)
+
+    first, alone = start(), prepared(wide(), level, dtype)
+    got, want = run(*first, [rank]), run(*alone, torch.optim.AdamW(alone[0].parameters(), 0.01, eps=1e-4), [0, 1])
+    assert error(got - weights(wide()), want - weights(wide())) < 0.03
+    assert_same_on_all_ranks(got)
+    assert sum("code_scales" in state for state in first[2].state.values()) == 2
+
+    gathered = checkpoints.StateDictOptions(full_state_dict=True)
+    for options in (None, gathered):
+        states, resumed = checkpoints.get_state_dict(first[0], first[2], options=options), start()
+        given = dict(zip(("model_state_dict", "optim_state_dict"), copy.deepcopy(states), strict=True))
+        checkpoints.set_state_dict(resumed[0], resumed[2], options=options, **given)
+        resumed[1].load_state_dict(first[1].state_dict())
+        assert torch.equal(run(*resumed, [rank]), run(*first, [rank]))
+    back = torch.optim.AdamW(first[0].parameters())
+    first[1].attach(back)
+    back.load_state_dict(first[2].adamw_state_dict())
+    first[2].load_state_dict(back.state_dict())
+    assert run(*first, [rank]).isfinite().all()
+
+
+@case(("ddp", "O2"), ("unused", "O1"), ("fsdp", "O1"))
+def lazy_logits_and_recomputation(rank, wrapper, level):
+    def forward(m, x):
+        logits = m.layers(x)
+        return nn.functional.cross_entropy(logits, torch.arange(8)), logits
+
+    plain = Net(forward, layers=wide())
+    model, scaler = ampfx.transform(copy.deepcopy(plain), level, dtype=BF16, lazy_logits=True, activation_memory=0.9)
+    if wrapper == "fsdp":
+        from torch.distributed.fsdp import fully_shard
+
+        wrapped = fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    else:
+        wrapped = DDP(model, find_unused_parameters=wrapper == "unused")
+    loss, logits = wrapped(batch(rank))
+    scaler.backward(loss)
+    (sum(plain(batch(each))[0] for each in (0, 1)) / 2).backward()
+    found = [each.grad.full_tensor() if wrapper == "fsdp" else each.grad for each in model.parameters()]
+    assert error(flat(found), grads(plain)) < 0.02
+    scaler.step(torch.optim.SGD(model.parameters(), 10.0))
+    assert logits._numbers.operands is not None
+    assert error(logits, plain(batch(rank))[1]) < 0.02
 
 
 @case(("sgd",), ("adadelta",))

@@ -86,6 +86,8 @@ class SampleRunner:
     loss: Callable[[Any], torch.Tensor] | None
 
     def prepare(self, level: str, keep_fp32: list[str], **options: Any) -> None:
+        # Fused with its loss, a head would have no logits to probe.
+        options["disable_passes"] = [*options.get("disable_passes", ()), "fuse_linear_cross_entropy"]
         transform(
             self.model_copy, level, keep_fp32=list(map(glob.escape, keep_fp32)), scaler=Scaler(enabled=False), **options
         )

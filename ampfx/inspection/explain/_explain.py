@@ -11,9 +11,9 @@ import torch
 from ampfx._dtypes import short_name
 from ampfx._hardware import uses_tf32
 from ampfx.inspection._model_copy import model_states_of
-from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._rows import Row
 from ampfx.inspection._sample import sample_call, state_kept
+from ampfx.inspection.explain._memory import MemoryRecorder
 from ampfx.inspection.explain._plan import Plan
 from ampfx.inspection.explain._step import kernels_in, step_notes
 from ampfx.kernels.runtime._fused_op import FIRST_USE
@@ -42,9 +42,9 @@ def explain(
 
 
 def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
-    model_states, recorder = model_states_of(root, "explain"), Recorder(root)
+    model_states, recorder = model_states_of(root, "explain"), MemoryRecorder(root)
     with state_kept(root), recorder.recording():
-        call()
+        memory = recorder.memory(root, model_states[0], call())
     weights: collections.Counter[str] = collections.Counter()
     for param in root.parameters():
         weights[short_name(param.dtype)] += param.numel()
@@ -66,6 +66,7 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
         kernels=kernels_in(step),
         step_graphs=step,
         weights=dict(weights),
+        memory=memory,
         notes=notes + step_notes(scaler, devices),
     )
 

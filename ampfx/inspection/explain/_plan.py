@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 
 from ampfx.inspection._report import Report, as_text, ruled_table
 from ampfx.inspection._rows import Row, fold
+from ampfx.inspection.explain._memory import Memory
 from ampfx.inspection.explain._step import Kernel
 
 _COLOURS = {"fp32": "yellow", "fp16": "cyan", "bf16": "green"}
@@ -36,6 +37,7 @@ class Plan(Report):
     """The number of weights in each dtype."""
     notes: list[str]
     """Fallbacks that belong to no single op."""
+    memory: Memory
 
     @property
     def casts(self) -> int:
@@ -53,8 +55,9 @@ class Plan(Report):
         return dict(collections.Counter(name for row in self.rows for name in row.rewrites))
 
     def _fields(self) -> dict[str, Any]:
-        names = "level", "dtype", "weights", "casts", "rewrites", "notes", "rows", "kernels"
-        return {"kind": "plan", "graphs": len(self.graphs), **{name: getattr(self, name) for name in names}}
+        names = "level", "dtype", "weights", "casts", "rewrites", "notes", "rows", "kernels", "memory"
+        fields = {"kind": "plan", "graphs": len(self.graphs), "memory_lines": self.memory.lines()}
+        return fields | {name: getattr(self, name) for name in names}
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
         counts = collections.Counter(row.dtype for row in self.rows)
@@ -78,6 +81,8 @@ class Plan(Report):
         for reason, count in reasons.items():
             first = next(row for row in self.rows if row.outside == reason)
             yield as_text(f"  {count} from {os.path.basename(first.source)} on: {reason}")
+        yield Text("Memory", "bold")
+        yield from (as_text(f"  {line}") for line in self.memory.lines())
         yield Text("Step", "bold")
         for kernel in self.kernels:
             yield Text(f"  {kernel.name}: {kernel.implementation} kernel on {kernel.device} ({kernel.work})")

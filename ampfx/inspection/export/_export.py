@@ -38,7 +38,9 @@ class _Collector(Recorder):
         super().__init__(root)
         self.captured: list[Captured] = []
 
-    def run_graph(self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any]) -> Any:
+    def run_graph(
+        self, graph: GraphModule, module: torch.nn.Module | None, args: Sequence[Any], share_kept: float
+    ) -> Any:
         self.captured.append(Captured(graph, args, graph.forward(*args)))
         return self.captured[-1].results
 
@@ -79,7 +81,13 @@ def _transformed_copy(root: torch.nn.Module, own: Options) -> torch.nn.Module:
     options = options_of(root)
     options |= {"capture": True, "keep_fp32": list(map(glob.escape, options["keep_fp32"]))}
     # They suit this CPU alone.
-    options["disable_passes"] |= {"emulate_fp16", "emulate_bf16", "widen_depthwise", "fast_attention"}
+    options["disable_passes"] |= {
+        "emulate_fp16",
+        "emulate_bf16",
+        "widen_depthwise",
+        "fast_attention",
+        "fuse_linear_cross_entropy",
+    }
     options |= {name: getattr(own, name) for name in ("dtype", "keep_batchnorm_fp32", "master_weights")}
     return transform(copy_of_model(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)[0]
 

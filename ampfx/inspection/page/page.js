@@ -7,6 +7,7 @@ filled(byId("totals"), {}, [
   ...Object.entries(report.rewrites || {}).map(([name, count]) => tag("", `${name} ${count}`)),
 ]);
 filled(byId("summary"), { class: fault ? "bad" : "" }, (report.summary || report.notes).map((text) => make("p", {}, shortened(text))));
+filled(byId("memory"), {}, (report.memory_lines || []).map((text, at) => make("p", {}, at ? text : `Memory: ${text}`)));
 if (report.kind === "diagnosis") {
   filled(byId("charts"), {}, [chart("forward", "Activations"), chart("backward", `Gradients, at a loss scale of ${report.scale.toLocaleString("en")}`)]);
 }

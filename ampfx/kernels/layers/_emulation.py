@@ -120,6 +120,12 @@ class _Saved:
         return wide
 
 
+def unpacked_for_counting(packed: Any) -> Any:
+    """What an emulated op has put in autograd's keeping, or anything else as it is."""
+    is_ours = type(packed) is tuple and len(packed) == 2 and isinstance(packed[0], _Saved)
+    return packed[0]._kept if is_ours else packed
+
+
 @torch.compiler.disable  # Compiled autograd would trace it.
 def _unpack(packed: tuple[_Saved, Any]) -> torch.Tensor:
     saved, view = packed

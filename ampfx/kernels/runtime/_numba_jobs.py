@@ -61,6 +61,7 @@ def _pointer_to(element: Any) -> Any:
 
 
 f32s, f64s, i16s, i32s, i64s = map(_pointer_to, (types.float32, types.float64, types.int16, types.int32, types.int64))
+i8s, u8s = map(_pointer_to, (types.int8, types.uint8))
 
 
 @intrinsic

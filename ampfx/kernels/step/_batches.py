@@ -24,6 +24,7 @@ class Rule(enum.IntEnum):
     SGD = 0
     MOMENTUM = 1
     ADAM = 2
+    ADAM_8BIT = 3
 
 
 class LowBits(enum.IntEnum):
@@ -97,6 +98,7 @@ class Weights:
     """The weights that one launch of `update` takes, with their gradients and state.
 
     The tensors of one weight are dense and share its layout. Lists that the rule does not need are empty.
+    8-bit moments are `Codes`, whose rows follow the weight's memory.
     """
 
     rule: Rule
@@ -109,7 +111,13 @@ class Weights:
     steps: list[torch.Tensor] = dataclasses.field(default_factory=list)
     groups: list[int] = dataclasses.field(default_factory=list)
     """Each weight's index in the list of `Settings`."""
+    scales: list[torch.Tensor] = dataclasses.field(default_factory=list)
     is_updated: bool = False
+
+    @property
+    def columns(self) -> tuple[list[torch.Tensor], ...]:
+        """In the order of the kernels' table."""
+        return self.weights, self.grads, self.low_bits, self.first_moments, self.second_moments, self.steps, self.scales
 
     @property
     def device(self) -> torch.device:
@@ -159,3 +167,9 @@ def same_layout(one: torch.Tensor, other: torch.Tensor) -> bool:
     if one.is_contiguous() and other.is_contiguous():
         return True
     return all(a == b or size < 2 for a, b, size in zip(one.stride(), other.stride(), one.shape, strict=True))
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The permutation of its dimensions that makes a dense tensor contiguous."""
+    dims = list(range(tensor.ndim))
+    return dims if tensor.is_contiguous() else sorted(dims, key=tensor.stride().__getitem__, reverse=True)

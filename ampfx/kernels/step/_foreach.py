@@ -55,6 +55,9 @@ def unscale(batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
 
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
+    if batch.scales:
+        _reference.update(batch, settings, total)
+        return
     # Only CUDA's fused optimizers are known to honour `found_inf`. Elsewhere a step reads its outcome anyway.
     if not total.is_cuda and not math.isfinite(total.item()):
         return

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ampfx.kernels.runtime._numba_jobs import SERIAL, kind_of, share, team_for
+from ampfx.kernels.step import _numba_8bit
 from ampfx.kernels.step import _numba_programs as programs
-from ampfx.kernels.step._batches import Gradients, ScaleRule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._table import Table, gradient_table, settings_table, weight_table
 
 
@@ -49,6 +50,8 @@ def unscale(batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def _update_program(rule: int, low_bits: int, weight: torch.dtype, grad: torch.dtype) -> Any:
+    if rule == Rule.ADAM_8BIT:
+        return _numba_8bit.update(int(low_bits), kind_of(weight), kind_of(grad))
     return programs.update(int(rule), int(low_bits), kind_of(weight), kind_of(grad))
 
 

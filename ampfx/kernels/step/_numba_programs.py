@@ -63,14 +63,14 @@ f32, i32, i16 = np.float32, np.int32, np.int16
 
 
 @intrinsic
-def _from_bits(typing: Any, bits: Any) -> Any:
+def from_bits(typing: Any, bits: Any) -> Any:
     return types.float32(types.int32), lambda context, builder, signature, args: builder.bitcast(
         args[0], ir.FloatType()
     )
 
 
 @intrinsic
-def _to_bits(typing: Any, value: Any) -> Any:
+def to_bits(typing: Any, value: Any) -> Any:
     return types.int32(types.float32), lambda context, builder, signature, args: builder.bitcast(
         args[0], ir.IntType(32)
     )
@@ -104,20 +104,20 @@ def _add_in_any_order(typing: Any, one: Any, other: Any) -> Any:
 
 @inlined
 def _widen(bits: Any, kind: int) -> Any:
-    return _from_fp16(bits) if kind == AS_FP16 else _from_bits(i32(i32(bits) << 16))
+    return _from_fp16(bits) if kind == AS_FP16 else from_bits(i32(i32(bits) << 16))
 
 
 @inlined
 def _narrow(value: Any, kind: int, ties_away: bool) -> Any:
     if kind == AS_FP16:
         return _to_fp16(value)
-    bits = _to_bits(value)
+    bits = to_bits(value)
     rounded = i32(bits + (0x8000 if ties_away else 0x7FFF + ((bits >> 16) & 1)))
     return i16(0x7FC0) if value != value else i16(rounded >> 16)
 
 
 @inlined
-def _load(address: int, at: int, kind: int) -> Any:
+def load(address: int, at: int, kind: int) -> Any:
     return f32s(address)[at] if kind == AS_FP32 else _widen(i16s(address)[at], kind)
 
 
@@ -127,6 +127,28 @@ def _store(address: int, at: int, value: Any, kind: int, ties_away: bool) -> Non
         f32s(address)[at] = value
     else:
         i16s(address)[at] = _narrow(value, kind, ties_away)
+
+
+@inlined
+def load_master(weight: int, low_bits: int, at: int, rest_kind: int, weight_kind: int) -> Any:
+    master = load(weight, at, weight_kind)
+    if rest_kind == _SPARE:
+        high, low = i32(i16s(weight)[at]), i32(i16s(low_bits)[at])
+        ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
+        master = from_bits(i32((high << 16) + (low if ordinary else i32(0))))
+    elif rest_kind == _WHOLE:
+        kept = f32s(low_bits)[at]
+        master = kept if _widen(_narrow(kept, weight_kind, False), weight_kind) == master else master
+    return master
+
+
+@inlined
+def store_master(weight: int, low_bits: int, at: int, master: Any, rest_kind: int, weight_kind: int) -> None:
+    _store(weight, at, master, weight_kind, rest_kind == _SPARE)
+    if rest_kind == _SPARE:
+        i16s(low_bits)[at] = i16(to_bits(master))
+    elif rest_kind == _WHOLE:
+        f32s(low_bits)[at] = master
 
 
 @inlined
@@ -179,18 +201,18 @@ def unscale(mode: int, source_kind: int, target_kind: int) -> Any:
             target = source if in_place else cells[TARGET * rows + row]
             squares = f32(0)
             for at in range(start, end):
-                value = _load(source, at, source_kind)
+                value = load(source, at, source_kind)
                 if mode != _READ:
                     value *= factor
                     if mode == _ADD:
-                        value += _load(target, at, target_kind)
+                        value += load(target, at, target_kind)
                     _store(target, at, value, target_kind, False)
                 squares = _add_in_any_order(squares, value * value)
             wide = np.float64(squares)
             if not math.isfinite(wide):  # Either a value is not finite, or only its square is too large for fp32.
                 wide = np.float64(0)
                 for at in range(start, end):
-                    wide += np.float64(_load(target, at, target_kind)) ** 2
+                    wide += np.float64(load(target, at, target_kind)) ** 2
             partial_sums[block] = wide
 
     return compiled(program, mode, source_kind, target_kind)
@@ -230,16 +252,8 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
             weight, grad, low_bits = cells[WEIGHT * rows + row], cells[GRAD * rows + row], cells[LOW_BITS * rows + row]
             first, second = f32s(cells[FIRST_MOMENT * rows + row]), f32s(cells[SECOND_MOMENT * rows + row])
             for at in range(start, end):
-                master = _load(weight, at, weight_kind)
-                if rest_kind == _SPARE:
-                    high, low = i32(i16s(weight)[at]), i32(i16s(low_bits)[at])
-                    ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
-                    master = _from_bits(i32((high << 16) + (low if ordinary else i32(0))))
-                elif rest_kind == _WHOLE:
-                    kept = f32s(low_bits)[at]
-                    master = kept if _widen(_narrow(kept, weight_kind, False), weight_kind) == master else master
-
-                g = _load(grad, at, grad_kind) * clip
+                master = load_master(weight, low_bits, at, rest_kind, weight_kind)
+                g = load(grad, at, grad_kind) * clip
                 g = g + l2 * master if l2 != 0 else g
                 if rule == _ADAM:
                     m = first[at] + (g - first[at]) * gain1
@@ -250,13 +264,7 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
                     m = first[at] * beta1 + g
                     first[at] = m
                     g = g + beta1 * m if nesterov else m
-                master = master * decay - lr * g
-
-                _store(weight, at, master, weight_kind, rest_kind == _SPARE)
-                if rest_kind == _SPARE:
-                    i16s(low_bits)[at] = i16(_to_bits(master))
-                elif rest_kind == _WHOLE:
-                    f32s(low_bits)[at] = master
+                store_master(weight, low_bits, at, master * decay - lr * g, rest_kind, weight_kind)
 
     return compiled(program, rule, rest_kind, weight_kind, grad_kind)
 

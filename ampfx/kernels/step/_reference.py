@@ -21,8 +21,10 @@ from ampfx.kernels.step._batches import (
     ScaleRule,
     Settings,
     Weights,
+    memory_order,
 )
 from ampfx.kernels.step._master_bits import join, store
+from ampfx.kernels.step._moment_codes import Codes, decode, encode
 
 
 class Stepped(NamedTuple):
@@ -31,6 +33,7 @@ class Stepped(NamedTuple):
     master: torch.Tensor
     first_moment: torch.Tensor | None = None
     second_moment: torch.Tensor | None = None
+    scales: torch.Tensor | None = None
 
 
 def seed(gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -93,12 +96,26 @@ def apply_rule(
             results.append(Stepped(master.add(direction, alpha=-group.lr), velocity))
         else:
             step = batch.steps[at].to(widest_dtype(batch.device)) + 1
-            first = batch.first_moments[at].lerp(grad, 1 - group.beta1)
-            second = (batch.second_moments[at] * group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
+            first, second = _moments(batch, at)
+            first = first.lerp(grad, 1 - group.beta1)
+            second = (second * group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
             denominator = second.sqrt().mul_((1 - group.beta2**step).rsqrt().float()).add_(group.eps)
             change = (first / denominator).mul_((-group.lr / (1 - group.beta1**step)).float())
-            results.append(Stepped(change.add_(master, alpha=group.decay), first, second))
+            state: tuple[torch.Tensor, ...] = first, second
+            if batch.scales:
+                shape = batch.first_moments[at].shape
+                first, second = (each.permute(memory_order(batch.weights[at])).reshape(shape) for each in state)
+                state = encode(first, second, step)
+            results.append(Stepped(change.add_(master, alpha=group.decay), *state))
     return results
+
+
+def _moments(batch: Weights, at: int) -> tuple[torch.Tensor, ...]:
+    moments, weight = (batch.first_moments[at], batch.second_moments[at]), batch.weights[at]
+    if not batch.scales:
+        return moments
+    decoded = decode(Codes(*moments, batch.scales[at]))
+    return tuple(each.contiguous().as_strided(weight.shape, weight.stride()) for each in decoded)
 
 
 def write_weights(batch: Weights, stepped: list[Stepped], total: torch.Tensor) -> None:
@@ -111,6 +128,7 @@ def write_weights(batch: Weights, stepped: list[Stepped], total: torch.Tensor) -
         for column, moment in (
             (batch.first_moments, result.first_moment),
             (batch.second_moments, result.second_moment),
+            (batch.scales, result.scales),
         ):
             if moment is not None:
                 old.append(column[at])
@@ -122,12 +140,10 @@ def write_weights(batch: Weights, stepped: list[Stepped], total: torch.Tensor) -
 
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
-    columns = batch.weights, batch.grads, batch.low_bits, batch.first_moments, batch.second_moments, batch.steps
     for at in range(len(batch.weights)):  # One weight at a time, so that the temporaries stay small.
-        weights, grads, low_bits, first, second, steps = (column[at : at + 1] for column in columns)
-        one = Weights(
-            batch.rule, batch.low_bits_kind, weights, grads, low_bits, first, second, steps, batch.groups[at : at + 1]
-        )
+        weights, grads, low_bits, first, second, steps, scales = (column[at : at + 1] for column in batch.columns)
+        groups = batch.groups[at : at + 1]
+        one = Weights(batch.rule, batch.low_bits_kind, weights, grads, low_bits, first, second, steps, groups, scales)
         write_weights(one, apply_rule(one, settings, read_masters(one), clip(one, settings, total)), total)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,24 +15,39 @@ from ampfx._hardware import widest_dtype
 from ampfx.kernels.step import _reference
 from ampfx.kernels.step._batches import Gradients, Kernels, LowBits, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._master_bits import join, store
+from ampfx.kernels.step._moment_codes import encode
 
 _SIZES = (4099, 3)  # Whole blocks, a tail, and a second tensor.
+_CODED_SHAPES = ((17, 144), (9, 131))  # Aligned and odd rows, each with a second, short group.
 
 
 def check(kernels: Kernels, operation: str, variant: tuple[Any, ...], device: torch.device) -> None:
     """Raise if this variant of an operation does not compile, or differs from the reference."""
     for poison in (0.0, float("inf")):
         inputs = _inputs(operation, variant, device, poison)
-        want = _results(_reference, operation, copy.deepcopy(inputs))
+        expected_inputs = copy.deepcopy(inputs)
+        want = _results(_reference, operation, expected_inputs)
         for got, expected in zip(_results(kernels, operation, inputs), want, strict=True):
             # One unit in the last place of a half result; far less for fp32.
             tolerance = max(torch.finfo(expected.dtype).eps, 1e-5)
             if not torch.allclose(got, expected, rtol=tolerance, atol=1e-6, equal_nan=True):
                 raise ArithmeticError("its result differs from the reference's")
+        if variant[:1] == (Rule.ADAM_8BIT,):
+            _check_codes(inputs[0], expected_inputs[0])
 
 
-def _values(device: torch.device, phase: float, dtype: torch.dtype = FP32) -> list[torch.Tensor]:
-    return [torch.arange(size, device=device, dtype=FP32).add(phase).sin().to(dtype) for size in _SIZES]
+def _check_codes(got: Weights, want: Weights) -> None:
+    """A rounding that differs in the last place may move a code, and with it a scale."""
+    for name in ("first_moments", "second_moments", "scales"):
+        one, other = (torch.cat([each.flatten().float() for each in getattr(batch, name)]) for batch in (got, want))
+        if torch.isclose(one, other, rtol=1e-4).float().mean() < 0.97:
+            raise ArithmeticError("its 8-bit moments differ from the reference's")
+
+
+def _values(
+    device: torch.device, phase: float, dtype: torch.dtype = FP32, sizes: Iterable[int] = _SIZES
+) -> list[torch.Tensor]:
+    return [torch.arange(size, device=device, dtype=FP32).add(phase).sin().to(dtype) for size in sizes]
 
 
 def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, poison: float) -> tuple[Any, ...]:
@@ -47,18 +64,24 @@ def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, pois
         in_place = mode is not Mode.ADD and source_dtype is target_dtype
         return Gradients(mode, sources, sources if in_place else _values(device, 2, target_dtype)), scale[1]
     rule, low_bits, weight_dtype, grad_dtype = variant
-    batch = Weights(rule, low_bits, _values(device, 1, weight_dtype), _values(device, 2, grad_dtype), groups=[0, 1])
+    sizes = list(map(math.prod, _CODED_SHAPES)) if rule is Rule.ADAM_8BIT else _SIZES
+    values = functools.partial(_values, device, sizes=sizes)
+    batch = Weights(rule, low_bits, values(1, weight_dtype), values(2, grad_dtype), groups=[0, 1])
     if low_bits is not LowBits.NONE:
-        batch.low_bits = _values(device, 0, torch.int16 if low_bits is LowBits.SPARE else FP32)
-        for master, weight, low in zip(_values(device, 1), batch.weights, batch.low_bits, strict=True):
+        batch.low_bits = values(0, torch.int16 if low_bits is LowBits.SPARE else FP32)
+        for master, weight, low in zip(values(1), batch.weights, batch.low_bits, strict=True):
             store(master, weight, low)
     if rule is not Rule.SGD:
-        batch.first_moments = _values(device, 3)
-    if rule is Rule.ADAM:
-        batch.second_moments = [value.abs() + 0.1 for value in _values(device, 4)]
-        batch.steps = [torch.full((), 2.0, dtype=FP32, device=device) for _ in _SIZES]
+        batch.first_moments = values(3)
+    if rule >= Rule.ADAM:
+        batch.second_moments = [value.abs() + 0.1 for value in values(4)]
+        batch.steps = [torch.full((), 2.0, dtype=FP32, device=device) for _ in sizes]
+    if rule is Rule.ADAM_8BIT:
+        moments = zip(batch.first_moments, batch.second_moments, _CODED_SHAPES, strict=True)
+        codes = [encode(first.view(shape), second.view(shape), batch.steps[0]) for first, second, shape in moments]
+        batch.first_moments, batch.second_moments, batch.scales = map(list, zip(*codes, strict=True))
     settings = Settings(
-        lr=0.1, l2=0.1, decay=0.99 if rule is Rule.ADAM else 1.0, beta1=0.9, beta2=0.99, eps=1e-8, max_norm=1.5
+        lr=0.1, l2=0.1, decay=0.99 if rule >= Rule.ADAM else 1.0, beta1=0.9, beta2=0.99, eps=1e-8, max_norm=1.5
     )
     # The second group takes the other side of each branch: no weight decay, no clipping, maximize and Nesterov.
     others = settings._replace(l2=0.0, decay=1.0, sign=-1.0, nesterov=1.0, max_norm=math.inf)
@@ -73,5 +96,5 @@ def _results(kernels: Kernels, operation: str, inputs: tuple[Any, ...]) -> list[
             if batch.low_bits
             else batch.weights
         )
-        return [*masters, *batch.first_moments, *batch.second_moments, *batch.steps]
+        return [*masters, *batch.steps, *([] if batch.scales else batch.first_moments + batch.second_moments)]
     return [result, *batch.targets] if isinstance(batch, Gradients) else [result]

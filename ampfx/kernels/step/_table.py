@@ -14,11 +14,12 @@ import torch
 
 from ampfx._errors import UsageError
 from ampfx.kernels.runtime._cuda_graphs import cached_upload, is_capturing, keep_for_replays
+from ampfx.kernels.step import _moment_codes
 from ampfx.kernels.step._batches import Gradients, Settings, Weights
 
 SIZE, FIRST_BLOCK = 0, 1
 SOURCE, TARGET = 2, 3
-WEIGHT, GRAD, LOW_BITS, FIRST_MOMENT, SECOND_MOMENT, STEP, GROUP = range(2, 9)
+WEIGHT, GRAD, LOW_BITS, FIRST_MOMENT, SECOND_MOMENT, STEP, GROUP_SCALES, GROUP, WIDTH = range(2, 11)
 
 SETTINGS = len(Settings._fields)
 LR, SIGN, L2, DECAY, BETA1, BETA2, EPS, NESTEROV, MAX_NORM = range(SETTINGS)
@@ -55,11 +56,13 @@ def _blocks(sizes: tuple[int, ...], block: int, device: torch.device) -> tuple[a
     return array.array("q", [*sizes, *itertools.accumulate(counts[:-1], initial=0)]), upload(owners, device)
 
 
-def _table(columns: Sequence[Sequence[torch.Tensor]], last: Sequence[int], block: int) -> Table:
+def _table(
+    columns: Sequence[Sequence[torch.Tensor]], last: Sequence[int], block: int, sizes: tuple[int, ...] = ()
+) -> Table:
     tensors = columns[0]
     device = tensors[0].device
-    sizes, owners = _blocks(tuple(map(torch.Tensor.numel, tensors)), block, device)
-    cells = sizes[:]
+    first, owners = _blocks(sizes or tuple(map(torch.Tensor.numel, tensors)), block, device)
+    cells = first[:]
     for column in columns:
         addresses = list(map(torch.Tensor.data_ptr, column))
         if 0 in addresses and any(each.numel() and not each.data_ptr() for each in column):
@@ -77,8 +80,12 @@ def gradient_table(batch: Gradients, block: int) -> Table:
 
 
 def weight_table(batch: Weights, block: int) -> Table:
-    columns = batch.weights, batch.grads, batch.low_bits, batch.first_moments, batch.second_moments, batch.steps
-    return _table(columns, batch.groups, block)
+    """With 8-bit moments, a size counts groups and not elements."""
+    if not batch.scales:
+        return _table(batch.columns, batch.groups, block)
+    widths = [codes.shape[1] for codes in batch.first_moments]
+    sizes = tuple(scales.numel() // _moment_codes.SCALES for scales in batch.scales)
+    return _table(batch.columns, batch.groups + widths, block // _moment_codes.GROUP, sizes)
 
 
 def settings_table(settings: list[Settings], device: torch.device) -> torch.Tensor:

@@ -10,8 +10,9 @@ import triton.language as tl
 from ampfx._dtypes import BF16, FP16, FP32
 from ampfx.kernels.runtime._cuda_graphs import cached_upload
 from ampfx.kernels.runtime._triton import launch
+from ampfx.kernels.step import _triton_8bit
 from ampfx.kernels.step import _triton_programs as programs
-from ampfx.kernels.step._batches import Gradients, ScaleRule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._table import gradient_table, settings_table, upload, weight_table
 
 # 1,024 elements give each of a program's 128 threads one 128-bit load of a half tensor.
@@ -65,11 +66,12 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
         total,
         coefficients,
         table.rows,
-        int(rule),
+        int(Rule.ADAM if rule is Rule.ADAM_8BIT else rule),
         one_warp=True,
     )
+    program, rules = (_triton_8bit.update, ()) if rule is Rule.ADAM_8BIT else (programs.update, (int(rule),))
     launch(
-        programs.update,
+        program,
         table.blocks,
         device,
         table.cells,
@@ -77,7 +79,7 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
         coefficients,
         total,
         table.rows,
-        int(rule),
+        *rules,
         int(low_bits),
         _STORED_AS[weight_dtype],
         _STORED_AS[grad_dtype],

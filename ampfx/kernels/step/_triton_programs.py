@@ -31,25 +31,69 @@ COEFFICIENTS = tl.constexpr(_table.SETTINGS + 3)
 
 
 @triton.jit
-def _is_finite(wide: tl.tensor) -> tl.tensor:
+def is_finite(wide: tl.tensor) -> tl.tensor:
     """For float64, by its exponent bits."""
     return ((wide.to(tl.int64, bitcast=True) >> 52) & 0x7FF) != 0x7FF
 
 
 @triton.jit
-def _load(address: tl.tensor, at: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr, FULL: tl.constexpr) -> tl.tensor:
-    if FULL:
-        return tl.load(tl.multiple_of(address.to(tl.pointer_type(TYPE)), 16) + at)
+def load(address: tl.tensor, at: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    pointer = address.to(tl.pointer_type(TYPE))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    if mask is None:
+        return tl.load(pointer + at)
     else:
-        return tl.load(address.to(tl.pointer_type(TYPE)) + at, mask=mask, other=0)
+        return tl.load(pointer + at, mask=mask, other=0)
 
 
 @triton.jit
-def _store(address: tl.tensor, at: tl.tensor, mask: tl.tensor, value: tl.tensor, FULL: tl.constexpr) -> None:
-    if FULL:
-        tl.store(tl.multiple_of(address.to(tl.pointer_type(value.dtype)), 16) + at, value)
-    else:
-        tl.store(address.to(tl.pointer_type(value.dtype)) + at, value, mask=mask)
+def store(address: tl.tensor, at: tl.tensor, mask: tl.tensor, value: tl.tensor, ALIGNED: tl.constexpr) -> None:
+    pointer = address.to(tl.pointer_type(value.dtype))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    tl.store(pointer + at, value, mask=mask)
+
+
+@triton.jit
+def load_master(
+    weight: tl.tensor,
+    low_bits: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    REST_KIND: tl.constexpr,
+    WEIGHT_TYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    stored = load(weight, at, mask, WEIGHT_TYPE, ALIGNED)
+    master = widen(stored)
+    if REST_KIND == SPARE:
+        high = stored.to(tl.int32)
+        ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
+        low = tl.where(ordinary, load(low_bits, at, mask, tl.int16, ALIGNED).to(tl.int32), 0)
+        master = ((high << 16) + low).to(tl.float32, bitcast=True)
+    elif REST_KIND == WHOLE:
+        kept = load(low_bits, at, mask, tl.float32, ALIGNED)
+        master = tl.where(widen(narrow(kept, WEIGHT_TYPE, False)) == master, kept, master)
+    return master
+
+
+@triton.jit
+def store_master(
+    weight: tl.tensor,
+    low_bits: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    master: tl.tensor,
+    REST_KIND: tl.constexpr,
+    WEIGHT_TYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    store(weight, at, mask, narrow(master, WEIGHT_TYPE, REST_KIND == SPARE), ALIGNED)
+    if REST_KIND == SPARE:
+        store(low_bits, at, mask, master.to(tl.int32, bitcast=True).to(tl.int16), ALIGNED)
+    elif REST_KIND == WHOLE:
+        store(low_bits, at, mask, master, ALIGNED)
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -68,16 +112,16 @@ def _unscale_block(
     MODE: tl.constexpr,
     SOURCE_TYPE: tl.constexpr,
     TARGET_TYPE: tl.constexpr,
-    FULL: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> tl.tensor:
-    value = widen(_load(source, at, mask, SOURCE_TYPE, FULL))
+    value = widen(load(source, at, mask, SOURCE_TYPE, ALIGNED))
     if MODE != READ:
         value *= tl.load(factor)
         if MODE == ADD:
-            value += widen(_load(target, at, mask, TARGET_TYPE, FULL))
-        _store(target, at, mask, narrow(value, TARGET_TYPE, False), FULL)
+            value += widen(load(target, at, mask, TARGET_TYPE, ALIGNED))
+        store(target, at, mask, narrow(value, TARGET_TYPE, False), ALIGNED)
     squares = tl.sum(value * value).to(tl.float64)
-    if not _is_finite(squares):  # Either a value is not finite, or only its square is too large for fp32.
+    if not is_finite(squares):  # Either a value is not finite, or only its square is too large for fp32.
         squares = tl.sum(value.to(tl.float64) * value.to(tl.float64))
     return squares
 
@@ -101,7 +145,7 @@ def unscale(
     source, target = tl.load(row + SOURCE * rows), tl.load(row + TARGET * rows)
     at = start + tl.arange(0, BLOCK)
     if (start + BLOCK <= size) & ((source | target) % 16 == 0):
-        squares = _unscale_block(source, target, at, at < size, factor, MODE, SOURCE_TYPE, TARGET_TYPE, True)
+        squares = _unscale_block(source, target, at, None, factor, MODE, SOURCE_TYPE, TARGET_TYPE, True)
     else:
         squares = _unscale_block(source, target, at, at < size, factor, MODE, SOURCE_TYPE, TARGET_TYPE, False)
     tl.store(partial_sums + block, squares)
@@ -139,7 +183,7 @@ def advance(
 ) -> None:
     """Count one tensor's step, and work out its coefficients in float64."""
     squares = tl.load(total)
-    if _is_finite(squares):
+    if is_finite(squares):
         row = tl.program_id(0)
         group = settings + tl.load(cells + GROUP * rows + row) * SETTINGS
         result = coefficients + row * COEFFICIENTS
@@ -174,41 +218,26 @@ def _update_block(
     REST_KIND: tl.constexpr,
     WEIGHT_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
-    FULL: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
-    stored = _load(weight, at, mask, WEIGHT_TYPE, FULL)
-    master = widen(stored)
-    if REST_KIND == SPARE:
-        high = stored.to(tl.int32)
-        ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
-        low = tl.where(ordinary, _load(low_bits, at, mask, tl.int16, FULL).to(tl.int32), 0)
-        master = ((high << 16) + low).to(tl.float32, bitcast=True)
-    elif REST_KIND == WHOLE:
-        kept = _load(low_bits, at, mask, tl.float32, FULL)
-        master = tl.where(widen(narrow(kept, WEIGHT_TYPE, False)) == master, kept, master)
-
-    g = widen(_load(grad, at, mask, GRAD_TYPE, FULL)) * tl.load(numbers + SIGN)
+    master = load_master(weight, low_bits, at, mask, REST_KIND, WEIGHT_TYPE, ALIGNED)
+    g = widen(load(grad, at, mask, GRAD_TYPE, ALIGNED)) * tl.load(numbers + SIGN)
     l2 = tl.load(numbers + L2)
     g = tl.where(l2 != 0, g + l2 * master, g)
     if RULE == ADAM:
-        m = _load(first, at, mask, tl.float32, FULL)
+        m = load(first, at, mask, tl.float32, ALIGNED)
         m += (g - m) * tl.load(numbers + GAIN1)
-        v = _load(second, at, mask, tl.float32, FULL) * tl.load(numbers + BETA2) + tl.load(numbers + GAIN2) * g * g
-        _store(first, at, mask, m, FULL)
-        _store(second, at, mask, v, FULL)
+        v = load(second, at, mask, tl.float32, ALIGNED) * tl.load(numbers + BETA2) + tl.load(numbers + GAIN2) * g * g
+        store(first, at, mask, m, ALIGNED)
+        store(second, at, mask, v, ALIGNED)
         g = tl.div_rn(m, tl.sqrt_rn(v) * tl.load(numbers + CORRECTION2) + tl.load(numbers + EPS))
     elif RULE != SGD:
         momentum = tl.load(numbers + BETA1)
-        m = _load(first, at, mask, tl.float32, FULL) * momentum + g
-        _store(first, at, mask, m, FULL)
+        m = load(first, at, mask, tl.float32, ALIGNED) * momentum + g
+        store(first, at, mask, m, ALIGNED)
         g = tl.where(tl.load(numbers + NESTEROV) != 0, g + momentum * m, m)
     master = master * tl.load(numbers + DECAY) - tl.load(numbers + LR) * g
-
-    _store(weight, at, mask, narrow(master, WEIGHT_TYPE, REST_KIND == SPARE), FULL)
-    if REST_KIND == SPARE:
-        _store(low_bits, at, mask, master.to(tl.int32, bitcast=True).to(tl.int16), FULL)
-    elif REST_KIND == WHOLE:
-        _store(low_bits, at, mask, master, FULL)
+    store_master(weight, low_bits, at, mask, master, REST_KIND, WEIGHT_TYPE, ALIGNED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -224,7 +253,7 @@ def update(
     GRAD_TYPE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    if _is_finite(tl.load(total)):
+    if is_finite(tl.load(total)):
         block = tl.program_id(0)
         owner = tl.load(owners + block)
         row, numbers = cells + owner, coefficients + owner * COEFFICIENTS
@@ -239,19 +268,7 @@ def update(
         at = start + tl.arange(0, BLOCK)
         if (start + BLOCK <= size) & ((weight | grad | low_bits | first | second) % 16 == 0):
             _update_block(
-                weight,
-                grad,
-                low_bits,
-                first,
-                second,
-                at,
-                at < size,
-                numbers,
-                RULE,
-                REST_KIND,
-                WEIGHT_TYPE,
-                GRAD_TYPE,
-                True,
+                weight, grad, low_bits, first, second, at, None, numbers, RULE, REST_KIND, WEIGHT_TYPE, GRAD_TYPE, True
             )
         else:
             _update_block(
@@ -274,7 +291,7 @@ def update(
 @triton.jit
 def update_scale(scale: tl.tensor, total: tl.tensor, rule: tl.tensor, result: tl.tensor) -> None:
     """`rule` holds a `ScaleRule` in float64."""
-    finite = _is_finite(tl.load(total))
+    finite = is_finite(tl.load(total))
     old = tl.load(scale + SCALE).to(tl.float64)
     clean = tl.where(finite, tl.load(scale + CLEAN_STEPS) + 1.0, 0.0)
     grow = clean.to(tl.float64) >= tl.load(rule + 2)

@@ -7,7 +7,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
@@ -38,8 +39,21 @@ _ARGUMENTS: dict[str, Any] = {
 }
 
 
-def fuse_cross_entropy(graph: GraphModule) -> None:
-    for node in [node for node in graph.graph.nodes if info(node).function in (F.cross_entropy, F.nll_loss)]:
+class Loss(NamedTuple):
+    """A cross-entropy in a graph, with its arguments."""
+
+    parts: list[Node]
+    """The loss, and any `log_softmax` before it."""
+    logits: Node
+    target: Node
+    weight: Node | None
+    ignored: Any
+    reduction: Any
+    smoothing: Any
+
+
+def losses_in(graph: GraphModule) -> Iterator[Loss]:
+    for node in [node for node in graph.graph.nodes if node.target in (F.cross_entropy, F.nll_loss)]:
         logits, target, weight, average, ignored, reduce, reduction, smoothing = arguments(node, **_ARGUMENTS)
         parts = [node]
         if info(node).function is F.nll_loss:
@@ -49,7 +63,14 @@ def fuse_cross_entropy(graph: GraphModule) -> None:
             logits, dim = arguments(logits, input=None, dim=None)
             if dim not in (1, 1 - planned(logits).ndim):
                 continue
-        if not (is_dense_float(logits) and info(node).policy.eager and average is None and reduce is None):
+        if is_dense_float(logits) and average is None and reduce is None:
+            yield Loss(parts, logits, target, weight, ignored, reduction, smoothing)
+
+
+def fuse_cross_entropy(graph: GraphModule) -> None:
+    for parts, logits, target, weight, ignored, reduction, smoothing in losses_in(graph):
+        node = parts[0]
+        if not info(node).policy.eager:
             continue
         value = planned(logits)
         if memory_order(logits)[-1:] != [1] or planned(target).is_floating_point() or not ROW_LOSSES.pays_for(value):

@@ -6,12 +6,13 @@ import math
 import pytest
 import torch
 from implementations import CASES, load
-from kit import BF16, F16, F32, mlp, step, weights
+from kit import BF16, F16, F32, error, mlp, step, weights
 
 import ampfx
 from ampfx.kernels.step import _samples, _select
 from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._master_bits import join, split, store
+from ampfx.kernels.step._moment_codes import Codes, decode
 from ampfx.passes.step import _lower_step
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on inf and NaN in the interpreter.
@@ -276,3 +277,20 @@ def test_a_model_trains_through_these_kernels_as_through_the_reference(case, lev
     assert any(got[1]) == (dtype is F16)
     assert not all(got[1])
     torch.testing.assert_close(got[0], want[0], rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize("storage", STORAGE, ids=lambda storage: "-".join(map(name, storage)))
+def test_the_8_bit_update_writes_the_references_weights_and_codes(case, storage):
+    kernels, device = case
+    variant = Rule.ADAM_8BIT, *storage
+    _samples.check(kernels, "update", variant, torch.device(device))
+    batch, settings, total = _samples._inputs("update", variant, torch.device(device), 0.0)
+    first, second = (
+        each.double().flatten() for each in decode(Codes(*(c[0] for c in batch.columns[3:5]), batch.scales[0]))
+    )
+    grad, master = batch.grads[0].double() * 1.5 / 3, join(batch.weights[0], (batch.low_bits or [None])[0]).double()
+    grad += 0.1 * master
+    kernels.update(batch, settings, total)
+    got = decode(Codes(batch.first_moments[0], batch.second_moments[0], batch.scales[0]))
+    assert error(got[0].flatten(), 0.9 * first + 0.1 * grad) < 0.02
+    assert error(got[1].flatten(), 0.99 * second + 0.01 * grad**2) < 0.01

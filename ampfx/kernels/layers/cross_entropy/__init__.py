@@ -39,6 +39,18 @@ ROW_LOSSES = FusedOp("cross_entropy", _definition, _outputs, _samples, _takes, d
 """Each row's loss. A label must be in range, or be the ignored one."""
 
 
+def shares_of(labels: torch.Tensor, classes: int, weight: OptionalTensor, ignored: int) -> torch.Tensor:
+    """Each row's weight in the mean. A label that is out of range is refused, as torch refuses it."""
+    counted = labels != ignored
+    if labels.is_cpu:
+        outside = labels[counted & ((labels < 0) | (labels >= classes))]
+        if len(outside):
+            _definition(labels.new_zeros(1, classes), outside[:1], ignored, 0.0)
+    # A lookup, also of ones: on a GPU it is what refuses such a label.
+    weights = labels.new_ones(classes, dtype=FP32) if weight is None else weight
+    return weights.gather(0, labels * counted) * counted
+
+
 def cross_entropy(
     logits: torch.Tensor,
     target: torch.Tensor,
@@ -54,14 +66,7 @@ def cross_entropy(
         options: dict[str, Any] = {"reduction": reduction, "label_smoothing": label_smoothing}
         return F.cross_entropy(logits.float(), target, weight, ignore_index=ignore_index, **options)
     rows, labels = logits.movedim(1, -1).reshape(-1, logits.shape[1]), target.reshape(-1)
-    counted = labels != ignore_index
-    if rows.is_cpu:
-        outside = labels[counted & ((labels < 0) | (labels >= rows.shape[1]))]
-        if len(outside):
-            _definition(rows[:1], outside[:1], ignore_index, 0.0)  # Raises torch's own error.
-    # A lookup, also of ones: on a GPU it is what refuses a label that is out of range.
-    weights = rows.new_ones(rows.shape[1], dtype=torch.float32) if weight is None else weight
-    shares = weights.gather(0, labels * counted) * counted
+    shares = shares_of(labels, rows.shape[1], weight, ignore_index)
     losses = ROW_LOSSES(rows, labels, ignore_index, label_smoothing)
     losses = losses if weight is None else losses * shares
     if reduction == "none":

@@ -62,9 +62,9 @@ def _backward(job: Any) -> None:
                 continue
             peak, inverse, g = f32s(statistics)[2 * row], np.float32(1) / f32s(statistics)[2 * row + 1], f32s(grad)[row]
             floor = real(smoothing) / np.float32(width)
+            chance = exp(load(source, kind, label, label + 1, peak) - peak) * inverse  # The result may be the source.
             for at in range(0, width, SIMD_WIDTH):
                 store(result, kind, at, width, (exp(load(source, kind, at, width, peak) - peak) * inverse - floor) * g)
-            chance = exp(load(source, kind, label, label + 1, peak) - peak) * inverse
             store(result, kind, label, label + 1, (chance - 1 + (real(smoothing) - floor)) * g)
 
 
@@ -94,7 +94,9 @@ def backward(
     target: torch.Tensor,
     ignored: int,
     smoothing: float,
+    *,
+    in_place: bool = False,
 ) -> tuple[torch.Tensor]:
-    out = in_huge_pages(logits.new_empty(logits.shape))
+    out = logits if in_place else in_huge_pages(logits.new_empty(logits.shape))
     _run(_backward, logits, target, kept[0], ignored, float(smoothing), grad.contiguous(), out)
     return (out,)

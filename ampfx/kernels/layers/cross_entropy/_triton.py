@@ -134,8 +134,10 @@ def backward(
     target: torch.Tensor,
     ignored: int,
     smoothing: float,
+    *,
+    in_place: bool = False,
 ) -> tuple[torch.Tensor]:
-    (rows, width), out = logits.shape, logits.new_empty(logits.shape)
+    (rows, width), out = logits.shape, logits if in_place else logits.new_empty(logits.shape)
     operands = _stored(logits), target.contiguous(), kept[0].contiguous(), grad.contiguous(), _stored(out)
     launch(row_gradients, rows, logits.device, *operands, ignored, float(smoothing), width, _BLOCK)
     return (out,)

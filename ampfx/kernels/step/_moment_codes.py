@@ -1,0 +1,97 @@
+"""Adam's two moments as a byte each, in torch ops. This is version 1 of AdamW8bit's saved state.
+
+Each row of a weight is cut into groups of `GROUP` elements, and each group has three fp32 scales.
+
+- The second moment is kept as its root. Code 255 is the group's largest root, and each lower code takes an equal pitch
+  off its bits, which is about a constant factor, down to the smallest. Code 0 is for an exact zero alone.
+- The first moment is kept as its ratio to that root, in a linear code. That ratio is Adam's update, so each element's
+  update has the same precision whatever the size of its gradients, and none can explode.
+
+Both are rounded stochastically, since a step changes them by less than a code. The noise is a hash of the step and the
+element's place, so replicas and resumed runs agree.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ampfx._dtypes import FP32
+
+GROUP = 128
+SCALES = 3
+LARGEST_RATIO, LARGEST_ROOT, SMALLEST_ROOT = range(SCALES)
+MOST_RATIO, TOP_CODE = 127, 255
+WIDEST_RANGE = 20 << 23
+"""In a float's bits: a root is kept as no less than 2**-20 of its group's largest, which only damps its update."""
+PLACE_FACTOR, STEP_FACTOR, FIRST_MIX, SECOND_MIX = -0x61C8864F, -0x7A143589, 0x7FEB352D, -0x7B935975
+"""As int32. The last two are those of Chris Wellons's lowbias32, which is in the public domain."""
+
+
+class Codes(NamedTuple):
+    """One weight's moments. The codes are (rows, width), and the scales (rows, groups in a row, 3)."""
+
+    first: torch.Tensor
+    second: torch.Tensor
+    scales: torch.Tensor
+
+
+def groups_in(width: int) -> int:
+    return -(-width // GROUP)
+
+
+def zero_codes(rows: int, width: int, device: torch.device) -> Codes:
+    first, second = (torch.zeros(rows, width, dtype=dtype, device=device) for dtype in (torch.int8, torch.uint8))
+    return Codes(first, second, torch.zeros(rows, groups_in(width), SCALES, dtype=FP32, device=device))
+
+
+def _grouped(values: torch.Tensor) -> torch.Tensor:
+    return F.pad(values, (0, -values.shape[1] % GROUP)).reshape(len(values), groups_in(values.shape[1]), GROUP)
+
+
+def _ladder(largest: torch.Tensor, smallest: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bits of the top code, and the pitch."""
+    top = largest.view(torch.int32)
+    return top, (top - smallest.view(torch.int32)) // (TOP_CODE - 1) + 1
+
+
+def _roots(codes: torch.Tensor, top: torch.Tensor, pitch: torch.Tensor) -> torch.Tensor:
+    return torch.where(codes == 0, 0, top - (TOP_CODE - codes) * pitch).view(FP32)
+
+
+def decode(codes: Codes) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both moments in fp32, as (rows, width)."""
+    ratio, largest, smallest = codes.scales.split(1, -1)
+    roots = _roots(_grouped(codes.second).int(), *_ladder(largest, smallest))
+    first = _grouped(codes.first) * (ratio * (1 / MOST_RATIO)) * roots
+    width = codes.first.shape[1]
+    return first.flatten(1)[:, :width], roots.square_().flatten(1)[:, :width]
+
+
+def _noise(like: torch.Tensor, step: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two numbers from 0 to 1 for each element."""
+    bits = torch.arange(like.numel(), device=like.device).int() * PLACE_FACTOR + step.int() * STEP_FACTOR
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * FIRST_MIX
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * SECOND_MIX
+    high = (bits >> 16) & 0xFFFF
+    one, other = (_grouped(each.view(like.shape)).float() * 2.0**-16 for each in (high, (bits ^ high) & 0xFFFF))
+    return one, other
+
+
+def encode(first: torch.Tensor, second: torch.Tensor, step: torch.Tensor) -> Codes:
+    """For fp32 moments of (rows, width), after this many steps."""
+    noise, bits = _noise(first, step), _grouped(second.sqrt()).view(torch.int32)
+    top = bits.amax(-1, keepdim=True)
+    bottom = torch.where(bits == 0, top, bits).amin(-1, keepdim=True).maximum(top - WIDEST_RANGE)
+    pitch = _ladder(top, bottom)[1]
+    rungs = ((top - bits.maximum(bottom)).float() * pitch.float().reciprocal() + noise[0]).int()
+    root_codes = torch.where(bits == 0, 0, TOP_CODE - rungs.clamp(max=TOP_CODE - 1))
+    ratios = torch.where(bits == 0, 0, _grouped(first) / _roots(root_codes, top, pitch))
+    ratio = ratios.abs().amax(-1, keepdim=True)
+    gain = torch.where(ratio > 2.0**-100, MOST_RATIO / ratio, 0)
+    ratio_codes = (ratios * gain + noise[1]).floor().clamp(-MOST_RATIO, MOST_RATIO)
+    ratio_codes, root_codes = (each.flatten(1)[:, : first.shape[1]] for each in (ratio_codes, root_codes))
+    scales = torch.cat([ratio, top.view(FP32), bottom.view(FP32)], -1)
+    return Codes(ratio_codes.to(torch.int8).contiguous(), root_codes.to(torch.uint8).contiguous(), scales)

@@ -1,0 +1,147 @@
+"""The Triton program that updates weights with 8-bit moments. `_moment_codes` describes them.
+
+A program takes several groups, one in each row of its tile. Its loads are wide if the width is a multiple of 16.
+"""
+
+# ruff: noqa: N803
+import triton
+import triton.language as tl
+
+from ampfx.kernels.runtime._triton import widen
+from ampfx.kernels.step import _moment_codes as codes
+from ampfx.kernels.step import _table
+from ampfx.kernels.step._triton_programs import (
+    BETA2,
+    COEFFICIENTS,
+    CORRECTION2,
+    DECAY,
+    EPS,
+    FIRST_BLOCK,
+    FIRST_MOMENT,
+    GAIN1,
+    GAIN2,
+    GRAD,
+    L2,
+    LOW_BITS,
+    LR,
+    SECOND_MOMENT,
+    SIGN,
+    SIZE,
+    STEP,
+    WEIGHT,
+    is_finite,
+    load,
+    load_master,
+    store,
+    store_master,
+)
+
+GROUP_SCALES, WIDTH = tl.constexpr(_table.GROUP_SCALES), tl.constexpr(_table.WIDTH)
+GROUP, SCALES, MOST_RATIO, TOP_CODE, WIDEST_RANGE = map(
+    tl.constexpr, (codes.GROUP, codes.SCALES, codes.MOST_RATIO, codes.TOP_CODE, codes.WIDEST_RANGE)
+)
+LARGEST_RATIO, LARGEST_ROOT, SMALLEST_ROOT = map(tl.constexpr, range(codes.SCALES))
+PLACE_FACTOR, STEP_FACTOR, FIRST_MIX, SECOND_MIX = map(
+    tl.constexpr, (codes.PLACE_FACTOR, codes.STEP_FACTOR, codes.FIRST_MIX, codes.SECOND_MIX)
+)
+
+
+@triton.jit
+def _roots(code: tl.tensor, top: tl.tensor, pitch: tl.tensor) -> tl.tensor:
+    return tl.where(code == 0, 0, top - (TOP_CODE - code) * pitch).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _encode(m: tl.tensor, root: tl.tensor, at: tl.tensor, step: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The two codes and the three scales."""
+    noise = at.to(tl.int32) * PLACE_FACTOR + step * STEP_FACTOR
+    noise = (noise ^ ((noise >> 16) & 0xFFFF)) * FIRST_MIX
+    noise = (noise ^ ((noise >> 15) & 0x1FFFF)) * SECOND_MIX
+    high = (noise >> 16) & 0xFFFF
+    bits = root.to(tl.int32, bitcast=True)
+    top = tl.max(bits, 1, keep_dims=True)
+    bottom = tl.maximum(tl.min(tl.where(bits == 0, top, bits), 1, keep_dims=True), top - WIDEST_RANGE)
+    pitch = (top - bottom) // (TOP_CODE - 1) + 1
+    rungs = (top - tl.maximum(bits, bottom)).to(tl.float32) * (1.0 / pitch.to(tl.float32))
+    rungs = (rungs + high.to(tl.float32) * (1 / 65536)).to(tl.int32)
+    second = tl.where(bits == 0, 0, TOP_CODE - tl.minimum(rungs, TOP_CODE - 1))
+    ratios = tl.where(bits == 0, 0.0, m) / tl.where(bits == 0, 1.0, _roots(second, top, pitch))
+    ratio = tl.max(tl.abs(ratios), 1, keep_dims=True)
+    gain = tl.where(ratio > 2.0**-100, MOST_RATIO / tl.maximum(ratio, 2.0**-100), 0.0)
+    first = tl.floor(ratios * gain + ((noise ^ high) & 0xFFFF).to(tl.float32) * (1 / 65536)).to(tl.int32)
+    return tl.maximum(tl.minimum(first, MOST_RATIO), -MOST_RATIO).to(tl.int8), second.to(tl.uint8), ratio, top, bottom
+
+
+@triton.jit
+def _update_groups(
+    row: tl.tensor,
+    rows: tl.int32,
+    group: tl.tensor,
+    width: tl.tensor,
+    numbers: tl.tensor,
+    REST_KIND: tl.constexpr,
+    WEIGHT_TYPE: tl.constexpr,
+    GRAD_TYPE: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> None:
+    if ALIGNED:
+        width = width // 16 * 16  # Now the compiler knows it too.
+    in_row, exists = tl.cdiv(width, GROUP).to(tl.int32), group < tl.load(row + SIZE * rows)
+    column = (group % in_row).to(tl.int64) * GROUP + tl.arange(0, GROUP)[None, :]
+    at, mask = (group // in_row) * width + column, exists & (column < width)
+    weight, low_bits = tl.load(row + WEIGHT * rows), tl.load(row + LOW_BITS * rows)
+    first, second = tl.load(row + FIRST_MOMENT * rows), tl.load(row + SECOND_MOMENT * rows)
+    scales = tl.load(row + GROUP_SCALES * rows).to(tl.pointer_type(tl.int32)) + group.to(tl.int64) * SCALES
+
+    top = tl.load(scales + LARGEST_ROOT, mask=exists, other=0)
+    pitch = (top - tl.load(scales + SMALLEST_ROOT, mask=exists, other=0)) // (TOP_CODE - 1) + 1
+    unit = tl.load(scales + LARGEST_RATIO, mask=exists, other=0).to(tl.float32, bitcast=True) * (1 / MOST_RATIO)
+    root = _roots(load(second, at, mask, tl.uint8, ALIGNED).to(tl.int32), top, pitch)
+    m = load(first, at, mask, tl.int8, ALIGNED).to(tl.float32) * unit * root
+
+    master = load_master(weight, low_bits, at, mask, REST_KIND, WEIGHT_TYPE, ALIGNED)
+    g = widen(load(tl.load(row + GRAD * rows), at, mask, GRAD_TYPE, ALIGNED)) * tl.load(numbers + SIGN)
+    l2 = tl.load(numbers + L2)
+    g = tl.where(l2 != 0, g + l2 * master, g)
+    m += (g - m) * tl.load(numbers + GAIN1)
+    root = tl.sqrt_rn(root * root * tl.load(numbers + BETA2) + tl.load(numbers + GAIN2) * g * g)
+    change = tl.div_rn(m, root * tl.load(numbers + CORRECTION2) + tl.load(numbers + EPS))
+    master = master * tl.load(numbers + DECAY) - tl.load(numbers + LR) * change
+    store_master(weight, low_bits, at, mask, master, REST_KIND, WEIGHT_TYPE, ALIGNED)
+
+    step = tl.load(tl.load(row + STEP * rows).to(tl.pointer_type(tl.float32))).to(tl.int32)  # `advance` has counted it.
+    ratio_codes, root_codes, ratio, top, bottom = _encode(m, root, at, step)
+    tl.debug_barrier()  # Several threads read each scale, and one writes it.
+    store(first, at, mask, ratio_codes, ALIGNED)
+    store(second, at, mask, root_codes, ALIGNED)
+    tl.store(scales + LARGEST_RATIO, ratio.to(tl.int32, bitcast=True), mask=exists)
+    tl.store(scales + LARGEST_ROOT, top, mask=exists)
+    tl.store(scales + SMALLEST_ROOT, bottom, mask=exists)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def update(
+    cells: tl.tensor,
+    owners: tl.tensor,
+    coefficients: tl.tensor,
+    total: tl.tensor,
+    rows: tl.int32,
+    REST_KIND: tl.constexpr,
+    WEIGHT_TYPE: tl.constexpr,
+    GRAD_TYPE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    if is_finite(tl.load(total)):
+        block = tl.program_id(0)
+        owner = tl.load(owners + block)
+        row, numbers = cells + owner, coefficients + owner * COEFFICIENTS
+        earliest = (block - tl.load(row + FIRST_BLOCK * rows).to(tl.int32)) * (BLOCK // GROUP)
+        group = earliest + tl.arange(0, BLOCK // GROUP)[:, None]
+        width = tl.load(row + WIDTH * rows)
+        offsets = width
+        for column in tl.static_range(WEIGHT, SECOND_MOMENT + 1):
+            offsets |= tl.load(row + column * rows)
+        if offsets % 16 == 0:
+            _update_groups(row, rows, group, width, numbers, REST_KIND, WEIGHT_TYPE, GRAD_TYPE, True)
+        else:
+            _update_groups(row, rows, group, width, numbers, REST_KIND, WEIGHT_TYPE, GRAD_TYPE, False)

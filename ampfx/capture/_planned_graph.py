@@ -13,6 +13,7 @@ from ampfx._torch.autograd import in_function_forward, in_reentrant_backward, ne
 from ampfx._torch.fx import module_calls
 from ampfx.capture._call import unasked_fp32
 from ampfx.capture._saved_activations import GraphRun
+from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers.linear_cross_entropy._lazy import lazy_logits
 from ampfx.masters._master_weight import exact_weight, master_of
 from ampfx.passes._aliases import is_written, written_by
@@ -99,7 +100,7 @@ class PlannedGraph:
             else:
                 if self._cast_weights and not self.is_compiled and scope.has_run(self):
                     for position, dtype in self._cast_weights:  # The graph's own cast then has nothing to do.
-                        inputs[position] = scope.rules().casts.cast(inputs[position], dtype)
+                        inputs[position] = scope.rules().casts.shared_cast(inputs[position], dtype)
                 outputs = self._runner()(*inputs)
             if self._recomputing is not None and scope.call is not None:
                 kept = None if self.is_compiled else self._recomputing.kept
@@ -150,8 +151,10 @@ def _only_cast(node: Node) -> torch.dtype | None:
     """The half type, if this is an fp32 weight that the graph reads through one cast alone."""
     cast, own = sole_user(node), info(node)
     is_weight = isinstance(own.value, torch.nn.Parameter) and own.value.dtype is FP32 and not own.reads_master
-    if not (is_weight and cast is not None and is_added_cast(cast) and own.policy.allows("remove_casts")):
+    if not (is_weight and cast is not None and own.policy.allows("remove_casts")):
         return None
+    if cast.target is cast_linear or not is_added_cast(cast):
+        return info(cast).value.dtype if cast.target is cast_linear else None
     is_factor = all(info(user).op.kind is Kind.ALLOW and written_by(user) is not cast for user in cast.users)
     return info(cast).value.dtype if is_factor and info(cast).value.dtype in HALF else None
 

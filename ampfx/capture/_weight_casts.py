@@ -36,14 +36,18 @@ class WeightCasts:
         self.table: StorageTable[dict[tuple[Any, ...], torch.Tensor]] = StorageTable()
 
     def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return self.shared_cast(tensor, dtype).to(dtype)
+
+    def shared_cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """The cast that this call shares, or else the tensor as it is."""
         if tensor.dtype is not FP32 or evident_feed(tensor) is not Feed.WEIGHTS or not is_plain(tensor):
-            return tensor.to(dtype)
+            return tensor
         casts = self.table.get(tensor)
         if casts is None:
             self.table.set(tensor, {})
-            return tensor.to(dtype)
+            return tensor
         if count_dispatch_modes() or transforms_ops():  # A selective checkpoint must see the same ops both times.
-            return tensor.to(dtype)
+            return tensor
         view = tensor.storage_offset(), tensor.shape, tensor.stride()
         key = view, dtype, version_of(tensor), torch.is_inference_mode_enabled()
         half = casts.get(key)

@@ -28,6 +28,7 @@ from ampfx.passes.lower._fuse_batch_norm import fuse_batch_norm
 from ampfx.passes.lower._fuse_cross_entropy import fuse_cross_entropy
 from ampfx.passes.lower._fuse_linear_cross_entropy import fuse_linear_cross_entropy
 from ampfx.passes.lower._fuse_rotary import fuse_rotary
+from ampfx.passes.lower._fuse_weight_casts import fuse_weight_casts
 from ampfx.passes.lower._protect_second_derivatives import protect_second_derivatives
 from ampfx.passes.lower._remove_casts import remove_casts
 from ampfx.passes.lower._run_checkpoints import run_checkpoints
@@ -99,6 +100,7 @@ LOWER = (
     Pass(remove_casts),
     Pass(fuse_linear_cross_entropy),
     Pass(fuse_cross_entropy),
+    Pass(fuse_weight_casts),
     Pass(fuse_rotary),
     Pass(fast_norms),
     Pass(fast_activations),

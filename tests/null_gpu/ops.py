@@ -6,6 +6,7 @@ and no mode is active. Unlike ampfx itself, this replaces parts of torch and Tri
 """
 
 import contextlib
+import functools
 import re
 import threading
 import warnings
@@ -80,6 +81,8 @@ def _kernel(op, floats):
     original, name = torch.library.get_kernel(op, "CUDA"), op.overloadpacket.__name__
     # The packet chooses the overload anew, since a number may have arrived in a tensor's place.
     reference = REFERENCES.get(name, op) if op._overloadname == "default" else op.overloadpacket
+    if op._overloadname in ("dtype", "dtype_out") and name.endswith("mm"):
+        reference = functools.partial(_product_in_out_dtype, op.overloadpacket)
     is_on_cpu_alone = name in _CONVOLUTIONS or (_SOLVERS.match(name) and not op._schema.is_mutable)
 
     def run(keys, args, kwargs):
@@ -113,6 +116,13 @@ def _kernel(op, floats):
     # Dynamo must no more see this frame than it sees a kernel in C++.
     eval_frame.set_code_exec_strategy(kernel.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return kernel
+
+
+def _product_in_out_dtype(product, *args, out=None, **kwargs):
+    """A CPU has no matmul that writes fp32 from half factors."""
+    *operands, dtype = args
+    result = product(*(each.float() for each in operands), **kwargs).to(dtype)
+    return result if out is None else out.copy_(result)
 
 
 @contextlib.contextmanager

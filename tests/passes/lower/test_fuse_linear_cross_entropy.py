@@ -15,7 +15,7 @@ import ampfx
 from ampfx.cli._measure import transient_bytes
 from ampfx.kernels.layers import linear_cross_entropy
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
-from ampfx.kernels.layers.linear_cross_entropy import _chunks
+from ampfx.kernels.layers.linear_cross_entropy import _chunks, _products
 from ampfx.passes.lower import _fuse_linear_cross_entropy
 
 pytestmark = pytest.mark.each_device
@@ -112,6 +112,18 @@ def test_a_near_miss_is_left_alone(forward):
 def test_it_needs_no_kernel(name, monkeypatch):
     monkeypatch.setattr(ROW_LOSSES, "devices", ())
     assert fuses_and_matches(*language_model(FUSED[name]), disable_passes=["emulate_bf16"])
+
+
+@pytest.mark.parametrize("mode", [("O1", BF16), ("O2", BF16)], ids=str)
+@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("is_emulated", [False, pytest.param(True, marks=pytest.mark.cpu)])
+def test_any_number_of_chunks_and_of_blocks_of_classes(mode, chunks, is_emulated, monkeypatch):
+    monkeypatch.setattr(_chunks, "_MOST_CHUNKS", chunks)
+    monkeypatch.setattr(_products, "_WIDENED_AT_ONCE", 1)
+    monkeypatch.setattr(_fuse_linear_cross_entropy, "is_emulated", lambda *args: is_emulated)
+    plain, x, y = language_model(lambda m, h, y: flat(m.head(h), y))
+    plain.head = nn.Linear(4, 600)
+    assert fuses_and_matches(plain, x, y + 500 * (y > 20), mode)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 
 from ampfx._dtypes import FP32
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES, shares_of
+from ampfx.kernels.layers.linear_cross_entropy._products import Products
 from ampfx.kernels.runtime._autograd import OptionalTensor
-from ampfx.kernels.runtime._pages import converted, in_huge_pages
+from ampfx.kernels.runtime._pages import converted
 
 _MOST_CHUNKS = 8
 _SMALLEST_CHUNK = 1 << 19  # Logits.
@@ -36,7 +37,7 @@ class Head(NamedTuple):
 
 def _count_chunks(rows: int, classes: int, width: int, head: Head) -> int:
     """Chunks need an fp32 sum of the weight's gradient, so smaller ones than that would save little."""
-    height = 2 * width if head.is_plain and not head.is_emulated else width // 2  # Else the logits have fp32 copies.
+    height = 2 * width if head.is_plain else width // 2  # Else the logits have fp32 copies.
     return max(1, min(_MOST_CHUNKS, -(-rows // max(height, 1)), rows * classes // _SMALLEST_CHUNK))
 
 
@@ -69,17 +70,6 @@ def _row_losses(
     return losses, grad.mul_(factors[:, None]).masked_fill_(~counted, 0).to(logits.dtype)
 
 
-def _add_product(total: OptionalTensor, one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """`total + one @ other`, in fp32 and in place."""
-    if one.is_cuda and one.dtype is not FP32:
-        if total is None:
-            return torch.mm(one, other, out_dtype=FP32)
-        return torch.addmm(total, one, other, out_dtype=FP32, out=total)
-    if total is None:
-        return converted(one @ other, FP32)
-    return total.addmm_(one, other) if one.dtype is FP32 else total.add_(one @ other)
-
-
 @torch.library.custom_op("ampfx::linear_cross_entropy", mutates_args=())
 def losses_and_gradients(
     hidden: torch.Tensor,
@@ -101,50 +91,27 @@ def losses_and_gradients(
     The weight and the bias are rounded to the dtype of `hidden`. `grad` is that of each row's part, or None for ones.
     """
     (rows, width), classes, head = hidden.shape, len(weight), Head(scale, cap, is_emulated)
-    half = hidden.dtype
-    dtype = FP32 if is_emulated else half
-    matrix, offset = (None if each is None else converted(converted(each, half), dtype) for each in (weight, bias))
-    assert matrix is not None
     shares = shares_of(labels, classes, class_weights, ignored)
     unit = shares.sum().reciprocal() if is_mean else shares.new_ones(())
     factors = (unit if grad is None else grad * unit).expand(rows).contiguous() if any(needs) else None
     chunks = _count_chunks(rows, classes, width, head)
     height = -(-rows // chunks // 8) * 8 or 8  # Tensor cores want aligned sizes.
-    losses, hidden_grad = [], hidden.new_empty(hidden.shape if needs[0] else 0)
-    weight_grad = bias_grad = None
+    products, losses = Products(hidden, weight, bias, needs, is_emulated=is_emulated, is_chunked=rows > height), []
     for start in range(0, max(rows, 1), height):
         part = slice(start, start + height)
-        x = hidden[part].to(dtype)
-        logits = in_huge_pages(x.new_empty(len(x), classes))
-        logits = (
-            torch.mm(x, matrix.t(), out=logits) if offset is None else torch.addmm(offset, x, matrix.t(), out=logits)
-        )
-        logits = converted(logits, half)
-        if not head.is_plain:
-            logits = converted(logits, FP32).mul_(scale)
-        if cap:
-            squashed = logits.tanh_()
-            logits = squashed * cap
+        logits = products.logits(part) if head.is_plain else converted(products.logits(part), FP32).mul_(scale)
+        squashed = logits.tanh_() if cap else None
+        logits = logits if squashed is None else squashed * cap
         own = None if factors is None else factors[part]
         loss, delta = _row_losses(logits, labels[part], shares[part], own, class_weights, ignored, smoothing)
         losses.append(loss)
-        del logits
-        if delta is None:
-            continue
-        if cap:
-            delta.mul_(squashed.square_().sub_(1).mul_(-cap))
-            del squashed
-        delta = converted(converted(delta if head.is_plain else delta.mul_(scale), half), dtype)
-        if needs[0]:
-            hidden_grad[part] = delta @ matrix
-        if needs[1]:
-            weight_grad = delta.t() @ x if rows <= height else _add_product(weight_grad, delta.t(), x)
-        if needs[2]:
-            bias_grad = delta.sum(0, dtype=FP32) + (0 if bias_grad is None else bias_grad)
-        del delta
-    del matrix
-    found = zip((hidden_grad, weight_grad, bias_grad), (hidden, weight, bias), needs, strict=True)
-    return [torch.cat(losses) * unit, *(converted(each, like.dtype) for each, like, need in found if need)]  # type: ignore[arg-type, union-attr]
+        if delta is not None:
+            if not head.is_plain:
+                delta.mul_(scale if squashed is None else squashed.square_().sub_(1).mul_(-cap * scale))
+            products.add_gradients(part, delta)
+        del logits, squashed, delta  # Before the next chunk's are made.
+    found = zip(products.gradients(), (hidden, weight, bias), needs, strict=True)
+    return [torch.cat(losses) * unit, *(converted(each, like.dtype) for each, like, need in found if need)]  # type: ignore[union-attr]
 
 
 @losses_and_gradients.register_fake

@@ -61,6 +61,8 @@ def job(name: str, workload: str, small: bool) -> Iterator[tuple[str, dict[str, 
             return
         # All variants are in memory at once, and 80 GB holds three of a billion parameters.
         variants = [*run.FULL_SIZE_VARIANTS, *([] if workload == "llama_1b" else ["O1"])]
+        if workload == "gpt2_124m":
+            variants.append("O2 with AdamW8bit, lazy_logits, activation_memory=0.5")
         results = _measure.measure(model, loss, variants, "cuda", dtype, 2 if small else 11, lambda doing: None)
         for variant, found in results.items():
             yield f"{workload}, {variant}", found if "error" in found else _figures(found)

@@ -16,6 +16,7 @@ from ampfx.cli._measure import interleave, quartiles
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
 from ampfx.kernels.step import _triton
 from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, ScaleRule, Settings, Weights
+from ampfx.kernels.step._moment_codes import zero_codes
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
@@ -71,16 +72,19 @@ def _update(rule: Rule, low_bits: LowBits, dtype: torch.dtype, sizes: Sizes) -> 
     batch.groups, batch.first_moments = [0] * sizes.tensors, _tensors(sizes, F32)
     if low_bits is not LowBits.NONE:
         batch.low_bits = _tensors(sizes, torch.int16 if low_bits is LowBits.SPARE else F32)
-    if rule is Rule.ADAM:
+    if rule >= Rule.ADAM:
         batch.second_moments = _tensors(sizes, F32)
         batch.steps = [torch.ones((), device="cuda") for _ in range(sizes.tensors)]
+    if rule is Rule.ADAM_8BIT:
+        codes = [zero_codes(1, sizes.elements, batch.device) for _ in batch.weights]
+        batch.first_moments, batch.second_moments, batch.scales = map(list, zip(*codes, strict=True))
     settings, total = [Settings(1e-4, beta1=0.9, beta2=0.999, eps=1e-8)], torch.ones((), device="cuda").double()
 
     params = _tensors(sizes, F32)
     for param, grad in zip(params, _tensors(sizes, F32), strict=True):
         param.grad = grad
-    kind = torch.optim.AdamW if rule is Rule.ADAM else functools.partial(torch.optim.SGD, momentum=0.9)
-    moved = _bytes(batch.grads) + 2 * _bytes(batch.weights, batch.low_bits, batch.first_moments, batch.second_moments)
+    kind = torch.optim.AdamW if rule >= Rule.ADAM else functools.partial(torch.optim.SGD, momentum=0.9)
+    moved = 2 * _bytes(*batch.columns) - _bytes(batch.grads)
     return Case(lambda: _triton.update(batch, settings, total), kind(params, 1e-4, fused=True).step, moved)
 
 
@@ -122,6 +126,7 @@ CASES: dict[str, Callable[[Sizes], Case]] = {
     "update: Adam, bf16 and spare bits": functools.partial(_update, Rule.ADAM, LowBits.SPARE, BF16),
     "update: Adam, fp16 and a master": functools.partial(_update, Rule.ADAM, LowBits.WHOLE, F16),
     "update: Adam, fp32": functools.partial(_update, Rule.ADAM, LowBits.NONE, F32),
+    "update: 8-bit Adam, bf16 and spare bits": functools.partial(_update, Rule.ADAM_8BIT, LowBits.SPARE, BF16),
     "update: SGD, bf16 and spare bits": functools.partial(_update, Rule.MOMENTUM, LowBits.SPARE, BF16),
     "unscale: check bf16": functools.partial(_unscale, Mode.READ, BF16),
     "unscale: fp32 in place": functools.partial(_unscale, Mode.WRITE, F32),

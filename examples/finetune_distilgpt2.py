@@ -85,13 +85,16 @@ def finetune(
     train: torch.Tensor,
     held_out: torch.Tensor,
     show_plan: bool,
+    saves_memory: bool,
 ) -> Result:
     """`level` "fp32" is plain torch, without ampfx."""
     model, scaler = copy.deepcopy(pretrained).train(), None
     if level != "fp32":
         # With torch's own dropout, every run has fp32's masks, and the losses differ by precision alone.
-        model, scaler = ampfx.transform(model, level, dtype=dtype, disable_passes=["fast_dropout"])
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=scaler is None)
+        options = {"lazy_logits": True, "activation_memory": 0.5} if saves_memory else {}
+        model, scaler = ampfx.transform(model, level, dtype=dtype, disable_passes=["fast_dropout"], **options)
+    kind = ampfx.optimizers.AdamW8bit if saves_memory else torch.optim.AdamW
+    optimizer = kind(model.parameters(), lr=5e-5, fused=scaler is None)
     torch.manual_seed(0)
     losses, seconds, skipped = [], [], 0
     for ids in track(train, f"{level:4}", console=console, transient=True):
@@ -149,6 +152,9 @@ def main(argv: list[str] | None = None) -> list[Result]:
     parser.add_argument("--encoding", help="the file's encoding; by default UTF-8, or UTF-16 with a byte-order mark")
     parser.add_argument("--levels", nargs="+", choices=["O0", "O1", "O2", "O3"], default=["O0", "O1", "O2", "O3"])
     parser.add_argument("--dtype", choices=["bf16", "fp16"], help="by default bf16, or fp16 on a GPU without it")
+    parser.add_argument(
+        "--save-memory", action="store_true", help="use AdamW8bit, lazy_logits and activation_memory=0.5 above O0"
+    )
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(argv)
@@ -167,7 +173,15 @@ def main(argv: list[str] | None = None) -> list[Result]:
     )
     shown = "O2" if "O2" in options.levels else options.levels[-1]
     results = [
-        finetune(pretrained, level, options.dtype, train, held_out, level == shown)
+        finetune(
+            pretrained,
+            level,
+            options.dtype,
+            train,
+            held_out,
+            level == shown,
+            options.save_memory and level not in ("fp32", "O0"),
+        )
         for level in ["fp32", *options.levels]
     ]
     show(results)

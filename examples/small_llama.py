@@ -28,11 +28,15 @@ class Result(NamedTuple):
     """What ran the step: "Triton" on a GPU, and "Numba" on a CPU."""
 
 
-def make_batches(steps: int, batch: int) -> torch.Tensor:
+def make_rows() -> torch.Tensor:
     """Runs of words and signs, as their ranks. All the rare ones share the last."""
     words = re.findall(r"\w+|[^\w\s]", " ".join(dict.fromkeys(topics.values())).lower())
     ranks = {word: rank for rank, (word, _) in enumerate(collections.Counter(words).most_common(WORDS - 1))}
-    rows = torch.tensor([ranks.get(word, WORDS - 1) for word in words]).unfold(0, LENGTH, LENGTH)
+    return torch.tensor([ranks.get(word, WORDS - 1) for word in words]).unfold(0, LENGTH, LENGTH)
+
+
+def make_batches(steps: int, batch: int) -> torch.Tensor:
+    rows = make_rows()
     return rows[torch.randint(len(rows), (steps, batch), generator=torch.Generator().manual_seed(0))]
 
 

@@ -33,8 +33,9 @@ def test_the_cnn_reaches_fp32s_accuracy(level, dtype, fp32_accuracy):
 
 
 @pytest.mark.slow
-def test_distilgpt2_ends_within_1_percent_of_fp32(capsys):
-    plain, *mixed = finetune.main(["--levels", "O1", "O2"])
+@pytest.mark.parametrize("flags", [[], ["--save-memory"]], ids=str)
+def test_distilgpt2_ends_within_1_percent_of_fp32(flags, capsys):
+    plain, *mixed = finetune.main(["--levels", "O1", "O2", *flags])
     printed = capsys.readouterr().out
     assert plain.held_out_loss < 0.95 * float(printed.partition("held-out loss ")[2].split()[0])
     assert [result.held_out_loss for result in mixed] == pytest.approx([plain.held_out_loss] * 2, rel=0.01)

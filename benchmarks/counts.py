@@ -38,6 +38,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from ampfx.cli import _factory, _measure, _variants
+from ampfx.kernels.runtime._fused_op import FusedOp
+from ampfx.kernels.step import _samples
 from ampfx.kernels.step._batches import Gradients, Mode, Weights
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -164,6 +166,10 @@ def table(workload: str, counts: dict[str, dict[str, float]]) -> Table:
     return result
 
 
+def _passes(*args: Any) -> None:
+    """A check that finds nothing. A mock would keep its arguments, and so a batch of logits."""
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"{', '.join(BUILT_IN)}, or your own factory")
@@ -190,7 +196,7 @@ def main() -> int:
     torch._inductor.config.benchmark_kernel = True  # It then records each kernel's bytes.
     dtype, results = {"bf16": torch.bfloat16, "fp16": torch.float16}[options.dtype], {}
     # The kernels compute nothing here, and would fail their first-use checks.
-    with mock.patch("ampfx.kernels.step._samples.check"), mock.patch("ampfx.kernels.runtime._fused_op.FusedOp.check"):
+    with mock.patch.object(_samples, "check", _passes), mock.patch.object(FusedOp, "check", _passes):
         for workload in options.workloads:
             print(workload, file=sys.stderr)
             torch.compiler.reset()

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
+import dis
+import sys
 from collections.abc import Callable
 from typing import NoReturn
 
 from ampfx._errors import AmpfxError
 
-_O2 = 'amp.initialize(model, optimizer, opt_level="O2")'
 REPLACEMENTS = {
-    "amp.init": "amp.initialize(model, optimizer)",
     "parallel.Reducer": "ampfx.parallel.DistributedDataParallel",
-    "parallel.LARC": "a LARS or LARC optimizer, such as timm.optim.Lars(trust_clip=True)",
     "parallel.multiproc": "torchrun",
     "parallel.create_syncbn_process_group": "torch.distributed.new_subgroups",
-    "optimizers.FusedLAMB": "a LAMB optimizer, such as timm.optim.Lamb",
-    "optimizers.FusedMixedPrecisionLamb": "a LAMB optimizer, such as timm.optim.Lamb",
-    "optimizers.FusedNovoGrad": "a NovoGrad optimizer, such as timm.optim.NvNovoGrad",
-    "optimizers.FusedAdagrad": "torch.optim.Adagrad",
-    "optimizers.FP16_Optimizer": _O2,
-    "fp16_utils": _O2,
-    "normalization": "torch.nn.LayerNorm or torch.nn.RMSNorm",
-    "multi_tensor_apply": "torch's foreach and fused optimizers",
+    "optimizers.FusedMixedPrecisionLamb": "ampfx.optimizers.FusedLAMB",
+    "optimizers.FP16_Optimizer": 'amp.initialize(model, optimizer, opt_level="O2")',
     "mlp": "torch.nn.Linear",
     "fused_dense": "torch.nn.Linear",
     "RNN": "torch.nn.LSTM or torch.nn.GRU",
@@ -32,22 +25,32 @@ REPLACEMENTS = {
 }
 
 
-class LackingError(AmpfxError, ImportError):
-    """An `ImportError`, so that a script's own fallback for a missing apex still runs."""
+class LackingError(AmpfxError, ModuleNotFoundError):
+    """A `ModuleNotFoundError`, so that a script's own fallback for a missing apex still runs."""
+
+
+class LackingAttributeError(AmpfxError, AttributeError):
+    """Likewise for `hasattr`."""
+
+
+def _message(part: str) -> str:
+    fix = REPLACEMENTS.get(part, "the parts that ampfx's page on migrating lists")
+    return f"ampfx stands in for apex, but has no apex.{part}. Use {fix}."
 
 
 def refuse(part: str) -> NoReturn:
-    fix = REPLACEMENTS.get(part, "the public names of apex.amp, apex.parallel and apex.optimizers")
-    raise LackingError(f"ampfx stands in for apex, but has no apex.{part}. Use {fix}.")
+    raise LackingError(_message(part), name=f"apex.{part}")
 
 
 def lacking(package: str) -> Callable[[str], NoReturn]:
     """A module's `__getattr__`."""
 
     def missing(name: str) -> NoReturn:
-        part = f"{package}.{name}".lstrip(".")
-        if part in REPLACEMENTS:
+        part, caller = f"{package}.{name}".lstrip("."), sys._getframe(1)
+        if part not in REPLACEMENTS:
+            raise AttributeError(f"module {f'ampfx.{package}' if package else 'apex'!r} has no attribute {name!r}")
+        if dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":  # No exception can be of both kinds.
             refuse(part)
-        raise AttributeError(f"module {f'ampfx.{package}' if package else 'apex'!r} has no attribute {name!r}")
+        raise LackingAttributeError(_message(part))
 
     return missing

@@ -7,6 +7,7 @@ Each takes the format's version first. A change of format adds a version, and a 
 from __future__ import annotations
 
 import copyreg
+import glob
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -14,12 +15,15 @@ from typing import Any
 import torch
 
 from ampfx._errors import ArgumentError
+from ampfx.inspection._model_copy import options_of
 from ampfx.masters._master_weight import MasterWeight
 from ampfx.model._method_wrapper import MethodWrapper
 from ampfx.model._model_state import ModelState
-from ampfx.model._module_state import ModuleState
+from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
 from ampfx.model._overrides import ModuleOverride
+from ampfx.model._transform import transform
+from ampfx.training._ranks import is_inside_ddp
 from ampfx.training._scaler import Scaler
 
 _VERSION = 2
@@ -54,7 +58,22 @@ def _options_to_dict(options: Options) -> dict[str, Any]:
 def load_model(version: int, options: dict[str, Any], scaler: Scaler) -> ModelState:
     _check(version)
     sets: dict[str, Any] = {name: frozenset(options[name]) for name in ("allow", "deny", "disable_passes")}
-    return ModelState(Options(**options | sets), scaler)
+    model = ModelState(Options(**options | sets), scaler)
+    model.at_first_call = _run_parts_at_o1 if model.options.half_weights else None
+    return model
+
+
+def _run_parts_at_o1(model: ModelState) -> None:
+    """A part that was pickled without its root may now serve a plain model, which cannot take half tensors from it."""
+    modules = list(model.modules())
+    if any(state.is_root for state in filter(None, map(state_of, modules))) or any(map(is_inside_ddp, modules[:1])):
+        return
+    children = {child for module in modules for child in module.children()}
+    names = "dtype", "output_dtype", "backend", "lazy_logits", "activation_memory"
+    for part in (module for module in modules if module not in children):
+        options = options_of(part) | {name: getattr(model.options, name) for name in names}
+        options["keep_fp32"] = list(map(glob.escape, options["keep_fp32"]))
+        transform(part, "O1", scaler=model.scaler, **options)
 
 
 def load_site(

@@ -1,4 +1,4 @@
-"""AdamW8bit, and apex's FusedAdam and FusedSGD as adapters over torch's Adam and SGD. All take the fused path."""
+"""AdamW8bit, and apex's optimizers. Of those, FusedAdam and FusedSGD are torch's, and take the fused path."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ import torch
 
 from ampfx._errors import ArgumentError
 from ampfx._lacking import lacking
+from ampfx.amp._optimizers import FusedAdagrad, FusedLAMB, FusedNovoGrad
 from ampfx.training._adamw_8bit import AdamW8bit
+from ampfx.training._rule_state import UNCORRECTED_STEP
 from ampfx.training._update_plan import adapts
 
-__all__ = ["AdamW8bit", "FusedAdam", "FusedSGD"]
+__all__ = ["AdamW8bit", "FusedAdagrad", "FusedAdam", "FusedLAMB", "FusedNovoGrad", "FusedSGD"]
 __getattr__ = lacking("optimizers")
 
 
@@ -29,7 +31,10 @@ def _from_apex(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[
 
 @adapts
 class FusedAdam(torch.optim.Adam):
-    """AdamW, or with `adam_w_mode=False` Adam. Its weight decay is 0 by default."""
+    """AdamW, or with `adam_w_mode=False` Adam. Its weight decay is 0 by default.
+
+    `master_weights` is accepted and changes nothing: O2 keeps them for any optimizer.
+    """
 
     set_grad_none = True
 
@@ -44,16 +49,26 @@ class FusedAdam(torch.optim.Adam):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         set_grad_none: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
     ) -> None:
-        if not bias_correction:
-            raise ArgumentError(
-                "FusedAdam is torch's Adam, which always corrects its bias, but got bias_correction=False. Leave the "
-                "option out: the first updates are then smaller, and later ones the same."
-            )
-        options: dict[str, Any] = {"amsgrad": amsgrad, "decoupled_weight_decay": adam_w_mode}
+        if amsgrad and not bias_correction:
+            raise ArgumentError("AMSGrad corrects its bias, but got bias_correction=False. Drop one of the two.")
+        options: dict[str, Any] = {"amsgrad": amsgrad, "decoupled_weight_decay": adam_w_mode, "capturable": capturable}
         super().__init__(params, lr, (float(betas[0]), float(betas[1])), eps, weight_decay, **options)
         self.set_grad_none = set_grad_none
         self.register_load_state_dict_pre_hook(_from_apex, prepend=True)
+        if not bias_correction:
+            self.defaults["bias_correction"] = False
+            for group in self.param_groups:
+                group.setdefault("bias_correction", False)
+
+    def _init_group(self, group: dict[str, Any], *lists: Any, **options: Any) -> Any:
+        """torch's own step makes its state here."""
+        result = super()._init_group(group, *lists, **options)
+        for step in () if group.get("bias_correction", True) else lists[-1]:
+            step.fill_(UNCORRECTED_STEP)
+        return result
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)

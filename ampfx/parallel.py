@@ -9,11 +9,14 @@ import torch.distributed as dist
 
 from ampfx._errors import ArgumentError, UsageError
 from ampfx._lacking import lacking
+from ampfx._torch.dynamo import never_captured
 from ampfx._torch.modules import BatchNorm
+from ampfx._torch.tensors import tree_map
+from ampfx.amp._optimizers import LARC
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.training._ranks import is_distributed
 
-__all__ = ["DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model"]
+__all__ = ["LARC", "DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model"]
 __getattr__ = lacking("parallel")
 
 
@@ -23,11 +26,33 @@ def _average_in_fp32(group: Any, bucket):  # type: ignore[no-untyped-def]  # tor
     return work.get_future().then(lambda done: buffer.copy_(done.value()[0]))
 
 
+class _ReachWeights(torch.autograd.Function):
+    """A copy that seems to depend on some weights, and gives them no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+@never_captured
+def _reach_all_weights(module: torch.nn.Module, args: Any, outputs: Any) -> Any:
+    """torch's DDP reduces at once a weight that the outputs do not reach, and so would miss its later use."""
+    weights = [param for param in module.parameters() if param.requires_grad]
+    return tree_map(
+        lambda each: _ReachWeights.apply(each, *weights) if getattr(each, "requires_grad", False) else each, outputs
+    )
+
+
 class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
     """torch's DDP with apex's arguments, on the module's own device. As with apex's, buffers are not broadcast.
 
-    `message_size` is a bucket's elements, and `delay_allreduce` allows weights that a step does not use. The options
-    that only tuned apex's streams and buffers are accepted, and change nothing.
+    `message_size` is a bucket's elements, and a step need not use every weight. `delay_allreduce` also allows weights
+    that are used after the forward. The options that only tuned apex's streams and buffers are accepted, and change
+    nothing.
     """
 
     def __init__(
@@ -57,11 +82,16 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
                 "torch.distributed.init_process_group first."
             )
         megabytes = max(1, round(4 * message_size / 2**20))
-        super().__init__(
-            module, broadcast_buffers=False, bucket_cap_mb=megabytes, find_unused_parameters=delay_allreduce
-        )
+        super().__init__(module, broadcast_buffers=False, bucket_cap_mb=megabytes, find_unused_parameters=True)
+        self.delay_allreduce = delay_allreduce
         if allreduce_always_fp32:
             self.register_comm_hook(self.process_group, _average_in_fp32)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not (self.delay_allreduce and torch.is_grad_enabled()):
+            return super().forward(*args, **kwargs)
+        with self.module.register_forward_hook(_reach_all_weights):
+            return super().forward(*args, **kwargs)
 
     def enable_allreduce(self) -> None:
         """From the next forward on."""

@@ -88,6 +88,10 @@ def runs_step_hooks(optimizer: object) -> bool:
     return hooked and "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
+def runs_load_hooks(optimizer: object) -> bool:
+    return "_optimizer_load_state_dict_pre_hooks" in vars(optimizer)
+
+
 def step_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
     """The hooks that run before and after an optimizer's step, in torch's order."""
     return (

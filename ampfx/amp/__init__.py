@@ -10,6 +10,7 @@ from ampfx.amp._functions import (
     register_half_function,
     register_promote_function,
 )
+from ampfx.amp._handle import init
 from ampfx.amp._initialize import initialize
 from ampfx.amp._scale_loss import master_params, scale_loss
 from ampfx.amp._state import STATE as _amp_state  # noqa: F401, N811
@@ -19,6 +20,7 @@ __all__ = [
     "disable_casts",
     "float_function",
     "half_function",
+    "init",
     "initialize",
     "load_state_dict",
     "master_params",

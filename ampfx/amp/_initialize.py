@@ -12,6 +12,7 @@ from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, brief
 from ampfx.amp._scale_loss import as_optimizers, attach
 from ampfx.amp._state import STATE, LossScaler
+from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import root_of, transform
 from ampfx.training._loss_scale import check_count, check_scale
@@ -88,9 +89,12 @@ def initialize(
         )
 
     options = {"keep_batchnorm_fp32": _flag(keep_batchnorm_fp32), "master_weights": _flag(master_weights)}
+    if level == "O0":  # Scripts pass the same flags at every level, and apex let them.
+        options = {name: None if isinstance(value, bool) else value for name, value in options.items()}
     options |= {name: [op for op, own in STATE.lists.items() if own == name] for name in ("allow", "deny")}
     for root in roots:
         transform(root, level, dtype=half, output_dtype=cast_model_outputs or FP32, scaler=STATE.scaler, **options)
+        state_of(root).model.saves_fp32 = True  # type: ignore[union-attr]
     attach(steppers, anew=True)
     STATE.loss_scalers = [LossScaler(fixed, lowest, highest) for _ in range(count)]
     STATE.verbosity, STATE.half, STATE.has_overflowed = verbosity, None if level == "O0" else half, False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import torch
 
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
-from ampfx._torch.modules import runs_step_hooks
+from ampfx._torch.modules import count_as_stepped, runs_step_hooks
 from ampfx._torch.tensors import sparse_values
 from ampfx.amp._state import STATE
 from ampfx.rules._modes import outside_any_scope
 from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._leaves import leaves_of
+from ampfx.training._optimizer_hooks import STEP_GUARD, has_step_guard, step_in_fp32
 from ampfx.training._optimizer_state import check_optimizer, params_of, with_wrapped
 
 _NORMAL = (
@@ -97,12 +99,13 @@ def scale_loss(
     finally:
         for each in (each for optimizer in named for each in _hookable(optimizer)):
             _PENDING[each].unchecked = loss_id
+        for optimizer in named:
+            _guard_next_step(optimizer)
     if not delay_unscale:
         # Without a reduction, only this rank would see its overflow. The next reduction shows it to all.
         if not (delay_overflow_check or scaler._is_accumulating_locally()):
             _check(named, loss_id)
-        if scaler._is_scaling():
-            scaler._unscale_all(leaves)
+        scaler._unscale_all(leaves)
 
 
 @outside_any_scope
@@ -135,10 +138,36 @@ def _check(optimizers: list[Any], loss_id: int) -> None:
         STATE.has_overflowed = True
 
 
+def _guard_next_step(optimizer: Any) -> None:
+    """A hook cannot keep a step from running, and even without weights many count it. So this stands in for it once."""
+    own = getattr(optimizer, "__dict__", None)
+    if own is None or has_step_guard(optimizer):
+        return
+    before, unguarded = own.get("step"), optimizer.step
+
+    @outside_any_scope
+    def step_unless_skipped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if own.get("step") is guard:  # Or else a scheduler has wrapped it meanwhile.
+            own.pop("step") if before is None else own.update(step=before)
+        hookable = _hookable(optimizer)
+        skips = [_takes_skip(each) for each in hookable]
+        if not any(skips):
+            return unguarded(*args, **kwargs) if "step" in own else step_in_fp32(optimizer, *args, **kwargs)
+        for each in hookable:
+            count_as_stepped(each)
+        return None
+
+    vars(step_unless_skipped)[STEP_GUARD] = True
+    guard = own["step"] = types.MethodType(step_unless_skipped, optimizer)
+
+
 def _takes_skip(optimizer: Any) -> bool:
+    if optimizer not in _PENDING:  # It is the fp32 shadow of one whose step has been allowed.
+        return False
     unchecked = _PENDING[optimizer].unchecked
     if unchecked is not None and unchecked < len(STATE.loss_scalers):
         _check([optimizer], unchecked)
+        STATE.scaler._unscale_all(())
     skips = _PENDING[optimizer].skips
     _PENDING[optimizer] = _Pending()
     return skips
@@ -146,7 +175,7 @@ def _takes_skip(optimizer: Any) -> bool:
 
 @outside_any_scope
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """To skip, hand the step a shadow of the optimizer that has no weights."""
+    """For a step that the guard has not seen. To skip, hand it a shadow of the optimizer that has no weights."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if callable(closure):  # Its backward is yet to come, and torch's optimizers pass over a weight with no gradient.
 

@@ -20,7 +20,15 @@ _FLOOR = 2.0**-120  # apex had none. This only keeps the scale a number that fp3
 class LossScaler:
     """One loss's scale. Scripts read and write `_loss_scale` and `_unskipped`."""
 
-    def __init__(self, fixed: float | None, lowest: float | None, highest: float) -> None:
+    def __init__(
+        self,
+        fixed: float | None,
+        lowest: float | None,
+        highest: float,
+        factor: float = 2,
+        interval: float = GROWTH_INTERVAL,
+    ) -> None:
+        self._factor, self._interval = factor, interval
         self.dynamic = fixed is None
         self._loss_scale = min(FIRST_SCALE, highest) if fixed is None else fixed
         self._unskipped = 0
@@ -32,9 +40,9 @@ class LossScaler:
     def adjust(self, *, overflowed: bool) -> None:
         self._unskipped, self._skipped = (0, self._skipped + 1) if overflowed else (self._unskipped + 1, 0)
         if self.dynamic and overflowed:
-            self._loss_scale = max(self._lowest, self._loss_scale / 2)
-        elif self.dynamic and self._unskipped >= GROWTH_INTERVAL:
-            self._loss_scale, self._unskipped = min(self._highest, self._loss_scale * 2), 0
+            self._loss_scale = max(self._lowest, self._loss_scale / self._factor)
+        elif self.dynamic and self._unskipped >= self._interval:
+            self._loss_scale, self._unskipped = min(self._highest, self._loss_scale * self._factor), 0
         if self._skipped >= MOST_SKIPPED:
             self._skipped = 0
             raise NonFiniteError(

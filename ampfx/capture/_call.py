@@ -43,7 +43,8 @@ class UncapturedOp(NamedTuple):
     module: torch.nn.Module | None
     op: Op
     decision: Decision
-    casts: int
+    casts: list[tuple[torch.Tensor, torch.dtype]]
+    """Each operand that was cast, with its new dtype."""
     source: Source
     why: str
 
@@ -65,17 +66,21 @@ RECORDING: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("amp
 def uncaptured_op(
     module: torch.nn.Module | None, op: Op, decision: Decision, args: Args, kwargs: Kwargs, why: str
 ) -> UncapturedOp:
-    tensors, casts = tensors_in(args, kwargs), 0
+    tensors, casts = tensors_in(args, kwargs), []
     promotes = (decision.dtype is FP32 and promotes_itself(op, tensors)) or (
         destination(op, args, kwargs) is not None and op.name in _lists.PROMOTES_ITSELF
     )
     if decision.signature is not None:
         given = filter(is_castable, tree_leaves((args, kwargs)))
         pairs = zip(given, decision.signature.operands, strict=False)
-        casts = sum(isinstance(value, torch.Tensor) and value.dtype is not dtype for value, dtype in pairs)
+        casts = [
+            (value, dtype) for value, dtype in pairs if isinstance(value, torch.Tensor) and value.dtype is not dtype
+        ]
     elif decision.dtype is not None and op.kind not in (Kind.CAST, Kind.FACTORY, Kind.LOOKUP) and not promotes:
         operands = tensors[:1] if op.kind is Kind.BATCHNORM else tensors
-        casts = sum(tensor.dtype in CASTABLE and tensor.dtype is not decision.dtype for tensor in operands)
+        casts = [
+            (each, decision.dtype) for each in operands if each.dtype in CASTABLE and each.dtype is not decision.dtype
+        ]
     return UncapturedOp(module, op, decision, casts, running_line(), why)
 
 

@@ -15,13 +15,24 @@ from pathlib import Path
 from ampfx import amp, optimizers, parallel
 from ampfx._errors import ArgumentError
 from ampfx._lacking import lacking, refuse
+from ampfx.amp import _fp16_utils, _multi_tensor, _normalization
 
-_PARTS = {"amp": amp, "optimizers": optimizers, "parallel": parallel}
+_PARTS = {
+    "amp": amp,
+    "optimizers": optimizers,
+    "parallel": parallel,
+    "normalization": _normalization,
+    "fp16_utils": _fp16_utils,
+    "multi_tensor_apply": _multi_tensor,
+}
 # The files of apex's that scripts import from directly.
 _INSIDE = {
     "amp": ("amp", "frontend", "handle", "_amp_state"),
-    "optimizers": ("fused_adam", "fused_sgd"),
-    "parallel": ("distributed", "sync_batchnorm", "optimized_sync_batchnorm"),
+    "optimizers": ("fused_adam", "fused_sgd", "fused_lamb", "fused_novograd", "fused_adagrad"),
+    "parallel": ("distributed", "sync_batchnorm", "optimized_sync_batchnorm", "LARC"),
+    "normalization": ("fused_layer_norm",),
+    "fp16_utils": ("fp16util", "fp16_optimizer"),
+    "multi_tensor_apply": ("multi_tensor_apply",),
 }
 
 
@@ -29,7 +40,8 @@ class _Refuser:
     """An import finder that refuses the parts of apex that ampfx lacks. Those that it has are in `sys.modules`."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name.startswith("apex."):
+        is_only_asked = sys._getframe(2).f_code.co_name == "find_spec"  # By importlib.util, which wants None.
+        if name.startswith("apex.") and not is_only_asked:
             refuse(name.removeprefix("apex."))
 
 
@@ -37,8 +49,8 @@ def stand_in_for_apex() -> None:
     vars(sys.modules["apex"]).update(_PARTS, __getattr__=lacking(""))
     for name, module in _PARTS.items():
         sys.modules.update({f"apex.{part}": module for part in (name, *(f"{name}.{inner}" for inner in _INSIDE[name]))})
-    for module in _PARTS.values():  # With a path, `import apex.parallel.LARC` gets as far as the refuser.
-        vars(module).setdefault("__path__", [])
+        vars(module).setdefault("__path__", [])  # So that an import below it gets as far as the refuser.
+    vars(_normalization)["fused_layer_norm"] = _normalization
     sys.meta_path.insert(0, _Refuser())
 
 

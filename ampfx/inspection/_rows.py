@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import FP32, HALF, short_name
 from ampfx._sources import Source, source_of
 from ampfx._torch.ops import flex_attention_op
-from ampfx._torch.tensors import is_plain, tree_leaves, tree_map
+from ampfx._torch.tensors import base_of, is_plain, tree_leaves, tree_map
 from ampfx.capture._call import UncapturedOp
 from ampfx.kernels.layers.attention._gpu import kernel_for, scope_arguments
 from ampfx.passes._node_info import info, is_added_cast, is_float, is_opaque, planned, subgraphs_of
@@ -46,6 +46,8 @@ class Row:
     """The passes that made it faster."""
     inputs: tuple[int, ...] = ()
     """The places, among the rows, of the ops whose results it reads."""
+    conversions: tuple[str, ...] = ()
+    """What each of its casts converts, such as "a weight from fp32 to bf16"."""
 
 
 def uncaptured_row(ran: UncapturedOp, module: str, args: Args, results: list[torch.Tensor]) -> Row | None:
@@ -55,7 +57,14 @@ def uncaptured_row(ran: UncapturedOp, module: str, args: Args, results: list[tor
         dtype, reason = results[0].dtype, _OWN_CAST if changes else reason
     if dtype is None or not reason:
         return None
-    return _row(module, ran.op.spelling, short_name(dtype), reason, ran.source, ran.casts, ran.why)
+    row = _row(module, ran.op.spelling, short_name(dtype), reason, ran.source, len(ran.casts), ran.why)
+    own = [(args[0], dtype)] if reason is _OWN_CAST else []
+    return dataclasses.replace(row, conversions=tuple(_conversion(*each) for each in (*own, *ran.casts)))
+
+
+def _conversion(value: torch.Tensor, dtype: torch.dtype, *, is_result: bool = False) -> str:
+    what = "its result" if is_result else "a weight" if isinstance(base_of(value), torch.nn.Parameter) else "an input"
+    return f"{what} from {short_name(value.dtype)} to {short_name(dtype)}"
 
 
 def uncaptured_attention_row(row: Row, ran: UncapturedOp, args: Args, kwargs: Kwargs) -> Row:
@@ -86,7 +95,14 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
             op, dtype, reason = described
             reason = "; ".join([reason, *(f"{text} ({name})" for name, text in own.rewrites)])
             row = _row(module, op, dtype, reason, source_of(node), len(casts) + is_added_cast(node), None)
-            rows[node] = dataclasses.replace(row, rewrites=tuple(name for name, _ in own.rewrites))
+            pairs = [(each.args[0], each) for each in sorted(casts | ({node} if own.op.kind is Kind.CAST else set()))]
+            conversions = tuple(
+                _conversion(planned(source), planned(cast).dtype, is_result=source is node)
+                for source, cast in pairs
+                if is_float(planned(source)) and is_float(planned(cast))
+            )
+            rewrites = tuple(name for name, _ in own.rewrites)
+            rows[node] = dataclasses.replace(row, rewrites=rewrites, conversions=conversions)
     return rows
 
 
@@ -136,7 +152,9 @@ def fold(rows: list[Row]) -> list[tuple[Row, int]]:
     """Rows that differ only in the numbers in their module's name, as one row with a count."""
     groups: dict[tuple[Any, ...], list[Row]] = collections.defaultdict(list)
     for row in rows:
-        groups[dataclasses.replace(row, module="", casts=0, inputs=()), tuple(_INDEX.split(row.module))].append(row)
+        groups[
+            dataclasses.replace(row, module="", casts=0, inputs=(), conversions=()), tuple(_INDEX.split(row.module))
+        ].append(row)
     folded = []
     for first, *others in groups.values():
         members = [first, *others]

@@ -9,6 +9,7 @@ import torch
 
 from ampfx._errors import ArgumentError, nearest
 from ampfx._torch.modules import unwrap_model
+from ampfx.model._model_state import FSDP_FIX
 from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import default_scaler, transform
@@ -38,6 +39,18 @@ class TrainerSetup:
         """Once for each model, however often the trainer prepares it."""
         if not self.has_transformed(model):
             transform(model, self.level, **self._options)
+
+
+def refuse_other_engines(accelerator: Any, level: str) -> None:
+    """For the ways in which Accelerate takes a model's weights or its step for itself."""
+    kind = accelerator.distributed_type.value
+    if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not accelerator.is_fsdp2):
+        raise ArgumentError(
+            f"ampfx works with DDP and FSDP2, but Accelerate is set up for {'FSDP1' if kind == 'FSDP' else kind}, "
+            "which has its own mixed precision. Use that, or fsdp_version=2."
+        )
+    if kind == "FSDP" and level in ("O2", "O3"):
+        raise ArgumentError(f"FSDP2 cannot shard master weights, but got the level {level}. {FSDP_FIX}")
 
 
 def refuse_own_precision(precision: str, option: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import accelerate
 import torch
 
-from ampfx.integrations._setup import TrainerSetup, refuse_own_precision
+from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, refuse_own_precision
 
 __all__ = ["AmpfxAccelerator"]
 
@@ -22,7 +22,15 @@ class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._ampfx = TrainerSetup(level, ampfx_options or {})
         super().__init__(**kwargs)
         refuse_own_precision(self.mixed_precision, 'mixed_precision="no"')
+        refuse_other_engines(self, self._ampfx.level)
         self.scaler = self._ampfx.scaler
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        refuse_other_engines(self, self._ampfx.level)
+        for each in args:  # With FSDP2 a model does not reach `prepare_model`.
+            if isinstance(each, torch.nn.Module):
+                self._ampfx.transform(each)
+        return super().prepare(*args, **kwargs)
 
     def prepare_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._ampfx.transform(model)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch
 import transformers
 
 from ampfx._dtypes import FP32, HALF
-from ampfx.integrations._setup import TrainerSetup, refuse_own_precision
+from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, refuse_own_precision
+from ampfx.model._fp32_weights import fp32_weights
 
 __all__ = ["AmpfxTrainer"]
+_BESIDE_THE_POLICY = re.compile("(^|_)(ref|reference|teacher)(_|$)")
 
 
 class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
@@ -27,11 +30,39 @@ class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
     ) -> None:
         self._ampfx = TrainerSetup(level, ampfx_options or {})
         super().__init__(*args, **kwargs)
-        self._ampfx.transform(self.model)
+        self._transform_models()
+
+    def _transform_models(self) -> None:
+        """A reference or a teacher gets the policy's precision, or the two would differ before any training."""
+        for name, value in list(vars(self).items()):
+            if isinstance(value, torch.nn.Module) and (name == "model" or _BESIDE_THE_POLICY.search(name)):
+                self._ampfx.transform(value)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._transform_models()  # A subclass may have set its teacher since.
+        return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._transform_models()
+        return super().evaluate(*args, **kwargs)
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's trainers call this from their constructor."""
+        self._transform_models()
+        return super()._precompute_ref_logps(*args, **kwargs)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with fp32_weights(self.model):  # peft rounds an adapter to its layer's dtype as it loads it.
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        with fp32_weights(self.model):
+            super()._load_best_model()
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         refuse_own_precision(self.accelerator.mixed_precision, "bf16=False and fp16=False")
+        refuse_other_engines(self.accelerator, self._ampfx.level)
         self.accelerator.scaler = self._ampfx.scaler
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> torch.nn.Module:

@@ -112,6 +112,15 @@ def _without_dynamo(wrapper: MethodWrapper, module: torch.nn.Module, args: Args,
     return wrapper.invoke(module, args, kwargs)
 
 
+@never_captured
+def _after_unpickling(state: ModuleState) -> bool:
+    """Whether that has given the module new wrappers."""
+    action, state.model.at_first_call = state.model.at_first_call, None
+    if action is not None:
+        action(state.model)
+    return not state.attached
+
+
 class MethodWrapper:
     """A callable in the place of one method of one module. The outermost enters the scope and starts Dynamo."""
 
@@ -158,6 +167,8 @@ class MethodWrapper:
             return self._traced(module, scope, args, kwargs)
         if scope is not None and scope.in_model:
             return self._nested(module, scope, args, kwargs)
+        if self.state.model.at_first_call is not None and _after_unpickling(self.state):
+            return getattr(module, self.name)(*args, **kwargs)
         return self._outermost(module, scope, args, kwargs)
 
     def _traced(self, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import types
 import weakref
@@ -53,6 +54,10 @@ class ModelState:
         self._steps_at_export = -2
         self.gradients = GradientReaders(self.notices, scaler) if self.needs_scaling else None
         self.has_half_weights = options.half_weights
+        self.saves_fp32 = False
+        """Its `state_dict` is fp32 even without masters, as apex's was."""
+        self.at_first_call: Callable[[ModelState], None] | None = None
+        """Set for a model that was unpickled, which may turn out to be only a part."""
         self.ddp_cannot_reduce = False
         """Its weights are inside `fp32_weights`, where DDP's hooks do not see them."""
         scaler._add_model(self)
@@ -62,6 +67,9 @@ class ModelState:
     @functools.cached_property
     def manager(self) -> CaptureManager:
         return CaptureManager(self.options.backend, self.options.disable_passes, self.modules)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
+        return ModelState(self.options, copy.deepcopy(self.scaler, memo))
 
     @property
     def needs_scaling(self) -> bool:

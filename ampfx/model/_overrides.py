@@ -110,6 +110,7 @@ def _save(
     state.model.before_export(destination)
     for name, master in state.records().items():
         has_more_bits = master.low_bits is not None or (master.exact and state.model.options.half_weights)
+        has_more_bits |= state.model.saves_fp32 and state.model.options.half_weights
         if has_more_bits and master.param.dtype in HALF and prefix + name in destination:
             destination[prefix + name] = export(master, destination, prefix + name)
 

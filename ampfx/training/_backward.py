@@ -13,7 +13,8 @@ from ampfx._interrupts import uninterrupted
 from ampfx._torch.autograd import after_backward, in_backward
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import backward_graph, on_device
-from ampfx.training._grad_scales import GRAD_SCALES
+from ampfx.training._grad_scales import GRAD_SCALES, ratio_of
+from ampfx.training._iteration import Iteration
 from ampfx.training._leaves import BackwardLeaves, leaves_of
 from ampfx.training._loss_scale import ScaleValue
 from ampfx.training._ranks import is_distributed
@@ -25,6 +26,10 @@ _RUNNING: weakref.WeakSet[_Pass] = weakref.WeakSet()
 
 def scaled_backward_is_running() -> bool:
     return len(_RUNNING) > 0
+
+
+def _is_parameter(leaf: torch.Tensor) -> bool:
+    return isinstance(leaf, torch.nn.Parameter)
 
 
 class _Pass:
@@ -42,13 +47,19 @@ class _Pass:
                 model.before_scaled_backward()
         # DDP and FSDP write gradients of parameters that this rank's graph does not reach.
         adds_members = reached is None or not reached.complete or is_distributed()
+        # A graph that was cut, as by GradCache, may go on in a hook's own backward.
+        adds_members = adds_members or (unscale and not all(map(_is_parameter, reached.leaves if reached else ())))
         self._leaves = distinct(reached.leaves if reached else (), owner.known_leaves() if adds_members else ())
-        owner.note_leaves(
-            self._leaves, scale if reached and (reached.has_reentrant_checkpoint or not unscale) else None
-        )
+        owner.note_leaves(self._leaves, scale if reached and reached.has_reentrant_checkpoint and unscale else None)
         self._aside = GRAD_SCALES.before_backward(self._leaves, scale, unscales_at_once=unscale)
         self._is_open = True
         _RUNNING.add(self)
+
+    def at_its_scale(self, gradient: torch.Tensor, scale: ScaleValue | None) -> torch.Tensor | None:
+        """The gradient of an output that joins this backward, if that has another scale."""
+        if scale is self._scale or gradient is None:
+            return None
+        return gradient * on_device(ratio_of(self._scale, scale), gradient.device)
 
     def extend(self, reached: BackwardLeaves | None) -> None:
         """Another scaled output joins this backward."""
@@ -75,6 +86,8 @@ class _Pass:
             self._leaves = distinct(self._leaves, self._owner.registry.parameters())
             self._owner.remember(self._leaves)
         GRAD_SCALES.after_backward(self._leaves, self._aside, self._scale, unscale=self._unscale)
+        if self._aside and not self._unscale:
+            self._owner.iteration.note_true(leaf for leaf in self._leaves if id(leaf) in self._aside)
 
 
 class Backward:
@@ -82,6 +95,7 @@ class Backward:
 
     def __init__(self, registry: ScalerRegistry) -> None:
         self.registry = registry
+        self.iteration = Iteration()
         self.unscales_at_once = False
         """A backward through `scaled` leaves true gradients too."""
         self._sharded: list[weakref.ref[torch.Tensor]] = []
@@ -146,20 +160,22 @@ class Backward:
         finally:
             running.finish()
 
-    def scaled(self, output: torch.Tensor, scale: ScaleValue | None) -> torch.Tensor:
+    def scaled(self, output: torch.Tensor, reached: BackwardLeaves | None, scale: ScaleValue | None) -> torch.Tensor:
         """`output * scale`. A backward through it leaves scaled gradients, which `GRAD_SCALES` tracks."""
         wide = output.to(FP32) if output.dtype in HALF else output
         result = wide.clone() if scale is None else wide * on_device(scale.scale, output.device)
         if result.requires_grad:
-            reached = None if scale is None else leaves_of([result])
-            result.register_hook(lambda gradient: self._begin(reached, scale))
+            result.register_hook(lambda gradient: self._begin(reached, scale, gradient))
         return result
 
-    def _begin(self, reached: BackwardLeaves | None, scale: ScaleValue | None) -> None:
+    def _begin(
+        self, reached: BackwardLeaves | None, scale: ScaleValue | None, gradient: torch.Tensor
+    ) -> torch.Tensor | None:
         running = self._pass() if self._pass else None
         if running is not None and running in _RUNNING:  # Several scaled outputs meet in one backward.
             running.extend(reached)
-            return
+            return running.at_its_scale(gradient, scale)
         running = _Pass(self, reached, scale, unscale=self.unscales_at_once)
         self._pass = weakref.ref(running)
         after_backward(running.finish)
+        return None

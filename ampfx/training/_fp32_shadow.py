@@ -13,20 +13,32 @@ from typing import Any
 
 import torch
 
+from ampfx._errors import UsageError
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import count_as_stepped
 from ampfx._torch.tensors import version_of
 from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
+from ampfx.training._optimizer_state import note_half_state
 
 _MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict)
+_NEEDS_THE_WEIGHTS = {
+    "is_second_order": 'differentiates the gradients of the weights themselves. Use "O1"',
+    "parameters_as_bucket_view": 'sends the half weights from its buckets. Turn that option off, or use "O1"',
+}
 
 
 class Fp32Shadow:
     """A copy of an optimizer in which each half weight is an fp32 one, for the length of one step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: Any) -> None:
+        for option, why in _NEEDS_THE_WEIGHTS.items():
+            if getattr(optimizer, option, False):
+                raise UsageError(
+                    f"At O2 an optimizer steps fp32 copies of the weights, but this {type(optimizer).__name__} {why}."
+                )
+        self._optimizer = optimizer
         self._pairs: list[tuple[MasterWeight, torch.Tensor]] = []
         self._versions: list[int] = []
         self._copies: dict[int, Any] = {}
@@ -56,7 +68,7 @@ class Fp32Shadow:
             return self._pair(value, fp32_param)
         if type(value) is tuple:
             return tuple(map(self._copy_of, value))
-        if isinstance(value, torch.optim.Optimizer):
+        if isinstance(value, torch.optim.Optimizer) or value is self._optimizer:
             shadow = self._pair(value, object.__new__(type(value)))
             self._containers.append((vars(value), vars(shadow)))
             # A scheduler's `step` is bound to the original.
@@ -118,6 +130,7 @@ class Fp32Shadow:
             _fill(original, copied, self._original)
             if callable(step):
                 original["step"] = step
+        note_half_state(self._optimizer)
         vars(self).clear()  # The shadow refers to this object; free the fp32 copies now.
 
 

@@ -77,6 +77,21 @@ class GradScaleTracker:
             else:
                 self._scaled[id(leaf)] = _Mark(weakref.ref(leaf), scale)
 
+    def is_marked(self, leaf: torch.Tensor) -> bool:
+        return self._mark_of(leaf) is not None
+
+    def measured(self, params: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The sums of squares that unscaling has found in these gradients."""
+        earlier: dict[int, tuple[torch.Tensor, list[int]]] = {}
+        for param in params if self._measured else ():
+            found = self._measured.get(id(param))
+            if found is not None and param.grad is not None and found.grad() is param.grad:
+                earlier.setdefault(id(found.squares), (found.squares, []))[1].append(found.row)
+        return [
+            squares if len(rows) == len(squares) else squares[upload(array.array("q", rows), squares.device)]
+            for squares, rows in earlier.values()
+        ]
+
     def _mark_of(self, leaf: torch.Tensor) -> _Mark | None:
         mark = self._scaled.get(id(leaf))
         return mark if mark is not None and mark.leaf() is leaf else None
@@ -112,7 +127,7 @@ class GradScaleTracker:
                 master.widen_grad()
             if carried is not scale:
                 if id(carried) not in ratios:
-                    ratios[id(carried)] = _ratio(scale, carried)
+                    ratios[id(carried)] = ratio_of(scale, carried)
                 batches.add(leaf, Mode.WRITE, leaf.grad, leaf.grad, ratios[id(carried)])  # type: ignore[arg-type]
         try:
             batches.run()
@@ -151,6 +166,19 @@ class GradScaleTracker:
                 elif scale is not None and (grad is not None or not unscale):
                     self._scaled[id(leaf)] = _Mark(weakref.ref(leaf), scale)
         self.unscale(leaves if unscale and scale is not None else waiting)
+        if aside and scale is not None and not unscale:
+            self._scale_again([leaf for leaf in leaves if id(leaf) in aside], scale)
+
+    def _scale_again(self, leaves: list[torch.Tensor], scale: ScaleValue) -> None:
+        """A backward that ampfx does not see may add more scaled gradients to these."""
+        batches = UnscaleBatches()
+        for leaf in leaves:
+            if (grad := leaf.grad) is not None and grad.dtype is FP32 and not grad.requires_grad:
+                batches.add(leaf, Mode.WRITE, grad, grad, scale.scale)
+        try:
+            batches.run()
+        finally:
+            self.mark(batches.assign_grads(), scale)
 
     @uninterrupted
     @no_grad_no_modes
@@ -179,15 +207,11 @@ class GradScaleTracker:
         It changes nothing. Once the pass has run, call `finish_step`.
         """
         batches = UnscaleBatches()
-        earlier: dict[int, tuple[torch.Tensor, list[int]]] = {}
         one = None
         for param in params:
             mark, grad = self._mark_of(param) if self._scaled else None, param.grad
             if grad is None:
                 continue
-            found = self._measured.get(id(param))
-            if found is not None and found.grad() is grad:
-                earlier.setdefault(id(found.squares), (found.squares, []))[1].append(found.row)
             if grad.is_sparse:  # Repeated rows must be added up before they are squared.
                 batches.replace_grad(param, grad := (grad.float() if master_of(param) else grad).coalesce())
             elif type(grad) is not torch.Tensor and is_sharded(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
@@ -198,9 +222,8 @@ class GradScaleTracker:
                 one = one or ScaleValue.one(grad.device)
                 batches.add(param, Mode.READ, grad, grad, one.inverse)
         flag = None
-        for squares, rows in earlier.values():
-            chosen = squares if len(rows) == len(squares) else squares[upload(array.array("q", rows), squares.device)]
-            found_here = chosen.sum() * 0
+        for squares in self.measured(params):
+            found_here = squares.sum() * 0
             flag = found_here if flag is None else flag + on_device(found_here, flag.device)
         return batches, flag
 
@@ -221,7 +244,7 @@ class GradScaleTracker:
 GRAD_SCALES = GradScaleTracker()
 
 
-def _ratio(wanted: ScaleValue | None, carried: ScaleValue | None) -> torch.Tensor:
+def ratio_of(wanted: ScaleValue | None, carried: ScaleValue | None) -> torch.Tensor:
     if wanted is None or carried is None:
         return wanted.scale if wanted is not None else carried.inverse  # type: ignore[union-attr]
     return wanted.scale * on_device(carried.inverse, wanted.scale.device)

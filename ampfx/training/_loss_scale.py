@@ -15,11 +15,12 @@ from ampfx._errors import ArgumentError, ArgumentTypeError, brief
 from ampfx._torch.modes import no_dispatch_modes
 from ampfx.kernels.runtime._cuda_graphs import cached_upload, is_capturing, keep_for_replays, refuse_cold_capture
 from ampfx.kernels.step._batches import CLEAN_STEPS, INVERSE, SCALE, ScaleRule
+from ampfx.kernels.step._select import kernels_for
 from ampfx.kernels.step._table import upload
-from ampfx.passes.step._step_graph import on_device
+from ampfx.passes.step._step_graph import on_device, with_earlier_steps
 
 _CPU = torch.device("cpu")
-_SMALLEST, _LARGEST = 2.0**-126, 2.0**126  # A scale and its inverse are normal fp32 numbers.
+_SMALLEST, _LARGEST = 2.0**-126, torch.finfo(torch.float32).max
 
 
 class ScaleValue:
@@ -74,6 +75,10 @@ class LossScale:
         else:
             self._home.copy_(state)
 
+    @property
+    def is_in_cuda_graph(self) -> bool:
+        return self._home is not None or is_capturing()
+
     def commit(self) -> None:
         if self._held:
             return
@@ -85,6 +90,12 @@ class LossScale:
             self._current, self.since_change, self.is_from_capture = ScaleValue(self._home.clone()), None, is_captured
         elif self._pending is not None:
             self._current, self._pending, self.since_change = ScaleValue(self._pending), None, None
+
+    def count(self, total: torch.Tensor) -> None:
+        """Propose what a step with this sum of squares would have."""
+        state = self.current(total.device).state
+        total = with_earlier_steps(on_device(total, state.device), self.since_change)
+        self.propose(total, kernels_for(state.device).update_scale(state, total, self.rule))
 
     def succeed(self, earlier: LossScale) -> None:
         """Take the place of a scale, also in any CUDA graph that has that."""

@@ -33,6 +33,10 @@ class StepResult:
         """The 2-norm of the true gradients before clipping; inf or NaN if the step was skipped."""
         return math.sqrt(self._total.item())
 
+    def __bool__(self) -> bool:
+        """False for a skipped step, as the None is that GradScaler returns."""
+        return not self.skipped
+
     def __repr__(self) -> str:
         return f"StepResult(skipped={self.skipped}, grad_norm={self.grad_norm:.6g})"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 import weakref
 from typing import Any
 
@@ -13,7 +14,7 @@ from ampfx._dtypes import HALF
 from ampfx._hardware import widest_dtype
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
-from ampfx._torch.modules import place_step_hooks
+from ampfx._torch.modules import place_step_hooks, runs_step_hooks
 from ampfx.masters._master_weight import master_of
 from ampfx.passes.step._lower_step import compiled
 from ampfx.passes.step._step_graph import Shape, step_graph
@@ -23,6 +24,7 @@ from ampfx.training._fp32_shadow import Fp32Shadow
 from ampfx.training._optimizer_state import attach, params_of
 from ampfx.training._update_plan import Update, has_8bit_moments, plan_update
 
+STEP_GUARD = "_ampfx_step_guard"
 _FP32_SHADOW = "_ampfx_fp32_shadow"
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -96,6 +98,23 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: Any) -> None:
     if args[0] is not optimizer and _FP32_SHADOW in vars(args[0]):
         vars(args[0]).pop(_FP32_SHADOW).commit()
+
+
+def has_step_guard(optimizer: Any) -> bool:
+    """Whether `amp` has put a function in the place of its next step."""
+    step = vars(optimizer).get("step")
+    return isinstance(step, types.MethodType) and hasattr(step, STEP_GUARD)  # A wrapper of it is a plain function.
+
+
+def step_in_fp32(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """`optimizer.step`. A wrapper that runs no hooks gets fp32 weights here, if it has state and so may edit them."""
+    has_state = not runs_step_hooks(optimizer) and hasattr(optimizer, "state") and hasattr(optimizer, "__dict__")
+    if not (has_state and any(map(master_of, params_of(optimizer)))):
+        return optimizer.step(*args, **kwargs)
+    fp32 = Fp32Shadow(optimizer)
+    result = fp32.shadow.step(*(fp32.around(each) if callable(each) else each for each in args), **kwargs)
+    fp32.commit()
+    return result
 
 
 OWN_HOOKS = (_before_any_step, _before_step, _after_step)

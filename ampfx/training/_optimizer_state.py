@@ -9,13 +9,15 @@ import torch
 
 from ampfx._dtypes import FP16, FP32, HALF
 from ampfx._errors import ArgumentTypeError, UsageError, brief, warn
-from ampfx._torch.modules import runs_step_hooks
-from ampfx._torch.tensors import tree_map
-from ampfx.masters._master_weight import master_of
+from ampfx._torch.modules import runs_load_hooks, runs_step_hooks
+from ampfx._torch.tensors import tree_leaves, tree_map
+from ampfx.masters._master_weight import MasterWeight, master_of
 from ampfx.training import _update_plan
 
 _HOOKED = "_ampfx_hooked"
 _CHECKED = "_ampfx_checked"
+_MAKES_HALF = "_ampfx_makes_half_state"
+_ATTACH = "Call scaler.attach(optimizer) before optimizer.load_state_dict(...)"
 
 
 def params_of(optimizer: Any) -> list[torch.Tensor]:
@@ -48,14 +50,46 @@ def attach(optimizer: Any) -> None:
         return
     for each in with_wrapped(optimizer, set()):
         if runs_step_hooks(each) and not _update_plan.has_8bit_moments(each):
-            if not vars(each).get(_HOOKED):
+            is_new = not vars(each).get(_HOOKED)
+            if is_new and runs_load_hooks(each):
                 vars(each)[_HOOKED] = True
                 loader = _Loader()
                 each.register_load_state_dict_pre_hook(loader.keep)
                 each.register_load_state_dict_post_hook(loader.restore, prepend=True)
-            if not vars(each).get(_CHECKED):
+            if chooses_half_state(each):
+                if is_new:
+                    _check_loaded_choice(each)
+            elif not vars(each).get(_CHECKED):
                 check_state(each)
                 vars(each)[_CHECKED] = _update_plan.is_fused_type(each)  # Others may make half state for a new group.
+
+
+def chooses_half_state(optimizer: Any) -> bool:
+    """Whether it makes half state even for fp32 weights: by an option such as `momentum_dtype`, or as was seen."""
+    options = (*getattr(optimizer, "defaults", {}).values(), *vars(optimizer).values())
+    return _MAKES_HALF in vars(optimizer) or any(isinstance(each, torch.dtype) and each in HALF for each in options)
+
+
+def note_half_state(optimizer: Any) -> None:
+    """After a step on fp32 weights."""
+    for each in with_wrapped(optimizer, set()):
+        if _half_state_in(each):
+            vars(each)[_MAKES_HALF] = True
+
+
+def _half_state_in(optimizer: Any) -> bool:
+    states = (state for param, state in getattr(optimizer, "state", {}).items() if _master_of_key(param))
+    return any(getattr(each, "dtype", None) in HALF for state in states for each in tree_leaves(state))
+
+
+def _check_loaded_choice(optimizer: Any) -> None:
+    """torch has cast all its loaded state to half, and nothing tells which of it was meant to be."""
+    if _half_state_in(optimizer) and _MAKES_HALF not in vars(optimizer):
+        warn(f"the state of {type(optimizer).__name__} may have been rounded to half when it was loaded. {_ATTACH}.")
+
+
+def _master_of_key(key: object) -> MasterWeight | None:
+    return master_of(key) if isinstance(key, torch.Tensor) else None
 
 
 def check_state(optimizer: Any) -> None:
@@ -73,10 +107,9 @@ def check_state(optimizer: Any) -> None:
                     rounded = name, value.dtype
     if rounded is not None:
         problem = f"{rounded[0]!r} was rounded to {rounded[1]} when it was loaded"
-        fix = "Call scaler.attach(optimizer) before optimizer.load_state_dict(...)"
         if rounded[1] is FP16:
-            raise UsageError(f"Optimizer state must stay fp32 at O2, but {problem}. {fix}, and load again.")
-        warn(f"the optimizer's {problem}. Training goes on, but not bit for bit as it would have. {fix}.")
+            raise UsageError(f"Optimizer state must stay fp32 at O2, but {problem}. {_ATTACH}, and load again.")
+        warn(f"the optimizer's {problem}. Training goes on, but not bit for bit as it would have. {_ATTACH}.")
     for state, name, unused in found:
         state[name] = state[name].float()
         if unused and name == "sum" and "initial_accumulator_value" in optimizer.defaults:
@@ -94,6 +127,7 @@ class _Loader:
 
     def restore(self, optimizer: Any) -> None:
         saved, self._saved = self._saved, {}
+        keeps_dtypes = chooses_half_state(optimizer)
         keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
         for key, param in zip(keys, params_of(optimizer), strict=False):
             if master_of(param) is None:
@@ -101,8 +135,8 @@ class _Loader:
 
             def widen(value: Any, device: torch.device = param.device) -> Any:
                 floating = isinstance(value, torch.Tensor) and value.is_floating_point()
-                return value.to(device, FP32, copy=True) if floating else value
+                return value.to(device, value.dtype if keeps_dtypes else FP32, copy=True) if floating else value
 
-            for name, value in saved["state"].get(key, {}).items():
+            for name, value in (saved["state"].get(key) or {}).items():
                 if name != "step":
                     optimizer.state[param][name] = tree_map(widen, value)

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import math
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from ampfx._dtypes import FP32
+from ampfx._errors import ArgumentTypeError, brief
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import count_as_stepped, has_own_step, step_hooks
 from ampfx.kernels.step._batches import Mode
 from ampfx.kernels.step._reference import clip_factor
 from ampfx.masters._master_weight import master_of
+from ampfx.rules._operands import Args, Kwargs
 from ampfx.training._cuda_graphs import refuse_capture
 from ampfx.training._grad_scales import GRAD_SCALES
 from ampfx.training._monitor import Outcome
-from ampfx.training._optimizer_hooks import OWN_HOOKS
+from ampfx.training._optimizer_hooks import OWN_HOOKS, has_step_guard, step_in_fp32
 from ampfx.training._step import Step, StepInputs
 from ampfx.training._unscale_batches import UnscaleBatches
 from ampfx.training._update_plan import is_fused_type, why_not_fused
@@ -44,14 +48,38 @@ def why_general_path(optimizer: Any) -> str | None:
 
 
 def _why_its_step_must_run(optimizer: Any) -> str | None:
-    return "its step was replaced" if is_fused_type(optimizer) and has_own_step(optimizer) else None
+    is_replaced = is_fused_type(optimizer) and has_own_step(optimizer) and not has_step_guard(optimizer)
+    return "its step was replaced" if is_replaced else None
 
 
-def take_step(inputs: StepInputs, closure: Callable[[], Any] | None, *, can_skip: bool) -> Stepped:
+def bound_step(optimizer: Any, first: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Callable[..., Any]]:
+    """The closure among the arguments of `Scaler.step`, and the optimizer's own step with the others."""
+    closure = first if callable(first) else None
+    given = (first, *args) if closure is None and (args or first is not None) else args
+    if given or kwargs:
+        try:
+            signature = inspect.signature(types.MethodType(type(optimizer).step, optimizer))
+            bound = signature.bind(*([] if closure is None else [closure]), *given, **kwargs)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"Further arguments of step go to {type(optimizer).__name__}.step, which refuses them: {error}. To "
+                "clip, name the limit: max_grad_norm=1.0."
+            ) from None
+        if closure is None and bound.arguments.get("closure") is not None:
+            raise ArgumentTypeError(
+                f"closure must be a function or None, but got {brief(first)}. To clip, name the limit: "
+                "max_grad_norm=1.0."
+            )
+    return closure, lambda *evaluate: step_in_fp32(optimizer, *evaluate, *given, **kwargs)
+
+
+def take_step(
+    inputs: StepInputs, own_step: Callable[..., Any], closure: Callable[[], Any] | None, *, can_skip: bool
+) -> Stepped:
     optimizer = inputs.optimizer
     if closure is not None:
         refuse_capture("this one has a closure")
-        return _with_closure(inputs, closure, can_skip=can_skip)
+        return _with_closure(inputs, own_step, closure, can_skip=can_skip)
     reason = _why_its_step_must_run(optimizer) if can_skip else "the scaler is disabled"
     # The fused path calls the hooks that torch's step would have. It never waits, so they run on a skip too.
     before: list[Any] = []
@@ -74,11 +102,13 @@ def take_step(inputs: StepInputs, closure: Callable[[], Any] | None, *, can_skip
         count_as_stepped(optimizer)
     else:
         _clip(inputs, step.total)
-        uninterrupted(optimizer.step)()
+        uninterrupted(own_step)()
     return Stepped(step.total, step.outcome, reason)
 
 
-def _with_closure(inputs: StepInputs, closure: Callable[[], Any], *, can_skip: bool) -> Stepped:
+def _with_closure(
+    inputs: StepInputs, own_step: Callable[..., Any], closure: Callable[[], Any], *, can_skip: bool
+) -> Stepped:
     """For optimizers that may evaluate the loss many times. One overflow undoes the whole step."""
     undo = _snapshot(inputs.optimizer, inputs.params) if can_skip else None
     totals: list[torch.Tensor] = []
@@ -96,7 +126,7 @@ def _with_closure(inputs: StepInputs, closure: Callable[[], Any], *, can_skip: b
 
     try:
         with inputs.scale.held():
-            inputs.optimizer.step(evaluate)
+            own_step(evaluate)
     except _NotFiniteError:
         assert undo is not None
         undo()

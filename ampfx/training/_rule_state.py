@@ -16,6 +16,8 @@ from ampfx.training import _coded_state
 
 MOMENTS = {Rule.SGD: (), Rule.MOMENTUM: ("momentum_buffer",), Rule.ADAM: ("exp_avg", "exp_avg_sq"), Rule.ADAM_8BIT: ()}
 """Those that have the weight's shape."""
+UNCORRECTED_STEP = 2.0**24
+"""The count of an Adam without bias correction. There its corrections are 1, and fp32 stops counting."""
 
 
 def check_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> None:

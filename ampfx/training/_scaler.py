@@ -21,10 +21,13 @@ from ampfx.rules._modes import outside_any_scope
 from ampfx.training import _scaler_state
 from ampfx.training._backward import Backward
 from ampfx.training._grad_scales import GRAD_SCALES
+from ampfx.training._iteration import Iteration
+from ampfx.training._leaves import leaves_of
 from ampfx.training._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
 from ampfx.training._monitor import StepMonitor, StepResult
 from ampfx.training._optimizer_state import attach, check_optimizer, params_of
-from ampfx.training._paths import take_step, why_general_path
+from ampfx.training._paths import bound_step, take_step, why_general_path
+from ampfx.training._ranks import is_distributed, total_over_ranks
 from ampfx.training._registry import Model, ScalerRegistry, distinct
 from ampfx.training._scaler_state import ScalerState
 from ampfx.training._step import Step, StepInputs
@@ -39,25 +42,32 @@ class Scaler:
     Use `backward` and `step`, or the calls of `torch.amp.GradScaler`. A dynamic scale is multiplied by `backoff_factor`
     after a non-finite step and by `growth_factor` after `growth_interval` clean ones, between `min_scale` and
     `max_scale`. After `max_skipped` non-finite steps in a row, `step` raises `NonFiniteError`. With `enabled=False`
-    nothing is scaled or skipped. Ranks in `process_group` share one skip decision, norm and scale.
+    nothing is scaled or skipped. Ranks in `process_group` share one skip decision, norm and scale. `device` is
+    GradScaler's argument, and changes nothing: the scale goes where the loss is.
     """
 
     __module__ = "ampfx"
 
     def __init__(
         self,
-        *,
+        device: str | torch.device | None = None,
         init_scale: float = 2**16,
         growth_factor: float = 2,
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
+        enabled: bool = True,
+        *,
         min_scale: float = 2**-4,
         max_scale: float = 2**24,
         dynamic: bool = True,
-        enabled: bool = True,
         max_skipped: int = 100,
         process_group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
+        if not isinstance(device, (str, torch.device, type(None))):
+            raise ArgumentTypeError(
+                f'device must be a name such as "cuda", or None, but got {brief(device)}. Name init_scale=.'
+            )
+        enabled = bool(enabled) if type(enabled) is int else enabled
         rule = check_rule(growth_factor, backoff_factor, growth_interval, min_scale, max_scale)
         self._scale = LossScale(check_scale("init_scale", init_scale), rule, dynamic=check_flag("dynamic", dynamic))
         self._enabled = check_flag("enabled", enabled)
@@ -75,6 +85,8 @@ class Scaler:
         self._monitor = StepMonitor()
         self._losses: collections.deque[torch.Tensor] = collections.deque(maxlen=_LOSSES_KEPT)
         self._stepped = False
+        self._calls_update: bool | None = None
+        """Whether the loop calls `update` after its steps. None until it has shown that."""
 
     @outside_any_scope
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
@@ -88,13 +100,16 @@ class Scaler:
                 f"The loss must be one number, but its shape is {tuple(loss.shape)}. Reduce it, as with loss.mean(), "
                 "or pass gradient=."
             )
-        self._backward.run(loss, self._begin(loss), kwargs)
+        self._iteration.stop_claiming(self._registry.parameters())
+        scale = self._begin(loss, is_next=True)
+        self._iteration.has_backward = True
+        self._backward.run(loss, scale, kwargs)
 
     @outside_any_scope
     def scale(self, outputs: Any) -> Any:
         """Multiply a tensor, or each in an iterable, by the scale. Gradients stay scaled until `unscale_` or `step`."""
         if isinstance(outputs, torch.Tensor):
-            return self._backward.scaled(outputs, self._begin(outputs))
+            return self._scaled(outputs)
         if isinstance(outputs, (str, Mapping)) or not isinstance(outputs, Iterable):
             raise ArgumentTypeError(
                 f"scale takes a tensor or an iterable of tensors, but got {brief(outputs)}. Pass the loss itself."
@@ -102,7 +117,22 @@ class Scaler:
         scaled = [self.scale(output) for output in outputs]
         return tuple(scaled) if isinstance(outputs, tuple) else scaled
 
-    def _begin(self, loss: torch.Tensor) -> ScaleValue | None:
+    def _scaled(self, output: torch.Tensor) -> torch.Tensor:
+        reached = leaves_of([output]) if self._is_scaling() else None
+        weights = [leaf for leaf in reached.leaves if isinstance(leaf, torch.nn.Parameter)] if reached else []
+        before = self._iteration
+        if self._calls_update is None and before.has_scale and before.has_stepped_all(weights):
+            self._calls_update = False
+        is_next = (
+            before.has_backward or self._scale.is_in_cuda_graph or not before.stepped or self._calls_update is False
+        )
+        scale = self._begin(output, is_next=is_next)
+        self._iteration.has_scale = True
+        if scale is not None and not self._backward.unscales_at_once:
+            self._iteration.expect_scaled(scale, [*self._registry.parameters(), *weights])
+        return self._backward.scaled(output, reached, scale)
+
+    def _begin(self, loss: torch.Tensor, *, is_next: bool) -> ScaleValue | None:
         """The scale for a new backward; None if it is always 1."""
         self._backward.finish_failed()
         if self._stepped:
@@ -110,41 +140,62 @@ class Scaler:
             self._losses.clear()
         if loss.numel() == 1:
             self._losses.append(loss.detach())
-        self._scale.commit()
+        if is_next:
+            if self._iteration.stepped:
+                self._end_iteration()
+            self._scale.commit()
         return None if self._scale.is_one else self._scale.current(loss.device)
 
     @outside_any_scope
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         """Make this optimizer's gradients true. Those that already are stay as they are."""
         self.attach(optimizer)
-        GRAD_SCALES.unscale(params_of(optimizer))
+        params = params_of(optimizer)
+        self._iteration.claim(params, are_now_unscaled=True)
+        GRAD_SCALES.unscale(params)
+        if self._scale.dynamic and self._iteration.has_scale and optimizer not in self._iteration.stepped:
+            self._iteration.only_unscaled[optimizer] = GRAD_SCALES.measured(params)
+
+    def _end_iteration(self) -> None:
+        self._iteration.claim(self._registry.parameters())
+        self._backward.iteration = Iteration()
+
+    @property
+    def _iteration(self) -> Iteration:
+        return self._backward.iteration
 
     @outside_any_scope
     def step(
         self,
         optimizer: torch.optim.Optimizer,
         closure: Callable[[], Any] | None = None,
-        *,
+        *args: Any,
         max_grad_norm: float | None = None,
+        **kwargs: Any,
     ) -> StepResult:
         """Check the gradients, clip them to a 2-norm of `max_grad_norm`, and update. A non-finite step is skipped.
 
-        A `closure` recomputes the loss and calls `scaler.backward`. The result has `.skipped` and `.grad_norm`.
+        A `closure` recomputes the loss and calls `scaler.backward`. Further arguments go to `optimizer.step`.
+        The result has `.skipped` and `.grad_norm`.
         """
         max_norm = math.inf
         if max_grad_norm is not None:
             max_norm = check_number("max_grad_norm", max_grad_norm, "a positive number or None", lambda x: x > 0, 1.0)
-        if closure is not None and not callable(closure):
-            raise ArgumentTypeError(
-                f"closure must be a function or None, but got {brief(closure)}. To clip, name the limit: "
-                "max_grad_norm=1.0."
-            )
+        check_optimizer(optimizer)
+        closure, step = bound_step(optimizer, closure, args, kwargs)
         self.attach(optimizer)
+        if optimizer in self._iteration.stepped and self._iteration.has_scale and not self._iteration.has_backward:
+            self._calls_update = False  # GradScaler would refuse this second step.
         if closure is not None and is_fused_type(optimizer):  # These evaluate it once, first.
             with torch.enable_grad():
                 closure()
             closure = None
-        stepped = take_step(self._inputs(optimizer, max_norm), closure, can_skip=self._enabled)
+        inputs = self._inputs(optimizer, max_norm)
+        if closure is None:
+            self._iteration.claim(inputs.params, are_now_unscaled=True)
+        stepped = take_step(inputs, step, closure, can_skip=self._enabled)
+        self._iteration.stepped.add(optimizer)
+        self._iteration.only_unscaled.pop(optimizer, None)
         self._registry.optimizers[optimizer], self._stepped = stepped.why_not_fused, True
         self._registry.repair_statistics()
         if self._enabled and is_capturing():
@@ -179,17 +230,56 @@ class Scaler:
 
     @outside_any_scope
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
-        """Let the scale change now, or set it. Without this call it changes at the next `backward` or `scale`."""
-        if new_scale is not None and self._enabled:
-            value, old = check_scale("new_scale", new_scale), self._scale
+        """Let the scale change now, or set it. Without this call it changes when the next iteration begins."""
+        value = None if new_scale is None or not self._enabled else check_scale("new_scale", new_scale)
+        if self._iteration.stepped:
+            self._calls_update = True
+        for optimizer, parts in self._iteration.only_unscaled.items():  # The loop has left their step out.
+            if parts:
+                inputs = self._inputs(optimizer)
+                total = torch.cat([on_device(part, parts[0].device) for part in parts]).sum()
+                self._scale.count(
+                    total_over_ranks(total, None, [], inputs.params, inputs.group) if is_distributed() else total
+                )
+        if self._iteration.stepped or self._iteration.only_unscaled:
+            self._end_iteration()
+        if value is not None:
+            old = self._scale
             self._scale = LossScale(value, old.rule, dynamic=old.dynamic, clean_steps=old.read(pending=False)[1])
             self._scale.succeed(old)
         self._scale.commit()
 
     @outside_any_scope
     def get_scale(self) -> float:
-        """The scale that the next backward will use. This waits for the device."""
-        return self._scale.read()[0]
+        """The scale in force. After `backward` and `step`, that of the next backward. This waits for the device."""
+        waits_for_update = (
+            self._iteration.has_scale and not self._iteration.has_backward and self._calls_update is not False
+        )
+        return self._scale.read(pending=not waits_for_update)[0]
+
+    def get_growth_factor(self) -> float:
+        return self._scale.rule.growth_factor
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._change_rule(growth_factor=new_factor)
+
+    def get_backoff_factor(self) -> float:
+        return self._scale.rule.backoff_factor
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._change_rule(backoff_factor=new_factor)
+
+    def get_growth_interval(self) -> int:
+        return self._scale.rule.growth_interval
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._change_rule(growth_interval=new_interval)
+
+    @outside_any_scope
+    def _change_rule(self, **changed: Any) -> None:
+        self._scale.rule = check_rule(*self._scale.rule._replace(**changed))
+        if self._scale.since_change is not None:  # A step has gone by the old rule.
+            self._scale.count(self._scale.since_change)
 
     def is_enabled(self) -> bool:
         return self._enabled
@@ -243,10 +333,15 @@ class Scaler:
 
     def _unscale_all(self, leaves: Iterable[torch.Tensor]) -> None:
         """Make true the gradients of these leaves, and of every model and optimizer of this scaler."""
-        GRAD_SCALES.unscale(distinct(leaves, self._registry.parameters()))
+        self._end_iteration()
+        if not GRAD_SCALES.is_empty:
+            GRAD_SCALES.unscale(distinct(leaves, self._registry.parameters()))
 
     def _found_inf(self, optimizers: Iterable[Any]) -> bool:
         """Unscale and check these optimizers' gradients, with one wait for the device and no step."""
+        optimizers = list(optimizers)
+        for optimizer in optimizers:
+            self._iteration.claim(params_of(optimizer), are_now_unscaled=True)
         totals = [Step(self._inputs(optimizer), fuses=False).run().total for optimizer in optimizers]
         self._registry.repair_statistics()
         return not math.isfinite(sum(on_device(total, totals[0].device) for total in totals))
@@ -297,10 +392,12 @@ class Scaler:
 
     def __getstate__(self) -> dict[str, Any]:
         """A process group cannot be saved; models join the copy again as they are loaded."""
-        return {"enabled": self._enabled, "state": _scaler_state.to_dict(self._state())}
+        saved = {"enabled": self._enabled, "state": _scaler_state.to_dict(self._state())}
+        return saved | ({"unscales_at_once": True} if self._backward.unscales_at_once else {})
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         Scaler.__init__(self, enabled=saved["enabled"])
+        self._backward.unscales_at_once = saved.get("unscales_at_once", False)
         self._set_state(_scaler_state.from_dict(saved["state"], self._state()))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Scaler:

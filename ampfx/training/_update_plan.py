@@ -28,7 +28,7 @@ from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
 from ampfx.training import _coded_state
 from ampfx.training._cuda_graphs import check_options_for_capture
-from ampfx.training._rule_state import MOMENTS, missing_state
+from ampfx.training._rule_state import MOMENTS, UNCORRECTED_STEP, missing_state
 
 _Class = TypeVar("_Class", bound=type)
 _FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}
@@ -301,7 +301,10 @@ def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, LowBits
             operands.grads[row] = torch.empty_like(weight, dtype=grad.dtype)
             operands.grad_copies.append((operands.grads[row], grad))
         state = operands.states[row]
-        if made := missing_state(rule, state, param):
+        made = missing_state(rule, state, param)
+        if rule is Rule.ADAM and not operands.optimizer.param_groups[operands.groups[row]].get("bias_correction", True):
+            made["step"] = torch.full((), UNCORRECTED_STEP, dtype=FP32, device=weight.device)
+        if made:
             operands.states[row], operands.new_states[param] = {**state, **made}, made
             if not state:
                 operands.had_no_state.append(param)

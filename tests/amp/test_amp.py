@@ -315,6 +315,9 @@ def test_fused_adam_loads_what_apex_saved():
 
 
 def test_a_part_that_is_lacking_names_its_replacement():
-    with pytest.raises(ImportError, match=r"timm\.optim\.Lamb"):
-        from ampfx.optimizers import FusedLAMB  # noqa: F401
+    with pytest.raises(ModuleNotFoundError, match="FusedLAMB"):
+        from ampfx.optimizers import FusedMixedPrecisionLamb  # noqa: F401
+    with pytest.raises(AttributeError, match="torchrun"):
+        ampfx.parallel.multiproc  # noqa: B018
+    assert not hasattr(ampfx.parallel, "Reducer")
     assert not hasattr(amp, "anything")

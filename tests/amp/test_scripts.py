@@ -79,10 +79,18 @@ import sys, apex, ampfx
 from apex.amp._amp_state import _amp_state
 from apex.parallel.distributed import DistributedDataParallel
 assert apex.amp is ampfx.amp and _amp_state is ampfx.amp._amp_state and __name__ == "__main__"
-for line in ("import apex.normalization", "from apex import fp16_utils", "import apex.parallel.LARC"):
+from apex.normalization.fused_layer_norm import FusedLayerNorm
+from apex.parallel.LARC import LARC
+from apex.fp16_utils import *
+from apex.multi_tensor_apply import multi_tensor_applier
+import amp_C, importlib.util, pickle
+assert pickle.loads(pickle.dumps(FusedLayerNorm(3))).eps == 1e-5 and to_python_float([2]) == 2
+assert importlib.util.find_spec("apex.normalization") and hasattr(apex, "normalization")
+assert importlib.util.find_spec("apex.contrib") is None and not hasattr(apex, "contrib")
+for line in ("import apex.mlp", "from apex import RNN", "import apex.parallel.multiproc"):
     try:
         exec(line)
-    except ImportError as error:
+    except ModuleNotFoundError as error:
         print(error)
 print(sys.argv[1:])
 sys.exit(7)
@@ -91,7 +99,7 @@ sys.exit(7)
     assert code == 7, output
     assert all(
         part in output
-        for part in ("torch.nn.LayerNorm", 'opt_level="O2"', "Lars", "['--help', 'a b', '--local-rank=1']")
+        for part in ("torch.nn.Linear", "torch.nn.LSTM", "torchrun", "['--help', 'a b', '--local-rank=1']")
     )
     assert main(["run", "none.py"]) == main(["run"]) == 2
 

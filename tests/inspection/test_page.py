@@ -1,7 +1,12 @@
 """The reports' pages, in a real browser."""
 
+import json
 import os
 import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,6 +88,132 @@ def test_a_diagnosis_shows_the_culprit_and_the_ranges(visit):
     chart.locator("rect").first.click()
     assert page.inner_text("#details h2") == "linear in 0"
     assert page.locator("figure").count() == 2
+
+
+def tab_to(page, selector):
+    for _ in range(80):
+        page.keyboard.press("Tab")
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            return
+    pytest.fail(f"Tab does not reach {selector}")
+
+
+@pytest.fixture(scope="module")
+def overflow():
+    return ampfx.diagnose(stack(1, 1e6, 1), X, dtype=F16, loss=mean_square)
+
+
+def test_all_of_a_diagnosis_works_by_keyboard(visit, overflow):
+    page = visit(overflow.to_html())
+    page.evaluate("addEventListener('copy', () => (window.copied = getSelection().toString()))")
+    tab_to(page, "#summary a")
+    tab_to(page, ".fix button")
+    page.keyboard.press("Enter")
+    assert page.evaluate("copied") == page.inner_text(".fix code")
+    assert "keep_fp32=['2.down']" in page.inner_text(".fix code")
+    tab_to(page, "figure rect")
+    for key in ("End", "Home", "ArrowRight", "ArrowLeft", "Enter"):
+        page.keyboard.press(key)
+    assert (page.inner_text("#details h2"), page.locator(".chosen:focus").count()) == ("linear in 0", 1)
+    tab_to(page, ".group[aria-expanded=false]")
+    for key in (" ", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    assert page.inner_text("#details h2") == "layer_norm in 1.norm"
+    tab_to(page, "#details")
+    page.locator("#summary a").press("Enter")
+    assert "first non-finite" in page.inner_text(".chosen:focus")
+
+
+def test_on_a_narrow_page_the_details_never_hide_the_chosen_row(visit, plan):
+    page = visit(plan.to_html())
+    page.set_viewport_size({"width": 700, "height": 600})
+    page.click("#unfold")
+    page.locator(".item").first.focus()
+    for keys in [["ArrowDown"] * 5] * 8 + [["End"], ["ArrowUp"] * 31]:
+        for key in (*keys, "Enter"):
+            page.keyboard.press(key)
+        row, details, bar = (page.locator(each).bounding_box() for each in (".item:focus", "#details", "nav"))
+        assert bar["y"] + bar["height"] <= row["y"] <= details["y"] - row["height"]
+
+
+def test_search_marks_what_rows_show_folds_and_returns_to_the_chosen_row(visit, plan):
+    page = visit(plan.to_html())
+    page.fill("#search", "down")  # Each block's line of source has it, and so would all of its ops.
+    assert page.locator(".op").count() == page.locator(".op mark").count() == 32
+    page.locator(".group").first.click()
+    assert page.locator(".op").count() == 31
+    page.locator(".op").nth(27).click()
+    page.fill("#search", "")
+    assert 0 < page.locator(".chosen").bounding_box()["y"] < 900
+
+
+def _poisoned():
+    model = stack(1, 1)
+    model[2].up.weight.data[0, 0] = torch.nan
+    return model, X, None
+
+
+CAUSES = {
+    "bad input": lambda: (stack(1), X * torch.nan, None),
+    "bad weights": _poisoned,
+    "fp32 too": lambda: (Net(lambda m, x: m.b(m.a(x).log()), a=linear(8, 8), b=linear(8, 8)), X, None),
+    "forward overflow": lambda: (stack(1e6), X, None),
+    "loss scale": lambda: (stack(1), X, lambda out: out.sum() * 100),
+}
+
+
+@pytest.mark.parametrize("cause", CAUSES)
+def test_the_first_bad_op_is_labelled_for_each_cause(visit, cause):
+    model, x, loss = CAUSES[cause]()
+    report = ampfx.diagnose(model, x, dtype=F16, loss=loss)
+    found, page = report.first_nonfinite, visit(report.to_html())
+    place = f"{found.op} in {found.module or '(model)'}"
+    assert (found.cause, page.inner_text("#summary a"), page.inner_text("#details h2")) == (cause, place, place)
+    assert page.locator("figure text.bad").text_content() == f"first non-finite: {place}"
+    page.click("#unfold")
+    assert page.locator(".op", has_text="first non-finite").count() == 1
+    page.locator(".op", has_text="inherits inf or NaN").first.click()
+    assert "only inherits" in page.inner_text("#details")
+
+
+@pytest.mark.parametrize("capture", [True, False], ids=["graph", "scope"])
+def test_a_casts_details_say_what_is_cast(visit, capture):
+    page = visit(ampfx.explain(ampfx.transform(nn.Sequential(nn.Linear(8, 8, False)), capture=capture)[0], X).to_html())
+    page.locator(".op").click()
+    assert "an input from fp32 to bf16; a weight from fp32 to bf16" in page.inner_text("#details")
+
+
+def test_a_lone_chart_has_the_size_of_one_of_two(visit, overflow):
+    reports = overflow, ampfx.diagnose(stack(1), X, dtype=F16)
+    assert len({visit(each.to_html()).locator("figure svg").first.bounding_box()["width"] for each in reports}) == 1
+
+
+def test_the_page_works_inside_a_jupyter_notebook(browser, tmp_path):
+    nbformat, _ = map(pytest.importorskip, ("nbformat", "notebook"))
+    code = "import ampfx, torch\nampfx.diagnose(torch.nn.Linear(2, 2), torch.full((1, 2), 1e6), dtype='fp16')"
+    cells, kernel = [nbformat.v4.new_code_cell(code)], {"kernelspec": {"name": "python3", "display_name": "Python"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "a.ipynb")
+    folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG", "DATA")}
+    command = [sys.executable, "-m", "notebook", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not (found := list(tmp_path.glob("RUNTIME/jpserver-*-open.html"))) and server.poll() is None:
+                time.sleep(0.2)
+            address = json.loads(Path(str(found[0]).replace("-open.html", ".json")).read_text())
+            page = browser.new_page(viewport={"width": 1100, "height": 1000})
+            page.set_default_timeout(120_000)
+            page.goto(f"{address['url']}notebooks/a.ipynb?token={address['token']}")
+            page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]", state="attached")
+            page.locator(".jp-CodeCell .cm-content").first.press("Control+Enter")
+            report = page.frame_locator("iframe[title=ampfx]")
+            report.locator("#summary a").press("Enter")
+            assert "first non-finite" in report.locator(".chosen:focus").inner_text()
+            report.locator(".fix button").click()
+            assert report.locator(".fix button").inner_text() == "Copied"
+            page.screenshot(path=tmp_path / "notebook.png")
+            page.close()
+        finally:
+            server.terminate()
 
 
 @pytest.mark.parametrize("kind", ["plan", "diagnosis", "notebook"])

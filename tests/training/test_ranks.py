@@ -192,6 +192,48 @@ def fsdp(rank, dtype, when, how, style, optimizer):
     assert_like_one_process(history, whole(model) - weights(build()), "O1", dtype, make)
 
 
+@case(("O2", BF16, "adam"), ("O2", F16, "sgd"), ("O1", F16, "adam"))
+def zero_redundancy(rank, level, dtype, name):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def make(params):
+        kind = type(local := globals()[name]([torch.zeros(1)]))
+        options = {key: local.defaults[key] for key in ("lr", "eps", "momentum") if key in local.defaults}
+        return ZeroRedundancyOptimizer(params, kind, **options)
+
+    model, scaler = prepared(build(), level, dtype)
+    before, wrapper, optimizer = weights(model), DDP(model), make(model.parameters())
+    history = train(wrapper, scaler, optimizer, [rank], lambda paused: contextlib.nullcontext())
+    assert_like_one_process(history, weights(model) - before, level, dtype, globals()[name])
+    if level == "O2":
+        with pytest.raises(ampfx.AmpfxError, match="buckets"):
+            ZeroRedundancyOptimizer(
+                prepared(build(), level, dtype)[0][0].parameters(), torch.optim.SGD, parameters_as_bucket_view=True
+            ).step()
+    optimizer.consolidate_state_dict()
+    saved = [optimizer.state_dict() if rank == 0 else None]
+    dist.broadcast_object_list(saved)
+    scaler.attach(resumed := make(model.parameters()))
+    resumed.load_state_dict(saved[0])
+    torch.testing.assert_close(
+        resumed.optim.state_dict()["state"], optimizer.optim.state_dict()["state"], rtol=0, atol=0
+    )
+
+
+@case((False,), (True,))
+def apexs_ddp_with_a_layer_that_forward_does_not_call(rank, is_used_later):
+    plain = build()
+    plain[0].head = nn.Linear(3, 1)
+    model = copy.deepcopy(plain)
+    wrapper = ampfx.parallel.DistributedDataParallel(model, delay_allreduce=is_used_later)
+    for net, call, ranks in ((model, wrapper, [rank]), (plain, plain, [0, 1])):
+        for each in 2 * ranks:
+            out = call(batch(each))
+            ((net[0].head(out) if is_used_later else out).square().sum() / len(ranks)).backward()
+    assert error(grads(model), grads(plain)) < 1e-6
+    assert (model[0].head.weight.grad is not None) is is_used_later
+
+
 def wide():
     """Its 67 rows are shared out unevenly."""
     torch.manual_seed(0)

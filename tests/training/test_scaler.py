@@ -375,7 +375,7 @@ def test_a_damaged_state_is_refused_and_changes_nothing(state):
         ("max_skipped", 0),
         ("min_scale", 2**25),
         ("dynamic", "no"),
-        ("enabled", 1),
+        ("enabled", "yes"),
         ("process_group", "world"),
     ],
     ids=lambda value: str(value)[:12],

@@ -20,6 +20,7 @@ from ampfx.inspection.diagnose._probe import Numbers
 from ampfx.inspection.diagnose._trial import Trial
 
 _SHOWN = 8
+_VERIFIED = "Verified by a run:"
 _LIMITS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}
 
 
@@ -40,6 +41,8 @@ class Range:
     """Relative to fp32; None if one of the runs lacks the op, or is not finite here."""
     finite: bool
     """Whether the half run was, apart from a mask's -inf."""
+    inherits: bool = False
+    """It is not finite only because an earlier op's result, or a later op's gradient, was not."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,10 +70,13 @@ def _range(own: Numbers | None, other: Numbers | None, dtype: torch.dtype, scale
 
 def compared(half: Trial, plain: Trial, dtype: torch.dtype) -> list[MeasuredRow]:
     rows = []
-    for row, own, other in zip(half.rows, half.readings, half.counterparts(plain), strict=True):
+    for at, (row, own, other) in enumerate(zip(half.rows, half.readings, half.counterparts(plain), strict=True)):
         forward = _range(own.value, other and other.value, dtype, 1.0, own.origin is None)  # type: ignore[arg-type]
         finite = own.gradient is None or own.gradient.is_finite
         backward = _range(own.gradient, other and other.gradient, dtype, half.scale, finite)  # type: ignore[arg-type]
+        forward = forward and dataclasses.replace(forward, inherits=own.origin not in (None, at))
+        is_inherited = not finite and (at != half.backward_origin or not half.result_is_finite)
+        backward = backward and dataclasses.replace(backward, inherits=is_inherited)
         rows.append(MeasuredRow(**vars(row), forward=forward, backward=backward))
     return rows
 
@@ -100,7 +106,10 @@ class Diagnosis(Report):
         limits = _LIMITS[self.dtype]
         found = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "_call"}
         ends = {"largest": limits.max, "smallest_normal": limits.tiny, "smallest": limits.tiny * limits.eps}
-        return {"kind": "diagnosis", **found, "limits": ends, "summary": self._summary()}
+        return {"kind": "diagnosis", **found, "limits": ends, "summary": self._summary(), "fix": self._fix()}
+
+    def _fix(self) -> str | None:
+        return self._call if any(line.startswith(_VERIFIED) for line in self._summary()) else None
 
     def _cause(self, found: NonFinite) -> str:
         largest, limit = found.largest or 0.0, f"{self.dtype} ends at {_LIMITS[self.dtype].max:,.6g}"
@@ -135,7 +144,7 @@ class Diagnosis(Report):
                 f"try {'bf16' if self.dtype == 'fp16' else 'fp16'}."
             )
         elif has_advice:
-            lines.append(f"Verified by a run: {self._call}")
+            lines.append(f"{_VERIFIED} {self._call}")
         if self.losses:
             names = {"fp32": "in fp32", "half": f"in {self.dtype}", **({"repaired": "with that"} if has_advice else {})}
             lines.append(

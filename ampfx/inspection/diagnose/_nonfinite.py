@@ -45,8 +45,19 @@ class NonFinite:
     def at(cls, rows: list[Row], at: int | None, cause: str, phase: str, largest: float | None = None) -> NonFinite:
         if at is None:
             return cls("", "", "", "", cause, phase, None, largest)
-        row, is_half_run = rows[at], cause in (Cause.OVERFLOW, Cause.ROUNDING, Cause.SCALE)
-        return cls(row.module, row.op, row.source, row.code, cause, phase, at if is_half_run else None, largest)
+        return cls(rows[at].module, rows[at].op, rows[at].source, rows[at].code, cause, phase, at, largest)
+
+
+def _in_fp32(half: Trial, plain: Trial, at: int | None, cause: str, phase: str) -> NonFinite:
+    """For a row of the fp32 run. The half run has the same op, or one that it was fused into, in the same module."""
+    found = NonFinite.at(plain.rows, at, cause, phase)
+    if at is None:
+        return found
+    rows = zip(half.rows, half.counterparts(plain), strict=True)
+    likeness = [
+        (other is plain.readings[at], row.module == found.module, row.source == found.source) for row, other in rows
+    ]
+    return dataclasses.replace(found, row=likeness.index(max(likeness)) if any(map(any, likeness)) else None)
 
 
 def _has_nonfinite(values: object) -> bool:
@@ -67,7 +78,7 @@ def first_nonfinite(
                 cause = Cause.INPUT
             elif at is not None and not _is_masked(plain, at):
                 cause = Cause.WEIGHTS if _has_nonfinite([*root.parameters(), *root.buffers()]) else Cause.INPUT
-        return NonFinite.at(plain.rows, at, cause, "forward")
+        return _in_fp32(half, plain, at, cause, "forward")
 
     limit, at = torch.finfo(dtype).max, first_failure(half, plain)
     if at is not None:
@@ -80,7 +91,7 @@ def first_nonfinite(
     if not half.result_is_finite:
         return NonFinite.at(half.rows, None, Cause.ROUNDING, "forward")
     if not plain.gradients_are_finite:
-        return NonFinite.at(plain.rows, plain.backward_origin, Cause.FP32, "backward")
+        return _in_fp32(half, plain, plain.backward_origin, Cause.FP32, "backward")
     if not half.gradients_are_finite:
         largest = max((reading.gradient_peak for reading in plain.readings), default=0.0)
         cause = Cause.SCALE if 2 * largest * half.scale > limit and dtype is FP16 else Cause.ROUNDING

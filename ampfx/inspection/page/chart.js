@@ -3,9 +3,12 @@ function layers(phase) {
   const found = new Map();
   report.rows.forEach((row, at) => {
     const range = row[phase], key = `${row.dtype} ${row.module}`;
-    if (!range || !range.largest) return;
+    const isCulprit = at === culprit && fault.phase === phase;
+    if (!range?.largest && !isCulprit) return;
     if (!found.has(key)) found.set(key, { row, at, low: Infinity, high: 0 });
     const layer = found.get(key);
+    layer.isCulprit ||= isCulprit;
+    if (!range?.largest) return;  // All its numbers may be inf or NaN.
     if (range.largest > layer.high) Object.assign(layer, { at, high: range.largest });
     layer.low = Math.min(layer.low, range.smallest);
   });
@@ -20,26 +23,34 @@ function chart(phase, title) {
   const high = Math.ceil(Math.max(5, ...bars.map((bar) => log(bar.high))) + 0.3);
   const low = Math.floor(Math.max(-14, Math.min(-8, ...bars.map((bar) => log(bar.low)))));
   const y = (power) => top + ((height - top - bottom) * (high - Math.min(high, Math.max(low, power)))) / (high - low);
-  const svg = draw("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title });
+  const svg = draw("svg", { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": title });
   const step = Math.ceil((high - low) / 8), pitch = (width - left) / bars.length;
   for (let power = Math.ceil(low / step) * step; power <= high; power += step) {
     svg.append(draw("line", { class: "grid", x1: left, x2: width, y1: y(power), y2: y(power) }), draw("text", { x: left - 5, y: y(power) + 4, "text-anchor": "end" }, power ? `1e${power}` : "1"));
   }
-  bars.forEach((bar, index) => {
-    const kind = bar.row.dtype !== "fp32" && bar.high > limits.largest ? "bad" : bar.row.dtype, thick = Math.min(pitch * 0.8, 18);
-    const name = draw("title", {}, `${bar.row.module || "(model)"}, ${bar.row.dtype}: ${figure(bar.low)} to ${figure(bar.high)}`);
-    const shape = { x: left + pitch * (index + 0.5) - thick / 2, y: y(log(bar.high)), width: thick, height: Math.max(2, y(log(bar.low)) - y(log(bar.high))) };
-    svg.appendChild(draw("rect", { class: kind, ...shape }, name)).onclick = () => {
-      reveal(bar.at);
-      byId("graph").querySelector(".chosen").scrollIntoView({ block: "center" });
-    };
+  // The chart is one stop for Tab, and the arrows move along it.
+  const shapes = bars.map((bar, index) => {
+    const kind = bar.isCulprit || (bar.row.dtype !== "fp32" && bar.high > limits.largest) ? "bad" : bar.row.dtype;
+    const thick = Math.min(pitch * 0.8, 18), x = left + pitch * (index + 0.5);
+    const [from, to] = bar.high ? [y(log(bar.high)), y(log(bar.low))] : [top, height - bottom];
+    const name = `${bar.row.module || "(model)"}, ${bar.row.dtype}: ${bar.high ? `${figure(bar.low)} to ${figure(bar.high)}` : "no finite number"}`;
+    const shape = draw("rect", { class: kind, x: x - thick / 2, y: from, width: thick, height: Math.max(2, to - from), tabindex: index ? -1 : 0 }, draw("title", {}, name));
+    const moves = { ArrowLeft: () => shapes[index - 1], ArrowRight: () => shapes[index + 1], Home: () => shapes[0], End: () => shapes.at(-1) };
+    return svg.appendChild(pressable(shape, () => goTo(bar.isCulprit ? culprit : bar.at), moves));
   });
+  const index = bars.findIndex((bar) => bar.isCulprit);
+  if (index >= 0) {
+    const x = left + pitch * (index + 0.5), isLate = x > width / 2, level = height - bottom - 22;
+    svg.insertBefore(draw("line", { class: "culprit", x1: x, x2: x, y1: top, y2: height - bottom }), shapes[0]);
+    const label = `${CULPRIT}: ${fault.op} in ${fault.module || "(model)"}`;
+    svg.append(draw("text", { class: "bad", x: x + (isLate ? -12 : 12), y: level, "text-anchor": isLate ? "end" : "start" }, label));
+  }
   const lines = [["largest", "overflows above"], ["smallest_normal", "loses digits below"], ["smallest", "is zero below"]];
   for (const [key, meaning] of report.dtype === "fp16" ? lines : [lines[0], lines[2]]) {
     const power = log(limits[key]), text = `${report.dtype} ${meaning} ${figure(limits[key]).replace("65500", "65,504")}`;
     if (low <= power && power <= high) svg.append(draw("line", { class: "limit", x1: left, x2: width, y1: y(power), y2: y(power) }));
     svg.append(draw("text", { x: left + 4, y: Math.max(top + 10, y(power) - 4) }, text));
   }
-  svg.append(draw("text", { x: (width + left) / 2, y: height - 4, "text-anchor": "middle" }, "layers in the order in which they ran; click one to find it"));
+  svg.append(draw("text", { x: (width + left) / 2, y: height - 4, "text-anchor": "middle" }, "layers in the order in which they ran; choose one to find it"));
   return make("figure", {}, make("h2", {}, title), svg);
 }

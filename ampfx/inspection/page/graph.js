@@ -3,8 +3,11 @@ const ROW = 26, LANE = 9, MOST_LANES = 10, FIRST_VIEW = 90;
 const MARGIN = (MOST_LANES + 3) * LANE;
 const fault = report.first_nonfinite || report.first_inaccurate;
 const culprit = fault ? fault.row : null;
+const CULPRIT = report.first_nonfinite ? "first non-finite" : "first inaccurate";
 const groups = [];
+const foldedInSearch = new Set();
 let chosen = null;
+let words = [];
 
 // A group is one unbroken run of a module's ops. Groups with nothing but one other group in them are joined.
 function nest(first, end, depth, parts) {
@@ -31,8 +34,30 @@ function nest(first, end, depth, parts) {
   return items;
 }
 const tree = nest(0, report.rows.length, 0, report.rows.map((row) => (row.module ? row.module.split(".") : [])));
-const haystack = report.rows.map((row) =>
-  [row.module, row.op, row.dtype, row.reason, row.source, row.code, row.outside || "", row.casts ? "cast" : ""].join("\n").toLowerCase());
+const fileOf = (row) => row.source.split(/[\\/]/).at(-1);
+const inherits = (row) => [row.forward, fault?.phase === "backward" && row.backward].some((range) => range?.inherits);
+
+// What a row shows after its name, as pairs of a kind and a text.
+function labels(row, at) {
+  const isTight = row.forward && row.dtype !== "fp32" && row.forward.headroom !== null && row.forward.headroom < 4;
+  return [
+    [row.dtype, row.dtype],
+    row.casts && ["cast", `◆ ${counted(row.casts, "cast")}`],
+    row.outside && ["", "no graph"],
+    isTight && ["bad", `max ${figure(row.forward.largest)}`],
+    at === culprit ? ["bad", CULPRIT] : inherits(row) && ["", "inherits inf or NaN"],
+  ].filter(Boolean);
+}
+const haystack = report.rows.map((row, at) =>
+  [row.module, row.op, row.reason, fileOf(row), ...labels(row, at).map(([, text]) => text)].join("\n").toLowerCase());
+
+// Text with the search's words marked. A module's name is spread over its groups, so there a word's parts count too.
+function marked(text, isName) {
+  const parts = words.flatMap((word) => (isName && !text.toLowerCase().includes(word) ? word.split(".") : [word])).filter(Boolean);
+  if (!parts.length) return [text];
+  const pattern = new RegExp(`(${parts.map((part) => part.replace(/\W/g, "\\$&")).join("|")})`, "i");
+  return text.split(pattern).map((piece, at) => (at % 2 ? make("mark", {}, piece) : piece));
+}
 
 // Opens whole levels while they fit, and then the first group of the next as a sample.
 function openFirstView() {
@@ -49,7 +74,7 @@ function openFirstView() {
 function visible(items, depth, matches, found) {
   for (const item of items) {
     if (matches && !matches.slice(item.first, item.end).includes(true)) continue;
-    const open = Boolean(item.children && (matches || item.open));
+    const open = Boolean(item.children && (matches ? !foldedInSearch.has(item) : item.open));
     found.push({ item, depth, open });
     if (open) visible(item.children, depth + 1, matches, found);
   }
@@ -58,28 +83,35 @@ function visible(items, depth, matches, found) {
 
 function line({ item, depth, open }) {
   const row = report.rows[item.first], holds = (at) => at !== null && item.first <= at && at < item.end;
+  const cell = (kind, text) => make("span", { class: kind }, ...marked(text, kind === "name"));
   const cells = item.children
-    ? [make("span", { class: "name" }, `${open ? "▾" : "▸"} ${item.name}`), ...totals(report.rows.slice(item.first, item.end))]
+    ? [cell("name", `${open ? "▾" : "▸"} ${item.name}`), ...totals(report.rows.slice(item.first, item.end)), holds(culprit) && !open && tag("bad", CULPRIT)]
     : [
-        make("span", { class: "name" }, item.name === undefined ? row.op : `${item.name}: ${row.op}`),
-        tag(row.dtype, row.dtype),
-        row.casts && tag("cast", `◆ ${row.casts}`),
-        row.outside && tag("", "no graph"),
-        row.forward && row.dtype !== "fp32" && row.forward.headroom !== null && row.forward.headroom < 4 && tag("bad", `max ${figure(row.forward.largest)}`),
+        cell("name", item.name === undefined ? row.op : `${item.name}: ${row.op}`),
+        ...labels(row, item.first).map(([kind, text]) => cell(`tag ${kind}`, text)),
+        cell("reason", row.reason),
+        cell("source", fileOf(row)),
       ];
-  if (holds(culprit) && !open) cells.push(tag("bad", report.first_nonfinite ? "first non-finite" : "first inaccurate"));
-  if (!item.children) cells.push(make("span", { class: "reason" }, row.reason), make("span", { class: "source" }, row.source.split(/[\\/]/).at(-1)));
-  const kind = item.children ? "group" : holds(chosen) ? "op chosen" : "op";
-  const node = make("div", { class: `item ${kind}`, style: `padding-left: ${MARGIN + 14 * depth}px`, tabindex: 0, role: "button", "data-key": `${item.first}-${item.end}` }, ...cells);
+  const kind = item.children ? "group" : holds(chosen) ? "op chosen" : "op", key = `${item.first}-${item.end}`;
+  const node = make("div", { class: `item ${kind}`, style: `padding-left: ${MARGIN + 14 * depth}px`, tabindex: 0, "data-key": key }, ...cells);
   if (item.children) node.setAttribute("aria-expanded", open);
-  node.onclick = () => {
-    if (item.children) item.open = !item.open;
+  function press() {
+    if (item.children) setOpen(item, !open);
     else choose(item.first);
     render();
-    byId("graph").querySelector(`[data-key="${node.dataset.key}"]`).focus({ preventScroll: true });
-  };
-  node.onkeydown = (event) => event.key === "Enter" && node.click();
-  return node;
+    const again = byId("graph").querySelector(`[data-key="${key}"]`);
+    again.focus({ preventScroll: true });
+    again.scrollIntoView({ block: "nearest" });
+  }
+  const lines = () => byId("graph").querySelectorAll(".item");
+  return pressable(node, press, {
+    ArrowUp: () => node.previousElementSibling,
+    ArrowDown: () => node.nextElementSibling,
+    ArrowLeft: () => (open ? press() : null),
+    ArrowRight: () => (item.children && !open ? press() : null),
+    Home: () => lines()[0],
+    End: () => [...lines()].at(-1),
+  });
 }
 
 // A value that only the next node reads goes straight down. Any other takes a lane until its last reader.
@@ -121,31 +153,52 @@ function edges(shown) {
 }
 
 function render() {
-  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
   const matches = words.length ? haystack.map((text) => words.every((word) => text.includes(word))) : null;
   const shown = visible(tree, 0, matches, []);
   byId("count").textContent = matches ? `${matches.filter(Boolean).length} of ${counted(matches.length, "op")}` : "";
   byId("graph").replaceChildren(filled(document.createDocumentFragment(), {}, [...shown.map(line), edges(shown)]));
 }
 
+function setOpen(group, open) {
+  if (!words.length) group.open = open;
+  else if (open) foldedInSearch.delete(group);
+  else foldedInSearch.add(group);
+}
+
+function search() {
+  foldedInSearch.clear();
+  render();
+  if (!words.length) byId("graph").querySelector(".chosen")?.scrollIntoView({ block: "center" });
+}
+
 function reveal(at) {
-  for (const group of groups) if (group.first <= at && at < group.end) group.open = true;
   byId("search").value = "";
   choose(at);
   render();
 }
 
+function goTo(at) {
+  reveal(at);
+  const node = byId("graph").querySelector(".chosen");
+  node.focus({ preventScroll: true });
+  node.scrollIntoView({ block: "center" });
+}
+
 function rangeText(range) {
   const share = (value) => (value === null ? "–" : `${figure(100 * value)}%`);
   const text = `${figure(range.smallest)} to ${figure(range.largest)}; headroom ${figure(range.headroom)}×; underflow ${share(range.underflow)}; error ${share(range.error)}`;
-  return range.finite ? text : `${text}; not finite in ${report.dtype}`;
+  if (range.finite) return text;
+  return `${text}; ${range.inherits ? "it only inherits an inf or NaN from another op" : `not finite in ${report.dtype}`}`;
 }
 
 function choose(at) {
   chosen = at;
+  for (const group of groups) if (group.first <= at && at < group.end) group.open = true;
   const row = report.rows[at], label = (source) => `${report.rows[source].op} in ${report.rows[source].module || "(model)"}`;
   const entries = [
     ["runs in", `${row.dtype}, with ${counted(row.casts, "cast")}`],
+    ["casts", row.conversions.join("; ")],
     ["reason", row.reason],
     ["outside a graph", row.outside],
     ["forward", row.forward && rangeText(row.forward)],

@@ -6,15 +6,36 @@ filled(byId("totals"), {}, [
   outside && tag("", `${outside} outside a graph`),
   ...Object.entries(report.rewrites || {}).map(([name, count]) => tag("", `${name} ${count}`)),
 ]);
-filled(byId("summary"), { class: fault ? "bad" : "" }, (report.summary || report.notes).map((text) => make("p", {}, shortened(text))));
+
+function fixBlock() {
+  const code = make("code", {}, report.fix), button = make("button", { "aria-live": "polite" }, "Copy");
+  button.onclick = () => {
+    getSelection().selectAllChildren(code);
+    // A notebook's sandbox refuses navigator.clipboard.
+    if (document.execCommand("copy")) button.textContent = "Copied";
+  };
+  return make("div", { class: "fix" }, make("pre", {}, code), button);
+}
+
+function summaryLine(text) {
+  if (report.fix && text.endsWith(report.fix)) return make("div", {}, make("p", {}, text.slice(0, -report.fix.length)), fixBlock());
+  if (culprit === null || !text.toLowerCase().startsWith(CULPRIT)) return make("p", {}, shortened(text));
+  const split = text.indexOf(": ") + 2, link = make("a", { href: "#graph" }, text.slice(split));
+  link.onclick = (event) => {
+    event.preventDefault();
+    goTo(culprit);
+  };
+  return make("p", {}, text.slice(0, split), link);
+}
+filled(byId("summary"), { class: fault ? "bad" : "" }, (report.summary || report.notes).map(summaryLine));
 filled(byId("memory"), {}, (report.memory_lines || []).map((text, at) => make("p", {}, at ? text : `Memory: ${text}`)));
 if (report.kind === "diagnosis") {
   filled(byId("charts"), {}, [chart("forward", "Activations"), chart("backward", `Gradients, at a loss scale of ${report.scale.toLocaleString("en")}`)]);
 }
-byId("search").oninput = render;
+byId("search").oninput = search;
 for (const id of ["fold", "unfold"]) {
   byId(id).onclick = () => {
-    for (const group of groups) group.open = id === "unfold";
+    for (const group of groups) setOpen(group, id === "unfold");
     render();
   };
 }

@@ -24,3 +24,16 @@ function totals(rows) {
   const casts = rows.reduce((sum, row) => sum + row.casts, 0);
   return [...[...counts].sort().map(([dtype, count]) => tag(dtype, `${count} ${dtype}`)), casts && tag("cast", `◆ ${counted(casts, "cast")}`)];
 }
+
+// Makes any element work as a button does. `moves` gives, for some more keys, the element that is to get the focus.
+function pressable(node, action, moves = {}) {
+  node.addEventListener("click", action);
+  node.addEventListener("keydown", (event) => {
+    const isPress = event.key === "Enter" || event.key === " ";
+    if (event.altKey || event.ctrlKey || event.metaKey || !(isPress || event.key in moves)) return;
+    event.preventDefault();
+    if (isPress) action();
+    else moves[event.key]()?.focus();
+  });
+  return filled(node, { role: "button" }, []);
+}

@@ -1,0 +1,70 @@
+"""One iteration of a loop that is written for GradScaler: from its first `scale` to its `update`.
+
+GradScaler takes every gradient that an optimizer has then to be scaled, by whatever road it came. And it changes the
+scale only at `update`. A loop may also leave that call out, so the start of its next iteration has to be told.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ampfx._torch.tensors import version_of
+from ampfx.training._grad_scales import GRAD_SCALES
+from ampfx.training._loss_scale import ScaleValue
+from ampfx.training._optimizer_state import params_of
+
+
+class Iteration:
+    """What has happened since the scale last had its chance to change."""
+
+    def __init__(self) -> None:
+        self.has_backward = False
+        """`Scaler.backward` was called, after which gradients are true."""
+        self.has_scale = False
+        self.stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.only_unscaled: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
+        """For each optimizer that has had `unscale_` and no step: sums of squares, which show an overflow."""
+        self._scale: ScaleValue | None = None
+        self._earlier: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._true: set[int] = set()
+
+    def expect_scaled(self, scale: ScaleValue, known: list[torch.Tensor]) -> None:
+        """From now on, gradients that appear or change carry this scale."""
+        self.claim(known)
+        if scale is self._scale or self.has_backward:
+            return
+        self._scale = scale
+        self.note_true(known)
+
+    def note_true(self, params: Iterable[torch.Tensor]) -> None:
+        """Unless they are marked, their gradients are true for as long as they stay as they are now."""
+        grads = ((id(param), param.grad) for param in params)
+        self._earlier |= {key: (weakref.ref(grad), version_of(grad)) for key, grad in grads if grad is not None}
+
+    def claim(self, params: Iterable[torch.Tensor], *, are_now_unscaled: bool = False) -> None:
+        """Mark as scaled the gradients that no backward through `scale` was seen to reach."""
+        if self._scale is None:
+            return
+        params = [each for each in params if id(each) not in self._true]
+        GRAD_SCALES.mark(
+            [each for each in params if self._is_new(each) and not GRAD_SCALES.is_marked(each)], self._scale
+        )
+        if are_now_unscaled:
+            self._true.update(map(id, params))
+
+    def _is_new(self, param: torch.Tensor) -> bool:
+        grad, earlier = param.grad, self._earlier.get(id(param))
+        return grad is not None and (earlier is None or earlier[0]() is not grad or earlier[1] != version_of(grad))
+
+    def stop_claiming(self, known: Iterable[torch.Tensor]) -> None:
+        self.claim(known)
+        self._scale = None
+
+    def has_stepped_all(self, weights: list[torch.Tensor]) -> bool:
+        """Then a new loss on these weights begins the next iteration."""
+        stepped = {id(param) for optimizer in self.stepped for param in params_of(optimizer)}
+        return bool(weights) and stepped.issuperset(map(id, weights))

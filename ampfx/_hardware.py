@@ -17,6 +17,7 @@ from ampfx._dtypes import BF16, FP16, FP32
 
 _CPU_FEATURES = {BF16: ("avx512_bf16", "amx_bf16", "bf16"), FP16: ("avx512_fp16", "amx_fp16", "fp16_arith")}
 _FIRST_CAPABILITY = {BF16: (8, 0), FP16: (5, 3)}
+_FIRST_WITH_FP8 = (8, 9)
 _AMD_WITHOUT_BF16 = re.compile(r"gfx(8\d\d|90[02469c]|10\d\d)\b")  # All before CDNA, and RDNA 1 and 2.
 
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
@@ -51,6 +52,11 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     if device.type == "mps":  # An M1 emulates it.
         return torch.backends.mps.is_macos_or_newer(14, 0) and not re.search(r"\bM1\b", torch.backends.mps.get_name())
     return True
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Whether torch's scaled matmul runs on the device's own FP8 units, in NVIDIA's formats."""
+    return device.type == "cuda" and torch.version.hip is None and (_capability(device) or ()) >= _FIRST_WITH_FP8
 
 
 def _capability(device: torch.device) -> tuple[int, ...] | None:

@@ -26,8 +26,8 @@ from ampfx.model._transform import transform
 from ampfx.training._ranks import is_inside_ddp
 from ampfx.training._scaler import Scaler
 
-_VERSION = 2
-"""Version 1 lacks the options `lazy_logits` and `activation_memory`."""
+_VERSION = 3
+"""Version 1 lacks the options `lazy_logits`, `activation_memory` and `fp8`, and version 2 the last of them."""
 
 
 def _check(version: int) -> None:
@@ -52,6 +52,7 @@ def _options_to_dict(options: Options) -> dict[str, Any]:
         "disable_passes": sorted(options.disable_passes),
         "lazy_logits": options.lazy_logits,
         "activation_memory": options.activation_memory,
+        "fp8": options.fp8,
     }
 
 

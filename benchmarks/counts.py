@@ -3,12 +3,14 @@
     python benchmarks/counts.py                       # GPT-2 124M, BERT-base and a 1B Llama
     python benchmarks/counts.py gpt2 --variants autocast O2
     python benchmarks/counts.py llama_1b --variants O2 --adamw-8bit --lazy-logits --activation-memory 0.5
+    python benchmarks/counts.py llama_wide --variants torchao-tensorwise O2-compiled --fp8
 
 A step is forward, backward, clipping and AdamW, through torch's real CUDA host code and Triton's real launcher.
 
   launches     kernels, copies and fills
   GB moved     the sizes of each kernel's operands and results: what it would move if no cache held anything
   TFLOP        the work of matmuls and attention
+  in FP8       the share of that work
   host waits   the times that the host would stop until the device is idle
   host time    processor time, with launches that return at once; the median of interleaved steps
   peak         what the variant keeps between steps, and the most that one step adds, by torch's CUDA allocator
@@ -23,6 +25,7 @@ import os
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,6 +50,8 @@ from null_gpu import launch
 
 WORKLOADS = ("gpt2_124m", "bert_base", "llama_1b")
 VARIANTS = ("autocast", "autocast-compiled", "O1", "O2", "O1-compiled", "O2-compiled")
+PEERS = {"liger": "autocast", "torchao-tensorwise": "autocast-compiled", "torchao-rowwise": "autocast-compiled"}
+"""Other libraries, each with the variant to which it adds its layers."""
 _ONLY_WRITE = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 _TARGET_PASSES = {Mode.READ: 0, Mode.WRITE: 1, Mode.ADD: 2}
 
@@ -82,8 +87,8 @@ def batch_bytes(batch: Gradients | Weights) -> int:
 
 
 @contextlib.contextmanager
-def bytes_counted() -> Iterator[tuple[list[float], list[int]]]:
-    """Gives lists that get the bytes of each of torch's ops, ampfx's kernels and Inductor's, and each op's FLOPs."""
+def bytes_counted() -> Iterator[tuple[list[float], Counter[bool]]]:
+    """Collects the bytes of each of torch's ops, ampfx's kernels and Inductor's, and FLOPs by FP8 or not."""
     from null_gpu import ops
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -91,7 +96,7 @@ def bytes_counted() -> Iterator[tuple[list[float], list[int]]]:
     from ampfx.kernels.step import _triton
 
     moved: list[float] = []
-    flops: list[int] = []
+    flops: Counter[bool] = Counter()
 
     def counting(owner: Any, name: str, measure: Callable[..., float]) -> Any:
         original = getattr(owner, name)
@@ -103,7 +108,8 @@ def bytes_counted() -> Iterator[tuple[list[float], list[int]]]:
         moved.append(op_bytes(op, args, kwargs, result) if launches else 0)
         formula = flop_registry.get(op.overloadpacket) if launches else None
         if formula is not None:
-            flops.append(formula(*(each for each in args if not isinstance(each, torch.dtype)), out_val=result))
+            operands = (each for each in args if not isinstance(each, torch.dtype))
+            flops[args[0].itemsize == 1] += formula(*operands, out_val=result)
 
     with (
         mock.patch.object(ops, "observers", [observe]),
@@ -116,10 +122,15 @@ def bytes_counted() -> Iterator[tuple[list[float], list[int]]]:
 
 
 def make(name: str, sample: _factory.Sample, dtype: torch.dtype) -> _variants.Variant:
-    """The variant liger is eager autocast with liger-kernel's layers. It patches transformers, so run it alone."""
-    variant = _variants.make(
-        "autocast" if name == "liger" else name, sample.model.train(), sample.training_loss, "cuda", dtype
-    )
+    """Liger's layers patch transformers, so run that variant alone."""
+    variant = _variants.make(PEERS.get(name, name), sample.model.train(), sample.training_loss, "cuda", dtype)
+    if name.startswith("torchao"):
+        from torchao import float8
+
+        config, head = float8.Float8LinearConfig.from_recipe_name(name.partition("-")[2]), variant.model.lm_head
+        float8.convert_to_float8_training(
+            variant.model, config=config, module_filter_fn=lambda each, _: each is not head
+        )
     if name == "liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -146,7 +157,7 @@ def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds:
             peak = held + _measure.transient_bytes(steps[name], "cuda")
         ops.uninstall()
         counts[name] = {"launches": len(counted.launches), "bytes": sum(moved), "waits": counted.waits, "peak": peak}
-        counts[name]["flops"] = sum(flops)
+        counts[name] |= {"flops": flops.total(), "fp8_flops": flops[True]}
 
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
@@ -158,10 +169,11 @@ def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds:
 
 
 def table(workload: str, counts: dict[str, dict[str, float]]) -> Table:
-    headings = "launches", "GB moved", "TFLOP", "host waits", "host time, ms", "peak, GiB"
+    headings = "launches", "GB moved", "TFLOP", "in FP8", "host waits", "host time, ms", "peak, GiB"
     result = Table(Column(min_width=17), *headings, title=Text(workload), box=box.SIMPLE_HEAD)
     for name, each in counts.items():
-        sizes = f"{each['launches']:,}", f"{each['bytes'] / 1e9:.1f}", f"{each['flops'] / 1e12:.2f}", str(each["waits"])
+        sizes = f"{each['launches']:,}", f"{each['bytes'] / 1e9:.1f}", f"{each['flops'] / 1e12:.2f}"
+        sizes += f"{each['fp8_flops'] / max(each['flops'], 1):.0%}", str(each["waits"])
         result.add_row(name, *sizes, f"{1000 * each['host_seconds']:.1f}", f"{each['peak'] / 2**30:.1f}")
     return result
 
@@ -174,9 +186,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"{', '.join(BUILT_IN)}, or your own factory")
     parser.add_argument(
-        "--variants", nargs="+", choices=(*_variants.ALL, "liger"), default=list(VARIANTS), metavar="NAME"
+        "--variants", nargs="+", choices=(*_variants.ALL, *PEERS), default=list(VARIANTS), metavar="NAME"
     )
-    _variants.add_memory_arguments(parser, has_step=True)
+    _variants.add_option_arguments(parser, has_step=True)
     parser.add_argument("--dtype", choices=["bf16", "fp16"], default="bf16")
     parser.add_argument("--rounds", type=int, default=21, help="steps for the host time (default: 21)")
     parser.add_argument("--json", type=Path, help="a file for the counts")
@@ -203,9 +215,7 @@ def main() -> int:
             ops.install(floats=False)
             sample = _factory.build(workload, find_factory(workload), "cuda")
             ops.uninstall()
-            results[workload] = count(
-                sample, _variants.with_memory_options(options.variants, options), dtype, options.rounds
-            )
+            results[workload] = count(sample, _variants.with_options(options.variants, options), dtype, options.rounds)
             Console(width=100).print(table(workload, results[workload]))
             if options.json is not None:
                 options.json.write_text(json.dumps(results, indent=1), encoding="utf-8")

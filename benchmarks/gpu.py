@@ -3,8 +3,8 @@
     python benchmarks/gpu.py
     python tests/null_gpu benchmarks/gpu.py --small      # a rehearsal, whose times mean nothing
 
-It runs the CUDA tests, times each Triton kernel, and times the full-size workloads beside autocast, eager and compiled.
-Each part has a process of its own, and gpu.json and gpu.md are written again after every result, so a crash or a lack
+It runs the CUDA tests, times each Triton kernel, and times the full-size workloads beside autocast, eager and compiled,
+and FP8 beside bf16. Each part has a process of its own, and gpu.json and gpu.md are written again after every result, so a crash or a lack
 of time costs only that part. The workloads are sized for 80 GB.
 """
 
@@ -29,7 +29,7 @@ sys.path += [str(ROOT / "tests"), str(ROOT)]  # The second, for a checkout that 
 from gpu_report import Report  # noqa: E402
 from null_gpu import launch  # noqa: E402
 
-WORKLOADS = ("gpt2_124m", "llama_1b", "bert_base", "resnet50")
+WORKLOADS = ("gpt2_124m", "llama_1b", "llama_wide", "bert_base", "resnet50")
 SMALL_WORKLOADS = ("tiny",)
 SMALL_TESTS = ("tests/training/test_step_on_gpu.py", "-k", "through_triton")
 _RESULT = "RESULT "
@@ -43,6 +43,7 @@ def job(name: str, workload: str, small: bool) -> Iterator[tuple[str, dict[str, 
     import torch
 
     from ampfx.cli import _bench, _factory, _measure, _variants
+    from ampfx.kernels.layers.fp8._casts import RECIPES
 
     if name == "machine":
         if not torch.cuda.is_available():
@@ -56,13 +57,16 @@ def job(name: str, workload: str, small: bool) -> Iterator[tuple[str, dict[str, 
         dtype = torch.float16 if small or not torch.cuda.is_bf16_supported(False) else torch.bfloat16
         sample = _factory.build(workload, run.find_factory(workload), "cuda")
         model, loss = sample.model.train(), sample.training_loss
-        if name == "compile":
-            _variants.make("autocast-compiled", model, loss, "cuda", dtype).backward()
-            return
         # All variants are in memory at once, and 80 GB holds three of a billion parameters.
         variants = [*run.FULL_SIZE_VARIANTS, *([] if workload == "llama_1b" else ["O1"])]
         if workload == "gpt2_124m":
             variants.append("O2 with AdamW8bit, lazy_logits, activation_memory=0.5")
+        if workload.endswith("_wide"):
+            variants = ["autocast-compiled", "O2-compiled", *(f"O2-compiled with fp8={each}" for each in RECIPES)]
+        if name == "compile":
+            for variant in (each for each in variants if "compiled" in each):
+                _variants.make(variant, model, loss, "cuda", dtype).backward()
+            return
         results = _measure.measure(model, loss, variants, "cuda", dtype, 2 if small else 11, lambda doing: None)
         for variant, found in results.items():
             yield f"{workload}, {variant}", found if "error" in found else _figures(found)
@@ -76,6 +80,7 @@ def _figures(found: dict[str, Any]) -> dict[str, float | None]:
         "step, ms": 1000 * found["step_seconds"]["median"],
         "against autocast": median("speedup"),
         "against torch's fastest": median("speedup_over_best"),
+        "time against no option": median("slowdown"),
         "peak, GiB": found["peak_bytes"] / 2**30,
         "start-up, s": found["startup_seconds"],
         "gradient error": found["gradient_error"],

@@ -64,3 +64,15 @@ def llama_1b() -> Workload:
     sizes = {"num_hidden_layers": 22, "hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 32000}
     config = hf.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=4, use_cache=False)
     return _predicts(hf.LlamaForCausalLM(config), 2, 1024)
+
+
+def llama_wide() -> Workload:
+    """Two blocks of Llama 3's 8B, for FP8."""
+    sizes = {"num_hidden_layers": 2, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 32000}
+    config = hf.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, use_cache=False)
+    return _predicts(hf.LlamaForCausalLM(config), 4, 2048)
+
+
+def tiny_wide() -> Workload:
+    """The smallest model that has a layer for FP8."""
+    return _classifies(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 16)), (24, 1024), 16)

@@ -25,7 +25,7 @@ SUITES = {
     "other": ("mobilenet", "vit", "encoder", "gptj", "qwen_eager"),
     "full": ("resnet50", "bert_base", "gpt2_124m", "llama_1b"),
 }
-BUILT_IN = (*(name for suite in SUITES.values() for name in suite), "tiny")
+BUILT_IN = (*(name for suite in SUITES.values() for name in suite), "tiny", "tiny_wide", "llama_wide")
 # All variants are in memory at once, and 80 GB holds three of a billion parameters.
 FULL_SIZE_VARIANTS = ("autocast", "autocast-compiled", "O2")
 

@@ -27,6 +27,10 @@ def recompile_now(graph: torch.fx.GraphModule) -> None:
     torch.fx._lazy_graph_module._LazyGraphModule.force_recompile(graph)
 
 
+def ends_at_graph_break(graph: torch.fx.GraphModule) -> bool:
+    return bool(graph.compile_subgraph_reason.graph_break)  # type: ignore[union-attr]
+
+
 def is_checkpoint_op(target: object) -> bool:
     """Whether a node's target runs its subgraph once, on the node's other arguments."""
     return target is checkpoint_op

@@ -18,6 +18,7 @@ __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "checkpoint_
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 attention_backend: Callable[..., int] = torch._fused_sdp_choice
+scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
 
 
 def embedding_backward(grad: torch.Tensor, indices: torch.Tensor, rows: int) -> torch.Tensor:

@@ -14,7 +14,7 @@ from ampfx._dtypes import FP32
 from ampfx._errors import brief
 from ampfx._torch.dynamo import share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart, activation_budget, lookup_backend, split_for_ddp
-from ampfx._torch.fx import enables_autocast, graph_input
+from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
 from ampfx.capture._cuts import can_be_cut
 from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._stacks import ProbedError
@@ -25,6 +25,7 @@ from ampfx.passes._node_info import (
     info,
 )
 from ampfx.passes._pipeline import LOWER, run_passes
+from ampfx.passes.fp8._lower_to_fp8 import ENDS_MODEL
 from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS
 from ampfx.rules._marks import Feed, Feeds
 from ampfx.rules._modes import current_scope
@@ -49,7 +50,7 @@ class Backend:
         _read_feeds(graph, capture.feeds)
         probed = [] if capture.probe is None else capture.probe.probed(in_this_pass=True)
         disabled = {*self._disabled, *capture.failed_passes, *(each.name for each in (LOWER if probed else ()))}
-        graph.meta[LAZY_OUTPUTS] = []
+        graph.meta |= {LAZY_OUTPUTS: [], ENDS_MODEL: capture.is_root and not ends_at_graph_break(graph)}
         run_passes(graph, everything_half=capture.policy.everything_half, disabled=disabled)
         if probed:
             raise ProbedError([stack for stack in probed if can_be_cut(graph, capture.module, stack)])

@@ -16,6 +16,7 @@ from ampfx._sources import Source, running_line
 from ampfx._torch.autograd import next_node_number
 from ampfx._torch.tensors import tree_leaves
 from ampfx.capture._saved_activations import GraphRun
+from ampfx.passes.fp8._lower_to_fp8 import NARROWEST
 from ampfx.rules import _lists
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind, Op
@@ -34,6 +35,18 @@ OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
 OUTER_TRACER_WARNING = (
     "under an outer torch.compile with fullgraph=True, or another tracer, this model gets the op lists but not the "
     "passes that protect fragile maths. For both, use torch.compile without fullgraph."
+)
+_FP8_EMULATED = (
+    "FP8 is emulated here, since ampfx has it only on NVIDIA GPUs of compute capability 8.9 or more. The same "
+    "roundings are computed in fp32, which predicts such a GPU's accuracy, and is slower than half."
+)
+_FP8_EAGER = (
+    "this model is not compiled, so FP8 is slower than half: each scaling and cast is several kernels. Call "
+    "torch.compile(model) after transform."
+)
+_FP8_UNUSED = (
+    "fp8 has had no effect on this call: no layer qualifies. It takes linear layers in a graph, with sides of at least "
+    f"{NARROWEST:,}, apart from heads and routers. ampfx.explain gives each layer's reason."
 )
 
 
@@ -96,6 +109,8 @@ class Call:
     """The saved-tensor hook around the model. A checkpoint there recomputes by calling the model again."""
     signature: Any = None
     """What tells this call from those that may run other code."""
+    root: torch.nn.Module | None = None
+    """The transformed model, if this is a call of it and not of a part."""
     tensor_hooks: list[Any] = dataclasses.field(default_factory=list)
     """The hooks that were registered on activations, with None for a `retain_grad()`."""
     first_number: int = dataclasses.field(default_factory=next_node_number)
@@ -103,6 +118,7 @@ class Call:
     graph_runs: list[GraphRun] = dataclasses.field(default_factory=list)
     matmuls_in_half: int = 0
     fused_heads: int = 0
+    has_fp8: bool = False
     unasked_fp32: str | None = None
     """The reason that a matmul ran in fp32 although nobody asked for that."""
     fallback: str | None = None
@@ -129,11 +145,17 @@ class Call:
         self.unasked_fp32 = self.unasked_fp32 or graph.unasked_fp32
         for topic, message in graph.warnings.items():
             self.notices.once(topic, message)
+        for recipe in graph.fp8_recipes:
+            self.has_fp8 = True
+            if recipe.is_emulated:
+                self.notices.once("fp8 emulated", _FP8_EMULATED)
+            if not graph.is_compiled and RECORDING.get() is None:  # `explain` goes round an outer torch.compile.
+                self.notices.once("fp8 eager", _FP8_EAGER)
 
     def why_outside(self, method: RunningMethod) -> str:
         return self.manager.why_outside() if method.is_capturing else method.not_captured or "it was not captured"
 
-    def warn(self, is_whole_model: bool) -> None:
+    def warn(self, is_whole_model: bool, asked_for_fp8: bool) -> None:
         """Warn of the fallbacks that the call met, after it has returned."""
         for topic, message in self.manager.warnings.items():
             self.notices.once(topic, message)
@@ -150,6 +172,8 @@ class Call:
                 f"integers are written into a half tensor at {self.rounded_integers}, outside a graph. bf16 rounds "
                 "those above 256, and fp16 those above 2,048. Make that tensor with dtype=torch.float32.",
             )
+        if asked_for_fp8 and self.root is not None and self.matmuls_in_half and not self.has_fp8:
+            self.notices.once("fp8 unused", _FP8_UNUSED)
         if is_whole_model and self.unasked_fp32 is not None and not self.matmuls_in_half:
             self.notices.once(
                 "fp32", f"no matmul or convolution of this model runs in half: {self.unasked_fp32}. See ampfx.explain."

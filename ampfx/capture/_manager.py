@@ -199,6 +199,7 @@ class CaptureManager:
         seconds, why = min((allowed, too_slow), (MOST_SECONDS - self._seconds, _OUT_OF_TIME))
         limits = Limits(most_ops, started + seconds, why, self._loops)
         capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds(), repeats)
+        capture.is_root = scope.call is not None and scope.call.root is scope.method.module
         if may_cut and scope.method.module is scope.method.original:
             capture.probe = Probe(self.stacks, scope.method.module, scope.signature, None if _is_start(code) else code)
         verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"

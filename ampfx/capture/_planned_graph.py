@@ -50,6 +50,7 @@ class PlannedGraph:
         matmuls = [own for own in infos if own.op.kind is Kind.ALLOW]
         self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
         self.fused_heads = sum(own.holds_half_matmul for own in infos)
+        self.fp8_recipes = {own.fp8 for own in infos if own.fp8 is not None}
         self.lazy_outputs: list[LazyOutput] = graph.meta[LAZY_OUTPUTS]
         self.unasked_fp32 = next(
             filter(None, (unasked_fp32(own.policy, own.op, own.decision) for own in matmuls)), None

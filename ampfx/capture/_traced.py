@@ -84,6 +84,8 @@ class Capture:
     """Those of the call that is being captured."""
     repeats: int = 1
     """How many blocks of a stack share the graph."""
+    is_root: bool = False
+    """The module is the one that was transformed, and the user has called it."""
     probe: Probe | None = None
     """None if the graph is to stay whole, as for a compiler."""
     checkpoints: list[SideEffectsSince] = dataclasses.field(default_factory=list)

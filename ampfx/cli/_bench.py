@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PASS",
         help="also time O2 without each of these passes",
     )
-    _variants.add_memory_arguments(parser, has_step=True)
+    _variants.add_option_arguments(parser, has_step=True)
     parser.add_argument("--rounds", type=int, default=21, help="timed steps of each variant (default: 21)")
     parser.add_argument("--out", type=Path, help="a folder for results.json and chart.png")
 
@@ -83,7 +83,7 @@ def bench(factories: dict[str, Callable[[], Any]], options: argparse.Namespace, 
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that measures memory announces every start and stop.
     ablations = [f"O2{_variants.WITHOUT}{name}" for name in options.without]
     names = list(dict.fromkeys([*(options.variants or default), *(["O2", *ablations] if ablations else [])]))
-    names = _variants.with_memory_options(names, options)
+    names = _variants.with_options(names, options)
     console, machine, dtype = (
         Console(),
         describe_machine(options.device),

@@ -67,12 +67,13 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = command("explain", _explain, "show each op's dtype, with the reason and the source line")
     explain.add_argument("--level", default="O1", help="O1, O2 or O3 (default: O1)")
-    _variants.add_memory_arguments(explain, has_step=False)
+    _variants.add_option_arguments(explain, has_step=False)
     diagnose = command("diagnose", _diagnose, "find where a NaN or a wrong result began, and what to keep in fp32")
     diagnose.add_argument("--level", help="O1, O2 or O3 (default: a transformed model's own, or else O1)")
     diagnose.add_argument(
         "--tolerance", type=float, default=TOLERANCE, help="the relative error to allow (default: %(default)s)"
     )
+    _variants.add_fp8_argument(diagnose, "transform with")
     for made in (explain, diagnose):
         made.add_argument(
             "--keep-fp32", nargs="+", default=[], metavar="NAME", help="modules, by name or glob, that stay fp32"
@@ -130,7 +131,8 @@ def _explain(options: argparse.Namespace) -> int:
     with _progress() as tell:
         parse_share(options.activation_memory)
         sample = _sample(options, tell)
-        given = {name: getattr(options, name) for name in ("dtype", "keep_fp32", "lazy_logits", "activation_memory")}
+        names = "dtype", "keep_fp32", "lazy_logits", "activation_memory", "fp8"
+        given = {name: getattr(options, name) for name in names}
         model, _ = ampfx.transform(sample.model, options.level, **given)
         tell("capturing")
         plan = explain_call(model, lambda: sample.call(model))
@@ -148,8 +150,8 @@ def _diagnose(options: argparse.Namespace) -> int:
                 contextlib.suppress(Exception),
             ):  # The diagnosis meets it again.
                 sample.loss = _factory.own_loss if _factory.own_loss(sample.call(sample.model)) is not None else None  # type: ignore[assignment]
-        if options.keep_fp32:
-            _keep_in_fp32(sample.model, options)
+        if options.keep_fp32 or options.fp8:
+            _add_options(sample.model, options)
         report = diagnose_call(
             sample.model,
             sample.call,
@@ -164,11 +166,12 @@ def _diagnose(options: argparse.Namespace) -> int:
     return _FOUND if report.first_nonfinite or report.first_inaccurate else 0
 
 
-def _keep_in_fp32(model: torch.nn.Module, options: argparse.Namespace) -> None:
+def _add_options(model: torch.nn.Module, options: argparse.Namespace) -> None:
     """A model that the factory has transformed keeps its other options."""
     state, own = state_of(model), options_of(model)
     level, dtype = ("O1", None) if state is None else (state.model.options.level, state.model.options.dtype)
     keep_fp32 = [*map(glob.escape, own.pop("keep_fp32", [])), *options.keep_fp32]
+    own["fp8"] = options.fp8 or own.get("fp8")
     ampfx.transform(model, level, dtype=options.dtype or dtype, keep_fp32=keep_fp32, **own)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import ampfx
+from ampfx.kernels.layers.fp8._casts import RECIPES
 from ampfx.model._options import parse_share
 from ampfx.optimizers import AdamW8bit
 
@@ -27,21 +28,27 @@ WITH, WITHOUT = " with ", " without "
 Loss = Callable[[nn.Module], torch.Tensor]
 
 
-def add_memory_arguments(parser: argparse.ArgumentParser, *, has_step: bool) -> None:
+def add_fp8_argument(parser: argparse.ArgumentParser, start: str) -> None:
+    parser.add_argument("--fp8", nargs="?", const=RECIPES[0], choices=RECIPES, help=f"{start} FP8 (default: %(const)s)")
+
+
+def add_option_arguments(parser: argparse.ArgumentParser, *, has_step: bool) -> None:
     start = "also run O1 to O3 with" if has_step else "transform with"
+    add_fp8_argument(parser, start)
     parser.add_argument("--lazy-logits", action="store_true", help=f"{start} lazy_logits=True")
     parser.add_argument("--activation-memory", type=float, default=1.0, metavar="SHARE", help=f"{start} this share")
     if has_step:
         parser.add_argument("--adamw-8bit", action="store_true", help=f"{start} AdamW8bit")
 
 
-def with_memory_options(names: Sequence[str], options: argparse.Namespace) -> list[str]:
+def with_options(names: Sequence[str], options: argparse.Namespace) -> list[str]:
     """The variants, and then each of ampfx's once more with all the options that were given."""
     share = parse_share(options.activation_memory)
     asked = {
         "AdamW8bit": options.adamw_8bit,
         "lazy_logits": options.lazy_logits,
         f"activation_memory={share}": share < 1,
+        f"fp8={options.fp8}": options.fp8,
     }
     extras = ", ".join(name for name, is_given in asked.items() if is_given)
     levels = [name for name in names if name.startswith(("O1", "O2", "O3")) and WITHOUT not in name]
@@ -89,6 +96,7 @@ class Ampfx:
             "disable_passes": disabled,
             "lazy_logits": "lazy_logits" in given,
             "activation_memory": float(given.get("activation_memory", 1)),
+            "fp8": given.get("fp8", False),
         }
         level, _, backend = name.partition("-")
         is_outer = backend == "compiled"

@@ -45,7 +45,7 @@ def options_of(root: torch.nn.Module) -> dict[str, Any]:
             kept.append(name)
     return {
         "keep_fp32": kept,
-        **{name: getattr(options, name) for name in ("allow", "deny", "disable_passes", "capture")},
+        **{name: getattr(options, name) for name in ("allow", "deny", "disable_passes", "capture", "fp8")},
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ampfx._dtypes import short_name
 from ampfx._torch.autograd import next_node_number
 from ampfx._torch.modes import no_function_modes
 from ampfx._torch.tensors import base_of
@@ -23,6 +25,7 @@ from ampfx.inspection._rows import (
     uncaptured_row,
     with_attention_kernel,
 )
+from ampfx.passes._flops import flops_of
 from ampfx.passes._node_info import checkpointed, info, subgraphs_of
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
@@ -49,6 +52,8 @@ class Recorder:
         self.graphs: dict[GraphModule, None] = {}
         self.share_kept = 1.0
         """Of what the running graph saves, by `activation_memory`."""
+        self.flops: collections.Counter[str] = collections.Counter()
+        """Of the ops on the allow list, by the dtype of their rows."""
         self._names = {id(module): name for name, module in root.named_modules()}
         self._sources: Any = WeakIdKeyDictionary()
 
@@ -100,7 +105,16 @@ class Recorder:
             if ran is None or row is None:
                 self.pass_on(op, args, result)
             else:
+                if op.kind is Kind.ALLOW:
+                    self.count_work(row, op.name, args, kwargs, result)
                 self.add(uncaptured_attention_row(row, ran, args, kwargs), op, self.operands(op, args, kwargs), results)
+
+    def count_work(self, row: Row, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
+        for first in floats_in(result)[:1]:
+            self.flops[row.dtype] += flops_of(name, floats_in(*args, *kwargs.values()), first)
+
+    def after_fp8(self, args: Args, result: torch.Tensor) -> None:
+        """For a subclass: the last row is an FP8 layer, which `fp8_linear` has run on these arguments."""
 
     def after_node(self, node: Node, module: str, result: Any) -> None:
         """For a subclass: a call in a graph has run."""
@@ -142,8 +156,14 @@ class _Run(Interpreter):
         for subgraph in subgraphs_of(node):  # Such as the branches of a `torch.cond`, which cannot be followed.
             for inner, row in graph_rows(subgraph, self._base).items():
                 recorder.add(row, info(inner).op, Operands([], []), [])
+        if info(node).holds_half_matmul:
+            recorder.flops[short_name(args[0].dtype)] += 2 * args[0].numel() * len(args[1])
+        elif node in self._rows and op.kind is Kind.ALLOW:
+            recorder.count_work(self._rows[node], "linear" if info(node).fp8 else op.name, args, kwargs, result)
         if node in self._waiting:
             recorder.add(*self._waiting.pop(node), floats_in(args[0] if op.name == "setitem" else result))
+            if info(node).fp8 is not None:
+                recorder.after_fp8(args, result)
         else:
             recorder.pass_on(op, args, result)
         recorder.after_node(node, module, result)

@@ -33,7 +33,7 @@ class Row:
     """The module's name in `named_modules()`; "" is the model itself."""
     op: str
     dtype: str
-    """"fp32", "fp16" or "bf16"."""
+    """"fp32", "fp16" or "bf16"; or "fp8", for a layer that multiplies in that and gives half."""
     reason: str
     source: str
     """`file:line` of the user's code."""
@@ -132,6 +132,9 @@ def _describe(node: Node) -> tuple[str, str, str] | None:
     result: Any = next(filter(is_float, tree_leaves(planned(node))), None)
     if own.decision.dtype in HALF and own.op.kind is Kind.FOLLOW and getattr(result, "dtype", None) is FP32:
         return name, "fp32", "the call names fp32"
+    if own.fp8 is not None:
+        scales = "rowwise" if own.fp8.is_rowwise else "tensorwise"
+        return name, "fp8", f"a large layer, with {scales} scales" + "; emulated in fp32" * own.fp8.is_emulated
     if own.decision.dtype is not None:
         return (
             name,

@@ -92,9 +92,9 @@ def _nested_key(outer: int, own: int) -> int:
 
 
 @constant_folded
-def _warn_of_outer_compiler(level: str) -> None:
-    if level in ("O1", "O2"):
-        warn(OUTER_TRACER_WARNING)
+def _warn_of_outer_compiler(level: str, fp8: str | None) -> None:
+    if level in ("O1", "O2") or fp8:
+        warn(OUTER_TRACER_WARNING + " Until then, fp8 has no effect." * bool(fp8))
 
 
 _autocast_depth = constant_folded(lambda: autocast_depth())
@@ -202,7 +202,7 @@ class MethodWrapper:
         if not _must_be_one_graph():
             # The call is then made outside that graph, with all its duties. Its graphs go to the same backend.
             graph_break(msg="a model that ampfx has transformed")
-        _warn_of_outer_compiler(self.state.model.options.level)
+        _warn_of_outer_compiler(self.state.model.options.level, self.state.model.options.fp8)
         with Scope(self.state.key, in_model=True, depth=_autocast_depth()):
             result = self.invoke(module, args, kwargs)
         dtype = self.state.model.options.output_dtype
@@ -219,6 +219,7 @@ class MethodWrapper:
         hooks = top_saved_tensor_hooks(False)
         scope.call = Call(model.manager, model.notices, model.minds_fallbacks, hooks and hooks[1])
         scope.call.signature = signature_of(module, self.name, args, kwargs)
+        scope.call.root = module if self.state.is_root else None
         scope.recorder = RECORDING.get()
         stats = model.statistics_below(self.state, module)
         autocast = autocast_devices() if any_autocast_enabled() else []
@@ -240,7 +241,7 @@ class MethodWrapper:
         if scope.saw_functions:
             scope.hook_functions(reachable_tensors(result))
         model.manager.collect_garbage()
-        call.warn(self.state.is_root and self.name == "forward")
+        call.warn(self.state.is_root and self.name == "forward", model.options.fp8 is not None)
         if model.has_memory_options and torch.is_grad_enabled():
             model.check_memory(call, module, reachable_tensors(result, depth=3))
         for compiled in list(model.manager.own_compiles):

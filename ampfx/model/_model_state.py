@@ -274,4 +274,5 @@ def _policy(options: Options) -> Policy:
     lists = options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny
     compiled = options.backend != "eager"
     eager = options.capture and not compiled
-    return Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager, compiled=compiled, **memory)
+    passes: dict[str, Any] = {"disabled": options.disable_passes, "fp8": options.fp8}
+    return Policy(options.dtype, *lists, eager=eager, compiled=compiled, **passes, **memory)

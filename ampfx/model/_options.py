@@ -12,6 +12,7 @@ import torch
 from ampfx import _hardware
 from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, check_flag, nearest
+from ampfx.kernels.layers.fp8._casts import RECIPES
 from ampfx.passes._pipeline import OPTIONAL, RETIRED
 from ampfx.passes.lower._fuse_linear_cross_entropy import NAME as FUSED_HEAD
 from ampfx.rules._catalog import op_name
@@ -49,6 +50,7 @@ class Options:
     disable_passes: frozenset[str]
     lazy_logits: bool = False
     activation_memory: float = 1.0
+    fp8: str | None = None
 
     @property
     def half_weights(self) -> bool:
@@ -142,6 +144,7 @@ def resolve(
     disable_passes: object,
     lazy_logits: object,
     activation_memory: object,
+    fp8: object,
 ) -> Options:
     name = parse_level(level)
     allowed = frozenset(op_name(entry, "allow") for entry in as_list("allow", allow))
@@ -171,8 +174,9 @@ def resolve(
         _passes(disable_passes),
         check_flag("lazy_logits", lazy_logits),
         parse_share(activation_memory),
+        parse_recipe(fp8),
     )
-    _check_memory_options(options)
+    _check_combination(options)
     return options
 
 
@@ -185,7 +189,22 @@ def parse_share(share: object) -> float:
     return float(share)
 
 
-def _check_memory_options(options: Options) -> None:
+def parse_recipe(fp8: object) -> str | None:
+    if isinstance(fp8, bool) or fp8 is None:
+        return RECIPES[0] if fp8 else None
+    if not isinstance(fp8, str) or fp8 not in RECIPES:
+        raise ArgumentError(
+            f'fp8 must be True, False, "tensorwise" or "rowwise", but got {brief(fp8)}. True is "tensorwise", the '
+            'faster; "rowwise" copes better with outliers.'
+        )
+    return fp8
+
+
+def _check_combination(options: Options) -> None:
+    if options.fp8 and options.level == "O0":
+        raise ArgumentError('fp8 needs a half level, but got "O0", which is fp32. Use "O1" or "O2", or leave fp8 out.')
+    if options.fp8 and not options.capture:
+        raise ArgumentError("fp8 needs graphs, but got capture=False. Drop one of them.")
     if options.activation_memory < 1 and not options.capture:
         raise ArgumentError(
             f"activation_memory needs graphs, but got {options.activation_memory} with capture=False. Drop one of them."

@@ -41,6 +41,7 @@ def transform(
     disable_passes: Iterable[str] = (),
     lazy_logits: bool = False,
     activation_memory: float = 1.0,
+    fp8: bool | str = False,
 ) -> tuple[_Model, Scaler]:
     """Make `model` run in mixed precision, in place, and return it with its scaler.
 
@@ -64,6 +65,7 @@ def transform(
         disable_passes: Names of optional passes to leave out.
         lazy_logits: Whether logits that the model returns beside its loss are computed only when they are read.
         activation_memory: The share of saved activations to keep, from 0 to 1. Backward recomputes the others.
+        fp8: Whether large linear layers multiply in FP8: True or "tensorwise", or "rowwise".
     """
     root = root_of(model, "transform")
     if isinstance(root, torch.jit.ScriptModule):
@@ -91,6 +93,7 @@ def transform(
         disable_passes=disable_passes,
         lazy_logits=lazy_logits,
         activation_memory=activation_memory,
+        fp8=fp8,
     )
     kept = fp32_modules(model, keep_fp32)
     if options.half_weights and any(map(is_sharded, root.parameters())):

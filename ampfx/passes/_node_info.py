@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 from ampfx._dtypes import CASTABLE
 from ampfx._torch.fx import example_value, is_checkpoint_op
 from ampfx._torch.tensors import is_functorch_wrapped, tree_leaves
+from ampfx.kernels.layers.fp8._casts import Recipe
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op, named, op_of
 from ampfx.rules._decide import UNTOUCHED, Decision
@@ -73,6 +74,8 @@ class NodeInfo:
     """This loss has been fused with the linear layer before it."""
     could_be_lazy: bool = False
     """This linear layer would be fused with its loss under `lazy_logits`."""
+    fp8: Recipe | None = None
+    """Set if this layer multiplies in FP8."""
     module: str = ""
     """The module that ran this node, relative to the one whose method was captured."""
     added: bool = False

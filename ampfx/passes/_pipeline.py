@@ -16,6 +16,7 @@ from ampfx.passes.canonicalize._fuse_rms_norm import fuse_rms_norm
 from ampfx.passes.casts._insert_casts import insert_casts
 from ampfx.passes.casts._narrow_norms import narrow_norms
 from ampfx.passes.casts._plan import plan
+from ampfx.passes.fp8._lower_to_fp8 import lower_to_fp8
 from ampfx.passes.lower._channels_last import channels_last
 from ampfx.passes.lower._compile_flex_attention import compile_flex_attention
 from ampfx.passes.lower._emulate_half import emulate_bf16, emulate_fp16
@@ -92,7 +93,7 @@ CASTS = (
     Pass(insert_casts, optional=False),
 )
 
-# These change no planned dtype.
+# These change the dtype of no result.
 LOWER = (
     # Attention's parts must have one reader each, so it is matched before casts are shared.
     Pass(fuse_attention),
@@ -100,6 +101,7 @@ LOWER = (
     Pass(remove_casts),
     Pass(fuse_linear_cross_entropy),
     Pass(fuse_cross_entropy),
+    Pass(lower_to_fp8, optional=False, enters_subgraphs=True),  # It takes the weights' casts first.
     Pass(fuse_weight_casts),
     Pass(fuse_rotary),
     Pass(fast_norms),

@@ -18,6 +18,8 @@ import torch
 from torch.fx import Node
 
 from ampfx._dtypes import FP32
+from ampfx._torch.fx import is_erased
+from ampfx._torch.modes import symbolic_sizes
 from ampfx._torch.tensors import FakeTensor, tree_leaves, tree_map
 from ampfx.kernels.runtime._fused_op import FusedOp
 from ampfx.passes._aliases import aliases_of, hides_effects, is_written, may_alias, running_stats_of, writes_of
@@ -62,7 +64,7 @@ def _on_fake_tensors(near: Node) -> Iterator[None]:
 
 def fake_call(function: Any, args: Args, kwargs: Kwargs) -> Any:
     """The planned value of a call whose first argument is a tensor."""
-    with _on_fake_tensors(args[0]):
+    with _on_fake_tensors(args[0]), symbolic_sizes():
         return function(*planned(args), **planned(kwargs))
 
 
@@ -124,14 +126,14 @@ class Rewrite:
             and (memory_order(result) == memory_order(self.last) or not keeps_layout)
         )
         if not (self._is_supported and is_same and self._saves_nothing_written(saves_result)):
-            _erase_unread(self._added)
+            erase_unread(self._added)
             return False
         if result in self._added:
             info(result).value, result.meta["example_value"] = old, traced(self.last)
             info(result).channels_last = info(self.last).channels_last
         self.last.replace_all_uses_with(result)
         casts = [source for node in self._nodes for source in node.all_input_nodes if changes_dtype_only(source)]
-        _erase_unread([*self._nodes, *casts])
+        erase_unread([*self._nodes, *casts])
         return True
 
     def _saves_nothing_written(self, saves_result: bool) -> bool:
@@ -144,8 +146,8 @@ class Rewrite:
         return not any(is_written(each, after=self.last) for each in saved)
 
 
-def _erase_unread(nodes: Iterable[Node]) -> None:
-    for node in sorted(set(nodes), reverse=True):
+def erase_unread(nodes: Iterable[Node]) -> None:
+    for node in sorted({node for node in nodes if not is_erased(node)}, reverse=True):
         if not node.users:
             node.graph.erase_node(node)
 

@@ -58,19 +58,23 @@ PERIODIC = _names("sin cos tan sinc remainder fmod polar")
 
 NORMS = _names("layer_norm rms_norm group_norm")
 
+LOSSES = _names("""
+    cross_entropy cross_entropy_loss nll_loss nll_loss2d nll_loss_nd binary_cross_entropy
+    binary_cross_entropy_with_logits kl_div mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss
+    gaussian_nll_loss ctc_loss cosine_embedding_loss hinge_embedding_loss margin_ranking_loss multi_margin_loss
+    multilabel_margin_loss multilabel_soft_margin_loss soft_margin_loss triplet_margin_loss
+    triplet_margin_with_distance_loss log_softmax log_sigmoid logsigmoid gumbel_softmax
+""")
+
+STEEP = _names("""
+    exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp acos asin acosh atanh erfinv erfc
+""")
+
 # Run in fp32, by reason.
 DENY = {
-    "a loss needs fp32's range and digits": _names("""
-        cross_entropy cross_entropy_loss nll_loss nll_loss2d nll_loss_nd binary_cross_entropy
-        binary_cross_entropy_with_logits kl_div mse_loss l1_loss smooth_l1_loss huber_loss poisson_nll_loss
-        gaussian_nll_loss ctc_loss cosine_embedding_loss hinge_embedding_loss margin_ranking_loss multi_margin_loss
-        multilabel_margin_loss multilabel_soft_margin_loss soft_margin_loss triplet_margin_loss
-        triplet_margin_with_distance_loss log_softmax log_sigmoid logsigmoid gumbel_softmax
-    """),
+    "a loss needs fp32's range and digits": LOSSES,
     "a long reduction loses digits or overflows": REDUCTIONS | SCATTERS,
-    "a steep function magnifies rounding": _names("""
-        exp exp2 expm1 log log2 log10 log1p logit xlogy logaddexp acos asin acosh atanh erfinv erfc
-    """),
+    "a steep function magnifies rounding": STEEP,
     "a periodic function needs all its argument's bits": PERIODIC,
     "its statistics and gradients are long sums": NORMS | _names("native_layer_norm local_response_norm"),
     "its gradient is summed in place, in the input's dtype": _names("""

@@ -29,6 +29,8 @@ class Policy:
     """Graphs go to a compiler, which chooses layouts itself and gives no second derivatives."""
     lazy_logits: bool = False
     activation_memory: float = 1.0
+    fp8: str | None = None
+    """The name of the recipe."""
 
     def allows(self, rewrite: str) -> bool:
         """Whether a pass that is there for speed may act. Code that is to run in fp32 stays exactly as it is."""

@@ -171,6 +171,7 @@ class Backward:
     def _begin(
         self, reached: BackwardLeaves | None, scale: ScaleValue | None, gradient: torch.Tensor
     ) -> torch.Tensor | None:
+        self.iteration.has_scaled_gradients = True
         running = self._pass() if self._pass else None
         if running is not None and running in _RUNNING:  # Several scaled outputs meet in one backward.
             running.extend(reached)

@@ -25,6 +25,8 @@ class Iteration:
         self.has_backward = False
         """`Scaler.backward` was called, after which gradients are true."""
         self.has_scale = False
+        self.has_scaled_gradients = False
+        """A backward has passed through a scaled output."""
         self.stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self.only_unscaled: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
         """For each optimizer that has had `unscale_` and no step: sums of squares, which show an overflow."""
@@ -34,8 +36,9 @@ class Iteration:
 
     def expect_scaled(self, scale: ScaleValue, known: list[torch.Tensor]) -> None:
         """From now on, gradients that appear or change carry this scale."""
-        self.claim(known)
-        if scale is self._scale or self.has_backward:
+        if self.has_scaled_gradients:
+            self.claim(known)
+        if (scale is self._scale and self.has_scaled_gradients) or self.has_backward:
             return
         self._scale = scale
         self.note_true(known)

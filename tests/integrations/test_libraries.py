@@ -40,6 +40,7 @@ def trl_trainer(kind, folder, level, *models, lora=True, capture=True, **setting
     data, base = datasets.Dataset.from_dict(rows), getattr(trl, f"{kind}Trainer")
     settings |= {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 3e-3, "disable_tqdm": True}
     settings |= {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "gradient_checkpointing": True}
+    settings["data_seed"] = 0  # Or the order of batches follows the last `manual_seed`.
     arguments = getattr(trl, f"{kind}Config")(str(folder), bf16=False, use_cpu=True, report_to=[], **settings)
     options = {"args": arguments, "train_dataset": data, "eval_dataset": data, "processing_class": tokenizer()}
     options["peft_config"] = peft.LoraConfig(r=4, task_type="CAUSAL_LM") if lora else None

@@ -243,13 +243,15 @@ def test_the_scaler_state_of_format_1_loads():
     assert scaler.get_scale() == 12
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.filterwarnings("ignore:ampfx. fp8 has had no effect")
+@pytest.mark.parametrize("version", [1, 2, 3])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_the_pickled_model_of_each_format_loads_whole(dtype, version, device):
     saved = torch.load(FIXTURES / f"model_v{version}_{dtype}.pt", weights_only=False)
     model, scaler, optimizer = saved["run"]
     options = state_of(model).model.options
-    assert (options.lazy_logits, options.activation_memory) == {1: (False, 1.0), 2: (True, 0.96)}[version]
+    newer = {1: (False, 1.0, None), 2: (True, 0.96, None), 3: (True, 0.96, "rowwise")}
+    assert (options.lazy_logits, options.activation_memory, options.fp8) == newer[version]
     for part, state in zip((model, optimizer), saved["states"], strict=True):
         torch.testing.assert_close(
             part.state_dict().get("state", part.state_dict()), state.get("state", state), rtol=0, atol=0

@@ -297,6 +297,28 @@ def lazy_logits_and_recomputation(rank, wrapper, level):
     assert error(logits, plain(batch(rank))[1]) < 0.02
 
 
+@case(("ddp", "O2", "rowwise"), ("compiled ddp", "O1", "tensorwise"), ("fsdp", "O1", "tensorwise"))
+def fp8_gives_the_mean_of_each_ranks_gradients(rank, wrapper, level, recipe):
+    def in_fp8():
+        torch.manual_seed(0)
+        blocks = [
+            Net(lambda m, x: x + m.a(x).relu() * m.b(x), a=nn.Linear(1024, 1024), b=nn.Linear(1024, 1024))
+            for _ in range(2)
+        ]
+        return ampfx.transform(nn.Sequential(*blocks, nn.Linear(1024, 2)), level, dtype=BF16, fp8=recipe)
+
+    warnings.filterwarnings("ignore", "ampfx: (FP8 is emulated|this model is not compiled)")
+    (alone, own), (model, scaler), inputs = in_fp8(), in_fp8(), [batch(each).repeat(1, 128) for each in (0, 1)]
+    wrapped = sharded(model) if wrapper == "fsdp" else DDP(model, bucket_cap_mb=3)
+    wrapped = torch.compile(wrapped, backend="aot_eager") if "compiled" in wrapper else wrapped
+    scaler.backward(wrapped(inputs[rank]).square().mean())
+    for x in inputs:
+        own.backward(alone(x).square().mean() / 2)
+    found = [each.grad.full_tensor() if wrapper == "fsdp" else each.grad for each in model.parameters()]
+    assert error(flat(found), grads(alone)) < 0.01
+    assert sum(row.dtype == "fp8" for row in ampfx.explain(alone, inputs[0]).rows) == 4
+
+
 @case(("sgd",), ("adadelta",))
 def fsdp_when_one_shard_overflows(rank, optimizer):
     model, scaler = prepared(sharded(build()), "O1", F16)

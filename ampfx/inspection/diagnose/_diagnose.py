@@ -163,7 +163,7 @@ def _changed_options(root: torch.nn.Module, level: str) -> dict[str, Any]:
         return {}
     given = options_of(root)
     options = {
-        name: value if name == "keep_fp32" else sorted(value)
+        name: value if name in ("keep_fp32", "fp8") else sorted(value)
         for name, value in given.items()
         if name != "capture" and value
     }

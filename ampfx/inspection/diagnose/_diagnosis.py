@@ -15,12 +15,17 @@ from rich.text import Text
 from ampfx.inspection._report import Report, as_text, ruled_table
 from ampfx.inspection._rows import Row
 from ampfx.inspection.diagnose._accuracy import Inaccurate
+from ampfx.inspection.diagnose._fp8 import Fp8Numbers
 from ampfx.inspection.diagnose._nonfinite import Cause, NonFinite
 from ampfx.inspection.diagnose._probe import Numbers
 from ampfx.inspection.diagnose._trial import Trial
 
 _SHOWN = 8
 _VERIFIED = "Verified by a run:"
+_FP8_NOISE = (
+    "FP8 gives each layer an error of about 4%, and its gradients more, which training averages out. To look only "
+    "for worse, pass tolerance=0.25."
+)
 _LIMITS = {"fp16": torch.finfo(torch.float16), "bf16": torch.finfo(torch.bfloat16)}
 
 
@@ -51,6 +56,7 @@ class MeasuredRow(Row):
 
     forward: Range | None = None
     backward: Range | None = None
+    fp8: Fp8Numbers | None = None
 
 
 def _range(own: Numbers | None, other: Numbers | None, dtype: torch.dtype, scale: float, finite: bool) -> Range | None:
@@ -77,7 +83,7 @@ def compared(half: Trial, plain: Trial, dtype: torch.dtype) -> list[MeasuredRow]
         forward = forward and dataclasses.replace(forward, inherits=own.origin not in (None, at))
         is_inherited = not finite and (at != half.backward_origin or not half.result_is_finite)
         backward = backward and dataclasses.replace(backward, inherits=is_inherited)
-        rows.append(MeasuredRow(**vars(row), forward=forward, backward=backward))
+        rows.append(MeasuredRow(**vars(row), forward=forward, backward=backward, fp8=own.fp8))
     return rows
 
 
@@ -161,6 +167,7 @@ class Diagnosis(Report):
             f"First inaccurate op, in the {found.phase}: {_where(found)}",
             *([f"{found.source}: {found.code}"] if found.source else []),
             f"The error of the {found.of} is {found.error:.1%}, against a tolerance of {tolerance}.",
+            *[_FP8_NOISE] * (self.tolerance < 0.25 and any(row.fp8 for row in self.rows)),
         ]
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
@@ -185,6 +192,14 @@ class Diagnosis(Report):
                         *map(as_text, (row.module or "(model)", row.op, *figures, os.path.basename(row.source)))
                     )
                 yield table
+        if layers := [(row, row.fp8) for row in self.rows if row.fp8 is not None]:
+            yield Text("\nEach FP8 layer's own error, and the underflow of each of its factors", "bold")
+            headings = "error", "input", "weight", "gradient error", "gradient"
+            table = ruled_table("module", "op", *headings, "source", numeric=slice(2, 7))
+            for row, numbers in layers:
+                shares = (_number(share, ".1%") for share in dataclasses.astuple(numbers))
+                table.add_row(*map(as_text, (row.module or "(model)", row.op, *shares, os.path.basename(row.source))))
+            yield table
 
     def _width(self) -> int:
         return 80 + max((as_text(row.module + os.path.basename(row.source)).cell_len for row in self.rows), default=0)

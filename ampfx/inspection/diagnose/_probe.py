@@ -15,7 +15,9 @@ from ampfx._torch.modes import no_function_modes
 from ampfx._torch.tensors import is_plain_memory, sparse_values
 from ampfx.inspection._recorder import Operands, Recorder
 from ampfx.inspection._rows import Row
+from ampfx.inspection.diagnose._fp8 import Fp8Numbers, measure_layer
 from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._operands import Args
 
 SAMPLES = 256
 """Elements of each tensor, at the same places in every run, from which error and underflow are estimated."""
@@ -103,6 +105,7 @@ class Reading:
     """The gradient of its result."""
     gradient_peak: float = 0.0
     """The largest of that gradient and of all that its backward computed."""
+    fp8: Fp8Numbers | None = None
 
 
 class Probe(Recorder):
@@ -138,6 +141,9 @@ class Probe(Recorder):
             self._watch_backward(reading, results[0])
         self.readings.append(reading)
         super().add(row, op, operands, results)
+
+    def after_fp8(self, args: Args, result: torch.Tensor) -> None:
+        self.readings[-1].fp8 = measure_layer(args, result)
 
     def _trace(self, reading: Reading, operands: Operands) -> None:
         assert reading.value is not None

@@ -67,6 +67,7 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
         step_graphs=step,
         weights=dict(weights),
         memory=memory,
+        fp8_share=recorder.flops["fp8"] / max(recorder.flops.total(), 1) if options.fp8 else None,
         notes=notes + step_notes(scaler, devices),
     )
 

@@ -18,7 +18,7 @@ from ampfx.inspection._rows import Row, fold
 from ampfx.inspection.explain._memory import Memory
 from ampfx.inspection.explain._step import Kernel
 
-_COLOURS = {"fp32": "yellow", "fp16": "cyan", "bf16": "green"}
+_COLOURS = {"fp32": "yellow", "fp16": "cyan", "bf16": "green", "fp8": "magenta"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -38,6 +38,8 @@ class Plan(Report):
     notes: list[str]
     """Fallbacks that belong to no single op."""
     memory: Memory
+    fp8_share: float | None = None
+    """Of the forward's work in matmuls, convolutions and attention. None without the option `fp8`."""
 
     @property
     def casts(self) -> int:
@@ -55,7 +57,7 @@ class Plan(Report):
         return dict(collections.Counter(name for row in self.rows for name in row.rewrites))
 
     def _fields(self) -> dict[str, Any]:
-        names = "level", "dtype", "weights", "casts", "rewrites", "notes", "rows", "kernels", "memory"
+        names = "level", "dtype", "weights", "casts", "rewrites", "notes", "rows", "kernels", "memory", "fp8_share"
         fields = {"kind": "plan", "graphs": len(self.graphs), "memory_lines": self.memory.lines()}
         return fields | {name: getattr(self, name) for name in names}
 
@@ -67,6 +69,8 @@ class Plan(Report):
         yield Text(
             f"ops: {ops or 'none'}; casts: {self.casts}; graphs: {len(self.graphs)}; weights: {weights or 'none'}"
         )
+        if self.fp8_share is not None:
+            yield Text(f"FP8: {counts['fp8']} layers, with {self.fp8_share:.0%} of the matmul work")
         yield self._table()
         if self.rewrites:
             yield Text("Rewrites, which disable_passes turns off", "bold")

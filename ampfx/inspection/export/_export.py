@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ampfx._errors import ArgumentError, UsageError
+from ampfx._errors import ArgumentError, UsageError, warn
 from ampfx._torch.dynamo import let_sizes_vary
 from ampfx._torch.tensors import tree_leaves
 from ampfx.inspection._model_copy import copy_of_model, fresh_inputs, model_states_of, options_of, quietly
@@ -67,6 +67,8 @@ def export(
         )
     _, args, kwargs = sample_call(root, args, kwargs, method)
     _check_leaves((args, kwargs), "inputs")
+    if state.model.options.fp8:
+        warn("export gives this model's FP8 layers in half, as they are without that option.")
     with quietly(), state_kept(root, weights=False), torch.inference_mode(False), torch.enable_grad():
         with contextlib.suppress(UsageError):  # Some code is one graph only while its sizes are plain numbers.
             return _exported(
@@ -79,14 +81,15 @@ def export(
 
 def _transformed_copy(root: torch.nn.Module, own: Options) -> torch.nn.Module:
     options = options_of(root)
-    options |= {"capture": True, "keep_fp32": list(map(glob.escape, options["keep_fp32"]))}
-    # They suit this CPU alone.
+    options |= {"capture": True, "fp8": False, "keep_fp32": list(map(glob.escape, options["keep_fp32"]))}
+    # They suit this device alone, or write ops of ampfx's own.
     options["disable_passes"] |= {
         "emulate_fp16",
         "emulate_bf16",
         "widen_depthwise",
         "fast_attention",
         "fuse_linear_cross_entropy",
+        "fuse_weight_casts",
     }
     options |= {name: getattr(own, name) for name in ("dtype", "keep_batchnorm_fp32", "master_weights")}
     return transform(copy_of_model(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)[0]

@@ -203,6 +203,7 @@ function choose(at) {
     ["outside a graph", row.outside],
     ["forward", row.forward && rangeText(row.forward)],
     ["gradient, with the loss scale", row.backward && rangeText(row.backward)],
+    ["FP8's own error and underflow", row.fp8 && Object.entries(row.fp8).filter(([, share]) => share !== null).map(([name, share]) => `${name.replace("_", " ")} ${figure(100 * share)}%`).join("; ")],
     ["source", shortened(row.source)],
     ["code", row.code && make("code", {}, row.code)],
     ["reads", row.inputs.slice(0, 8).map(label).join("; ")],

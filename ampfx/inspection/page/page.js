@@ -3,6 +3,7 @@ const outside = report.rows.filter((row) => row.outside).length;
 filled(byId("totals"), {}, [
   counted(report.rows.length, "op"),
   ...totals(report.rows),
+  typeof report.fp8_share === "number" && tag("fp8", `${Math.round(100 * report.fp8_share)}% of the matmul work in FP8`),
   outside && tag("", `${outside} outside a graph`),
   ...Object.entries(report.rewrites || {}).map(([name, count]) => tag("", `${name} ${count}`)),
 ]);

@@ -31,7 +31,8 @@ def emulate_bf16(graph: GraphModule) -> None:
 def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
     for node in [node for node in graph.graph.nodes if info(node).decision.dtype is dtype]:
         own = info(node)
-        if node.target in (attention, compiled_attention, differentiable_attention):  # These widen for themselves.
+        # These widen for themselves.
+        if own.fp8 is not None or node.target in (attention, compiled_attention, differentiable_attention):
             continue
         if is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)):
             remark = f"computed in fp32 and rounded to {short_name(dtype)}"

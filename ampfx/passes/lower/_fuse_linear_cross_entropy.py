@@ -17,7 +17,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF, short_name
-from ampfx._torch.fx import is_erased, save_for_backward
+from ampfx._torch.fx import save_for_backward
 from ampfx.kernels.layers.linear_cross_entropy import Head, linear_cross_entropy
 from ampfx.passes._aliases import is_written
 from ampfx.passes._node_info import info, is_added_cast, planned
@@ -33,7 +33,7 @@ from ampfx.passes._patterns import (
     operands,
     shape_of,
 )
-from ampfx.passes._rewrite import begin_rewrite, fake_call
+from ampfx.passes._rewrite import begin_rewrite, erase_unread, fake_call
 from ampfx.passes.lower._fuse_cross_entropy import Loss, losses_in
 from ampfx.rules._substitutes import is_emulated
 
@@ -264,11 +264,7 @@ def _fuse(graph: GraphModule, loss: Loss, layer: _Layer, steps: list[_Step]) -> 
                 reader.replace_input_with(node, add(reader, _in_shape_of_logits, twins[node], weight, dim))
         for step in returned:
             _return_operands(graph, step, twins[step.node], weight, layer.bias)
-    for node in sorted(
-        {*added, *chain, layer.product, *filter(is_added_cast, layer.product.all_input_nodes)}, reverse=True
-    ):
-        if not node.users and not is_erased(node):
-            graph.graph.erase_node(node)
+    erase_unread([*added, *chain, layer.product, *filter(is_added_cast, layer.product.all_input_nodes)])
 
 
 def _return_operands(graph: GraphModule, step: _Step, hidden: Node, weight: Node, bias: Node | None) -> None:

@@ -26,6 +26,8 @@ _FEWEST_WEIGHTS = 1 << 20
 def fuse_weight_casts(graph: GraphModule) -> None:
     for node in list(graph.graph.nodes):
         name, policy = name_of(node), info(node).policy
+        if info(node).fp8 is not None:
+            continue
         if name == "linear":
             x, cast, bias = arguments(node, input=None, weight=None, bias=None)
         elif name == "addmm" and len(node.args) == 3 and not node.kwargs:

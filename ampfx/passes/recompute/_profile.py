@@ -15,6 +15,7 @@ from ampfx._torch.modes import isolated
 from ampfx._torch.ops import flex_attention_op
 from ampfx._torch.tensors import local_part, size_hint, storage_id, tree_leaves, tree_map, version_of, with_storage
 from ampfx.passes._aliases import hides_effects, is_written, writes_of
+from ampfx.passes._flops import flops_of
 from ampfx.passes._node_info import info, is_opaque, planned
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
@@ -135,16 +136,9 @@ class _DryRun(Interpreter):
             own.cost = _LAUNCH + _FLOPS_PER_BYTE * moved
             own.is_matmul = op.kind is Kind.ALLOW and len(operands) > 1 and bool(results)
             if own.is_matmul:
-                own.cost += 2 * results[0].numel() * _terms_in_each_sum(op.name, operands)
-                own.saves_before_work = not ("attention" in op.name or op.name in _lists.RECURRENT or op.is_extension)
-
-
-def _terms_in_each_sum(name: str, operands: list[torch.Tensor]) -> int:
-    if "conv" in name:
-        return operands[1].numel() // max(len(operands[1]), 1)
-    if "attention" in name:
-        return 2 * operands[1].shape[-2]
-    return next((each.shape[-1] for each in operands if each.ndim > 1), 1)
+                own.cost += flops_of(op.name, operands, results[0])
+                saves_result = "attention" in op.name or op.name in _lists.RECURRENT
+                own.saves_before_work = not (saves_result or op.is_extension or info(node).fp8)
 
 
 def _zeros_for(value: Any) -> Any:

@@ -1,0 +1,95 @@
+"""Matrices in FP8 with their scales, and their product: torch's scaled matmul, or the same roundings in fp32."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ampfx._dtypes import BF16, FP32
+from ampfx._hardware import widest_dtype
+from ampfx._torch.ops import scaled_mm
+
+RECIPES = ("tensorwise", "rowwise")
+ALIGNMENT = 16
+"""The scaled matmul takes only multiples of it as the length of a sum and as the width of its result."""
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+_SMALLEST_PEAK = 1e-12  # The product of two scales must still be a normal fp32 number.
+_EXPONENT_BITS = 0x7F800000
+
+
+class Recipe(NamedTuple):
+    """How a layer's factors are scaled and rounded."""
+
+    is_rowwise: bool
+    is_emulated: bool
+
+    @property
+    def gradient_format(self) -> torch.dtype:
+        """One scale for a whole gradient needs the wider range."""
+        return E4M3 if self.is_rowwise else E5M2
+
+
+class Factor(NamedTuple):
+    """A contiguous matrix in FP8, whose rows are the terms of a product's sums."""
+
+    data: torch.Tensor
+    """In an emulation it is bf16, which holds every number of both formats."""
+    scale: torch.Tensor
+    """What the matrix was multiplied by. One number, or a column."""
+
+
+def to_factor(
+    matrix: torch.Tensor, recipe: Recipe, dtype: torch.dtype = E4M3, scale: torch.Tensor | None = None
+) -> Factor:
+    """`scale` is that of the matrix's transpose, which serves again if it is one number.
+
+    An inf makes the scale zero and itself NaN, so the clamp cannot hide it.
+    """
+    largest = torch.finfo(dtype).max
+    if scale is None or recipe.is_rowwise:
+        peak = matrix.abs().amax(1, keepdim=True) if recipe.is_rowwise else matrix.abs().amax()
+        # A compiler's fp32 division is not exact, and the scale's last bit decides which way a tie rounds.
+        scale = (largest / peak.to(widest_dtype(peak.device)).clamp(min=_SMALLEST_PEAK)).to(FP32)
+        scale = _power_of_two_below(scale) if recipe.is_rowwise else scale
+    padding = -matrix.shape[1] % ALIGNMENT
+    if not recipe.is_emulated and (isinstance(padding, torch.SymInt) or padding):
+        matrix = F.pad(matrix, (0, padding))
+    scaled = (matrix.to(FP32) * scale).clamp(-largest, largest)
+    data = _rounded(scaled, dtype).to(BF16) if recipe.is_emulated else scaled.to(dtype)
+    return Factor(data.contiguous(), scale)
+
+
+def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
+    return (values.view(torch.int32) & _EXPONENT_BITS).view(FP32)
+
+
+def _rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`values.to(dtype)` in arithmetic, since MPS, and Triton on an older GPU, have no such dtype."""
+    limits = torch.finfo(dtype)
+    step = _power_of_two_below(values).clamp(min=limits.smallest_normal) * limits.eps
+    return (values / step).round() * step
+
+
+def product(
+    left: Factor,
+    right: Factor,
+    recipe: Recipe,
+    dtype: torch.dtype,
+    bias: torch.Tensor | None = None,
+    *,
+    fast_accum: bool = False,
+) -> torch.Tensor:
+    """`F.linear` of the two matrices."""
+    # With rowwise scales, some of CUDA's kernels refuse any other dtype, and some write bf16 into it.
+    written = BF16 if recipe.is_rowwise else dtype
+    own_bias = bias if written is dtype else None
+    scales = left.scale.reciprocal(), right.scale.reciprocal().t()
+    if recipe.is_emulated:
+        result = F.linear(left.data.to(FP32), right.data.to(FP32)) * math.prod(scales)
+        result = (result if own_bias is None else result + own_bias).to(written)
+    else:
+        result = scaled_mm(left.data, right.data.t(), *scales, own_bias, out_dtype=written, use_fast_accum=fast_accum)
+    return result.to(dtype) if bias is own_bias else result.to(dtype) + bias

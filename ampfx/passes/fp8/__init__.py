@@ -1,0 +1,1 @@
+"""Private. The option `fp8`: which products get it, and their rewrite."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -22,19 +23,18 @@ from small_llama import WORDS, make_rows
 
 SEEDS, BATCH, EVALUATIONS = (0, 1, 2), 16, 20
 RUNS = {"fp32": "tab:gray", "O2, AdamW8bit, lazy_logits, activation_memory=0.5": "tab:green"}
+SAVING = {"level": "O2", "kind": ampfx.optimizers.AdamW8bit, "lazy_logits": True, "activation_memory": 0.5}
 
 
-def held_out_losses(name: str, seed: int, steps: int) -> list[float]:
+def held_out_losses(seed: int, steps: int, kind: Any = torch.optim.AdamW, **options: Any) -> list[float]:
+    """`options` are `transform`'s. Without any, the run is plain fp32."""
     rows = make_rows()
     held_out, train = rows[::10], rows[torch.arange(len(rows)) % 10 > 0]
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=WORDS, use_cache=False, **sizes)
     model, judge = transformers.LlamaForCausalLM(config), transformers.LlamaForCausalLM(config)
-    scaler, kind = None, torch.optim.AdamW
-    if name != "fp32":
-        model, scaler = ampfx.transform(model, "O2", dtype="bf16", lazy_logits=True, activation_memory=0.5)
-        kind = ampfx.optimizers.AdamW8bit
+    scaler = ampfx.transform(model, dtype="bf16", **options)[1] if options else None
     optimizer, losses = kind(model.parameters(), lr=1e-3, betas=(0.9, 0.999)), []
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1 - step / steps))
     for step, ids in enumerate(train[torch.randint(len(train), (steps, BATCH))], 1):
@@ -81,7 +81,7 @@ def main() -> None:
     curves = {}
     for name in RUNS:
         for seed in SEEDS:
-            curves[name, seed] = held_out_losses(name, seed, options.steps)
+            curves[name, seed] = held_out_losses(seed, options.steps, **({} if name == "fp32" else SAVING))
             print(f"{name}, seed {seed}: {curves[name, seed][-1]:.4f}", flush=True)
     if options.plot is not None:
         plot(curves, options.steps, options.plot)

@@ -4,8 +4,8 @@
     python tests/null_gpu benchmarks/gpu.py --small      # a rehearsal, whose times mean nothing
 
 It runs the CUDA tests, times each Triton kernel, and times the full-size workloads beside autocast, eager and compiled,
-and FP8 beside bf16. Each part has a process of its own, and gpu.json and gpu.md are written again after every result, so a crash or a lack
-of time costs only that part. The workloads are sized for 80 GB.
+and FP8 beside bf16. Each part has a process of its own, and gpu.json and gpu.md are written again after every result,
+so a crash or a lack of time costs only that part. The workloads are sized for 80 GB.
 """
 
 from __future__ import annotations

@@ -86,13 +86,14 @@ def finetune(
     held_out: torch.Tensor,
     show_plan: bool,
     saves_memory: bool,
+    fp8: bool | str = False,
 ) -> Result:
     """`level` "fp32" is plain torch, without ampfx."""
     model, scaler = copy.deepcopy(pretrained).train(), None
     if level != "fp32":
         # With torch's own dropout, every run has fp32's masks, and the losses differ by precision alone.
         options = {"lazy_logits": True, "activation_memory": 0.5} if saves_memory else {}
-        model, scaler = ampfx.transform(model, level, dtype=dtype, disable_passes=["fast_dropout"], **options)
+        model, scaler = ampfx.transform(model, level, dtype=dtype, fp8=fp8, disable_passes=["fast_dropout"], **options)
     kind = ampfx.optimizers.AdamW8bit if saves_memory else torch.optim.AdamW
     optimizer = kind(model.parameters(), lr=5e-5, fused=scaler is None)
     torch.manual_seed(0)

@@ -23,6 +23,11 @@ def sound():
     print("a line of the user's own")
     return nn.Sequential(nn.Linear(4, 4)), torch.ones(2, 4)
 
+def wider():
+    linear, gelu = torch.nn.Linear, torch.nn.GELU
+    layers = torch.nn.Sequential(linear(32, 32), gelu(), linear(32, 32), gelu(), linear(32, 2))
+    return layers, torch.randn(64, 32), lambda out: out.square().mean()
+
 def overflows():
     return nn.Sequential(nn.Linear(4, 4)), {"input": torch.full((2, 4), 1e6)}, lambda out: out.mean()
 
@@ -82,6 +87,17 @@ def test_bench(capsys):
     assert "starting O2" in err
 
 
+@pytest.mark.filterwarnings("ignore:ampfx. (FP8 is emulated|this model is not compiled)")
+def test_the_options_for_memory_and_fp8(capsys, monkeypatch):
+    monkeypatch.setattr("ampfx.passes.fp8._lower_to_fp8.NARROWEST", 16)
+    assert main(["explain", "my models.py:wider", "--fp8", "--activation-memory", "0.5", "--lazy-logits"]) == 0
+    assert "FP8: 2 layers" in capsys.readouterr().out
+    assert main(["diagnose", "my models.py:wider", "--fp8", "rowwise", "--tolerance", "0.25"]) == 0
+    assert "Each FP8 layer" in capsys.readouterr().out
+    assert main(["bench", "my models.py:wider", "--variants", "O2", "--fp8", "--adamw-8bit", "--rounds", "2"]) == 0
+    assert "starting O2 with AdamW8bit, fp8=tensorwise" in capsys.readouterr().err
+
+
 def test_env_as_a_module():
     run = subprocess.run([sys.executable, "-m", "ampfx", "env"], capture_output=True, text=True, check=True)
     assert all(part in run.stdout for part in (f"torch {torch.__version__}", "bf16: ", "kernels: "))
@@ -101,6 +117,8 @@ def test_env_as_a_module():
         (["explain", "my models.py:sound", "--html", "none/plan.html"], 2, "folder that exists"),
         (["bench", "my models.py:sound", "--rounds", "0"], 2, "at least 2"),
         (["bench", "my models.py:sound", "--dtype", "fp8"], 2, "dtype must be"),
+        (["explain", "my models.py:sound", "--level", "O0", "--fp8"], 2, "needs a half level"),
+        (["bench", "my models.py:sound", "--activation-memory", "2"], 2, "from 0 to 1"),
         (["explain", "my models.py:raises"], 3, 'raise KeyError("width")'),
         (["diagnose", "my models.py:mismatched"], 3, "RuntimeError"),
         (["explain", "broken.py:sound"], 3, "broken.py:1"),

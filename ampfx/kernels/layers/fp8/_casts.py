@@ -58,8 +58,9 @@ def to_factor(
     if not recipe.is_emulated and (isinstance(padding, torch.SymInt) or padding):
         matrix = F.pad(matrix, (0, padding))
     scaled = (matrix.to(FP32) * scale).clamp(-largest, largest)
-    data = _rounded(scaled, dtype).to(BF16) if recipe.is_emulated else scaled.to(dtype)
-    return Factor(data.contiguous(), scale)
+    scaled, dtype = (_rounded(scaled, dtype), BF16) if recipe.is_emulated else (scaled, dtype)
+    # A trace would drop `contiguous()` after a pad, whose layout is another when it happens to add nothing.
+    return Factor(scaled.to(dtype, memory_format=torch.contiguous_format), scale)
 
 
 def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:

@@ -149,8 +149,8 @@ class CaptureManager:
         self.compiled_with_passes.add(owner)
         return _start_in(target, owner, name)
 
-    def start_for_outer_compiler(self, owner: type, name: str) -> Callable[..., Any]:
-        """A frame in which an outer torch.compile can begin a graph, even if the method is torch's own."""
+    def start_for_running_compiler(self, owner: type, name: str) -> Callable[..., Any]:
+        """A frame in which the compiler in force can begin a graph, even if the method is torch's own."""
         if (owner, name) not in self._outer_starts:
             self._outer_starts[owner, name] = _new_start(name)
         return self._outer_starts[owner, name]

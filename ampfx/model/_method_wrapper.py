@@ -300,11 +300,14 @@ class MethodWrapper:
             return _without_dynamo, args, kwargs
         if outer.is_capturing:
             scope.method = outer._replace(module=module, original=state.module)
-            return None, args, kwargs
+            # Dynamo begins no graph in torch's own code. The scope serves those layers as well, but has no FP8.
+            if state.model.options.fp8 and state.is_torchs_own and not is_single_op and not state.is_root:
+                start = manager.start_for_running_compiler(type(state.module), self.name) if callback else None
+            return start, args, kwargs
         why_not = self._why_not_captured(is_single_op, args, kwargs)
         if callback or has_other_tracer:
             if why_not is None and outer.module is None:
-                start = manager.start_for_outer_compiler(type(state.module), self.name)
+                start = manager.start_for_running_compiler(type(state.module), self.name)
                 state.model.note_outer_tracer()
             why_not = OUTER_TRACER
         elif why_not is None:

@@ -47,9 +47,13 @@ class ModuleState:
         model.add_module_state(self)
 
     @functools.cached_property
-    def is_single_op(self) -> bool:
+    def is_torchs_own(self) -> bool:
         home = "" if self.is_script else getattr(type(self.module).forward, "__module__", None) or ""
-        return home.startswith("torch.nn.") and (self.fp32_reason is not None or not any(self.module.children()))
+        return home.startswith("torch.nn.")
+
+    @functools.cached_property
+    def is_single_op(self) -> bool:
+        return self.is_torchs_own and (self.fp32_reason is not None or not any(self.module.children()))
 
     @functools.cached_property
     def norms_below(self) -> list[torch.nn.Module]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -62,7 +63,7 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
         level=options.level,
         dtype="fp32" if options.level == "O0" else short_name(options.dtype),
         graphs=list(recorder.graphs),
-        rows=recorder.rows,
+        rows=list(map(_with_why_not_fp8, recorder.rows)) if options.fp8 else recorder.rows,
         kernels=kernels_in(step),
         step_graphs=step,
         weights=dict(weights),
@@ -70,6 +71,12 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
         fp8_share=recorder.flops["fp8"] / max(recorder.flops.total(), 1) if options.fp8 else None,
         notes=notes + step_notes(scaler, devices),
     )
+
+
+def _with_why_not_fp8(row: Row) -> Row:
+    if row.outside is None or row.dtype == "fp32" or row.op not in _lists.ALLOW:
+        return row
+    return dataclasses.replace(row, reason=f"{row.reason}; not FP8: it is outside a graph")
 
 
 def _tf32_notes(rows: list[Row], devices: tuple[torch.device, ...]) -> list[str]:

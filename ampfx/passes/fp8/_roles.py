@@ -32,7 +32,7 @@ class Roles:
         readers, leaving, goes_on = self._follow(layer, x)
         names = [info(each).op.name for each in readers]
         choice = next((name for name in names if name in _CHOICES), None)
-        if choice is not None and (goes_on or choice == "topk"):
+        if choice is not None and (goes_on or "topk" in names):
             return f"it is a router, whose result goes to {choice}"
         if choice is not None or _lists.LOSSES.intersection(names):
             return _HEAD

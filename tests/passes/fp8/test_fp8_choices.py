@@ -157,6 +157,29 @@ def test_it_warns_once_of_each_thing(device):
 def test_a_layer_outside_a_graph_stays_half_and_counts_against_the_share():
     model = in_fp8(layers(lambda m, x: m.head(m.a(torch.compiler.disable(lambda: F.linear(x, m.b.weight))()))))
     assert ampfx.explain(model, X).fp8_share == pytest.approx(WIDTH / (2 * WIDTH + 4))
+    assert choices(model, X) == {"": "it is outside a graph", "a": "fp8", "head": "it is a head"}
+
+
+@falls_back
+def test_experts_that_a_loop_picks():
+    def forward(m, x):
+        x = x.flatten(0, 1)
+        shares, picks = m.router(x).softmax(-1).topk(1)
+        out = torch.zeros_like(x)
+        for at in picks.unique().tolist():
+            (rows,) = (picks[:, 0] == at).nonzero(as_tuple=True)
+            out = out.index_add(0, rows, (m.experts[at](x[rows]) * shares[rows]).to(x.dtype))
+        return m.head(out)
+
+    experts = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH)) for _ in range(2))
+    plain = Net(forward, router=nn.Linear(WIDTH, 2), experts=experts, head=nn.Linear(WIDTH, 4))
+    model = in_fp8(copy.deepcopy(plain))
+    found = choices(model, X)
+    assert found["router"].startswith("it is a router")
+    assert [name for name in found if found[name] == "fp8"] == [f"experts.{at}.{to}" for at in (0, 1) for to in (0, 2)]
+    compiled = torch.compile(in_fp8(copy.deepcopy(plain)), backend="aot_eager")
+    assert error(results(model, X)[1], results(plain, X)[1]) < 0.1
+    assert error(results(compiled, X)[1], results(model, X)[1]) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import types
 import weakref
@@ -274,5 +275,5 @@ def _policy(options: Options) -> Policy:
     lists = options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny
     compiled = options.backend != "eager"
     eager = options.capture and not compiled
-    passes: dict[str, Any] = {"disabled": options.disable_passes, "fp8": options.fp8}
-    return Policy(options.dtype, *lists, eager=eager, compiled=compiled, **passes, **memory)
+    policy = Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager, compiled=compiled)
+    return dataclasses.replace(policy, fp8=options.fp8, **memory)

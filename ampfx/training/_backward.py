@@ -166,12 +166,14 @@ class Backward:
         result = wide.clone() if scale is None else wide * on_device(scale.scale, output.device)
         if result.requires_grad:
             result.register_hook(lambda gradient: self._begin(reached, scale, gradient))
+        else:
+            self.iteration.may_have_scaled_gradients = True
         return result
 
     def _begin(
         self, reached: BackwardLeaves | None, scale: ScaleValue | None, gradient: torch.Tensor
     ) -> torch.Tensor | None:
-        self.iteration.has_scaled_gradients = True
+        self.iteration.may_have_scaled_gradients = True
         running = self._pass() if self._pass else None
         if running is not None and running in _RUNNING:  # Several scaled outputs meet in one backward.
             running.extend(reached)

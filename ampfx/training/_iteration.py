@@ -7,7 +7,7 @@ scale only at `update`. A loop may also leave that call out, so the start of its
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,20 +25,25 @@ class Iteration:
         self.has_backward = False
         """`Scaler.backward` was called, after which gradients are true."""
         self.has_scale = False
-        self.has_scaled_gradients = False
-        """A backward has passed through a scaled output."""
+        self.may_have_scaled_gradients = False
+        """A backward has passed through a scaled output, or one of them can only be the seed of a backward."""
         self.stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self.only_unscaled: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
         """For each optimizer that has had `unscale_` and no step: sums of squares, which show an overflow."""
         self._scale: ScaleValue | None = None
         self._earlier: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._met: set[int] = set()
         self._true: set[int] = set()
 
     def expect_scaled(self, scale: ScaleValue, known: list[torch.Tensor]) -> None:
         """From now on, gradients that appear or change carry this scale."""
-        if self.has_scaled_gradients:
-            self.claim(known)
-        if (scale is self._scale and self.has_scaled_gradients) or self.has_backward:
+        if (
+            not self.may_have_scaled_gradients
+        ):  # Then those of weights that are new to this iteration are older than it.
+            self.note_true(each for each in known if id(each) not in self._met)
+            self._met.update(map(id, known))
+        self.claim(known)
+        if scale is self._scale or self.has_backward:
             return
         self._scale = scale
         self.note_true(known)
@@ -67,7 +72,7 @@ class Iteration:
         self.claim(known)
         self._scale = None
 
-    def has_stepped_all(self, weights: list[torch.Tensor]) -> bool:
+    def has_stepped_all(self, weights: Sequence[torch.Tensor]) -> bool:
         """Then a new loss on these weights begins the next iteration."""
         stepped = {id(param) for optimizer in self.stepped for param in params_of(optimizer)}
         return bool(weights) and stepped.issuperset(map(id, weights))

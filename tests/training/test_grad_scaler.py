@@ -44,6 +44,15 @@ def from_a_scaled_seed(scaler, model):
     out.backward(scaler.scale(out.detach() / 12))
 
 
+def from_a_seed_with_a_graph(scaler, model):
+    out = model(batch())
+    out.backward(scaler.scale(out / 12))
+
+
+def in_a_sum_of_scaled_losses(scaler, model):
+    (scaler.scale(loss_of(model)) + scaler.scale(model.weight.sum() / 50)).backward()
+
+
 def copied_from_another_model(scaler, model):
     worker = fresh()[0]
     scaler.scale(loss_of(worker)).backward()
@@ -60,9 +69,10 @@ def directly(scaler, model):
 
 
 ROADS = [in_two_stages, from_a_scaled_seed, copied_from_another_model, by_autograd_grad, directly]
+ROADS += [from_a_seed_with_a_graph, in_a_sum_of_scaled_losses]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(30))
 def test_a_random_loop(seed):
     def loop(scaler):
         choose, pairs, seen = random.Random(seed), [fresh(), fresh(torch.optim.RMSprop)], []

@@ -64,7 +64,8 @@ def _is_half_product(node: Node) -> bool:
 
 
 def _layer_of(node: Node) -> _Layer | None:
-    name, found = name_of(node), None
+    name = name_of(node)
+    found: Any = None
     if name == "linear":
         found = *arguments(node, input=None, weight=None, bias=None), False
     elif name == "addmm" and len(node.args) == 3 and not node.kwargs:

@@ -93,4 +93,4 @@ def product(
         result = (result if own_bias is None else result + own_bias).to(written)
     else:
         result = scaled_mm(left.data, right.data.t(), *scales, own_bias, out_dtype=written, use_fast_accum=fast_accum)
-    return result.to(dtype) if bias is own_bias else result.to(dtype) + bias
+    return result.to(dtype) if bias is None or bias is own_bias else result.to(dtype) + bias

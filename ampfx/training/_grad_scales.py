@@ -76,6 +76,7 @@ class GradScaleTracker:
                 self._scaled.pop(id(leaf), None)
             else:
                 self._scaled[id(leaf)] = _Mark(weakref.ref(leaf), scale)
+                self._measured.pop(id(leaf), None)  # That was of the numbers that it held before.
 
     def is_marked(self, leaf: torch.Tensor) -> bool:
         return self._mark_of(leaf) is not None

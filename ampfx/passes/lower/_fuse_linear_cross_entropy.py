@@ -121,7 +121,11 @@ def _layer_of(chain: list[Node]) -> _Layer | None:
     for logits, added in both_ways(chain[1], "add") if bias is None and len(chain) > 1 else ():
         if logits is node and is_dense_float(added) and len(node.users) == 1 and not info(chain[1]).pinned:
             layer.bias, layer.nodes = _uncast(added), 2
-    return layer if layer.bias is None or shape_of(layer.bias) == shape_of(node)[-1:] else None
+    if layer.bias is None:
+        return layer
+    ones = planned(layer.bias).ndim - 1
+    is_by_class = ones < planned(node).ndim and tuple(shape_of(layer.bias)) == (1,) * ones + (shape_of(node)[-1],)
+    return layer if is_by_class else None
 
 
 def _uncast(node: Node) -> Node:
@@ -234,6 +238,9 @@ def _fuse(graph: GraphModule, loss: Loss, layer: _Layer, steps: list[_Step]) -> 
         return added[-1]
 
     weight = add(layer.product, torch.t, layer.weight) if layer.is_transposed else layer.weight
+    bias = layer.bias
+    if bias is not None and planned(bias).ndim > 1:
+        bias = add(chain[0], torch.flatten, bias)
     twins = {}
     hidden = layer.hidden
     for node, _, _, moves_rows in steps:
@@ -249,7 +256,7 @@ def _fuse(graph: GraphModule, loss: Loss, layer: _Layer, steps: list[_Step]) -> 
         linear_cross_entropy,
         rows,
         weight,
-        layer.bias,
+        bias,
         *options,
         *steps[-1].head,
         like=loss.parts[0],
@@ -263,7 +270,7 @@ def _fuse(graph: GraphModule, loss: Loss, layer: _Layer, steps: list[_Step]) -> 
             for reader in filter(_reads_only_sizes, list(node.users)):
                 reader.replace_input_with(node, add(reader, _in_shape_of_logits, twins[node], weight, dim))
         for step in returned:
-            _return_operands(graph, step, twins[step.node], weight, layer.bias)
+            _return_operands(graph, step, twins[step.node], weight, bias)
     erase_unread([*added, *chain, layer.product, *filter(is_added_cast, layer.product.all_input_nodes)])
 
 

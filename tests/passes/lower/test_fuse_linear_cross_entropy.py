@@ -68,6 +68,7 @@ FUSED = {
     "temperature": lambda m, h, y: flat(0.5 * m.head(h), y, m.weights, reduction="none"),
     "tied": lambda m, h, y: flat(F.linear(h, m.table.weight), y),
     "matmul": lambda m, h, y: flat(h @ m.table.weight.T + m.head.bias, y),
+    "a row of biases": lambda m, h, y: flat(F.linear(h, m.head.weight) + m.head.bias[None] * 3, y),
     "log_softmax": lambda m, h, y: F.nll_loss(m.head(h).flatten(0, 1).log_softmax(-1), y.flatten()),
     "last token": lambda m, h, y: F.cross_entropy(m.head(h)[:, -1], y[:, -1]),
 }
@@ -88,6 +89,7 @@ NOT_FUSED = {
     "fewer classes": lambda m, h, y: flat(m.head(h)[..., :20].contiguous(), y.clamp(max=19)),
     "classes along the rows": lambda m, h, y: F.cross_entropy(m.head(h), y[:, :1].expand(-1, CLASSES) % 11),
     "a bias for each row": lambda m, h, y: flat(F.linear(h, m.head.weight) + h[..., :1], y),
+    "a bias for each position": lambda m, h, y: flat(F.linear(h, m.head.weight) + m.head(h[0]), y),
     "a learnt temperature": lambda m, h, y: flat(m.head(h) * m.head.bias[0].exp(), y),
     "soft labels": lambda m, h, y: F.cross_entropy(m.head(h).flatten(0, 1), F.one_hot(y.flatten().relu(), 37).float()),
     "written": _written_logits,
@@ -211,6 +213,18 @@ def test_lazy_logits_give_the_forwards_values_after_a_step(mode):
     assert is_unread(logits)
     assert is_unread(out["logits"])
     assert error(logits, want) < 0.01
+
+
+def test_lazy_logits_keep_a_row_of_biases_that_is_added_apart():
+    def forward(m, h, y):
+        logits = m.head(h) + m.row
+        return flat(logits, y), logits
+
+    plain, x, y = language_model(forward, bias=False)
+    plain.register_buffer("row", torch.randn(1, CLASSES))
+    logits = ampfx.transform(copy.deepcopy(plain), dtype=BF16, lazy_logits=True)[0](x, y)[1]
+    assert is_unread(logits)
+    assert error(logits, plain(x, y)[1]) < 0.01
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])

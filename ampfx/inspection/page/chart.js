@@ -18,7 +18,9 @@ function layers(phase) {
 function chart(phase, title) {
   const bars = layers(phase), { limits } = report;
   if (!bars.length) return null;
-  const [width, height, left, top, bottom] = [640, 220, 40, 8, 20], log = Math.log10;
+  // The culprit is named above the plot, where no limit's label can be.
+  const index = bars.findIndex((bar) => bar.isCulprit);
+  const [width, height, left, top, bottom] = [640, 220, 40, index < 0 ? 8 : 20, 20], log = Math.log10;
   // bf16's limits are too far away to draw. They are named at the edge.
   const high = Math.ceil(Math.max(5, ...bars.map((bar) => log(bar.high))) + 0.3);
   const low = Math.floor(Math.max(-14, Math.min(-8, ...bars.map((bar) => log(bar.low)))));
@@ -38,12 +40,12 @@ function chart(phase, title) {
     const moves = { ArrowLeft: () => shapes[index - 1], ArrowRight: () => shapes[index + 1], Home: () => shapes[0], End: () => shapes.at(-1) };
     return svg.appendChild(pressable(shape, () => goTo(bar.isCulprit ? culprit : bar.at), moves));
   });
-  const index = bars.findIndex((bar) => bar.isCulprit);
   if (index >= 0) {
-    const x = left + pitch * (index + 0.5), isLate = x > width / 2, level = height - bottom - 22;
+    const x = left + pitch * (index + 0.5);
     svg.insertBefore(draw("line", { class: "culprit", x1: x, x2: x, y1: top, y2: height - bottom }), shapes[0]);
     const label = `${CULPRIT}: ${fault.op} in ${fault.module || "(model)"}`;
-    svg.append(draw("text", { class: "bad", x: x + (isLate ? -12 : 12), y: level, "text-anchor": isLate ? "end" : "start" }, label));
+    const reach = Math.min(width / 2, 3.6 * label.length); // About half of its width, which has no measure before it is shown.
+    svg.append(draw("text", { class: "bad", x: Math.max(reach, Math.min(width - reach, x)), y: top - 6, "text-anchor": "middle" }, label));
   }
   const lines = [["largest", "overflows above"], ["smallest_normal", "loses digits below"], ["smallest", "is zero below"]];
   for (const [key, meaning] of report.dtype === "fp16" ? lines : [lines[0], lines[2]]) {

@@ -185,7 +185,7 @@ def with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any
         return widened.get(id(operand), operand)
 
     if op.kind is Kind.ALLOW and builder.runs_eagerly:
-        result = builder.finish(on_fp32_kernel(op, function), args, kwargs)
+        result = builder.finish(on_fp32_kernel(op, function, dtype), args, kwargs)
         return builder.call(torch.Tensor.copy_, args[0], result) if op.in_place else result
     result = builder.finish(function, *map_operands(op, function, args, kwargs, widen))
     written = destination(op, args, kwargs)
@@ -196,10 +196,10 @@ def with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any
     return builder.cast(result, dtype)
 
 
-def on_fp32_kernel(op: Op, function: Any) -> Any:
+def on_fp32_kernel(op: Op, function: Any, dtype: torch.dtype | None = None) -> Any:
     """An op of the allow list, computed in fp32 under the name by which a profile is to show it."""
     name = "convolution" if "conv" in op.name else "attention" if op.name in _lists.ATTENTION else op.name
-    return computed_in_fp32(function, name)
+    return computed_in_fp32(function, name, dtype)
 
 
 class Eagerly(Builder):

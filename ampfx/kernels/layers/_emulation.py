@@ -21,8 +21,8 @@ from ampfx.kernels.runtime._pages import converted, in_huge_pages
 
 
 @functools.cache
-def computed_in_fp32(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """`function` for half operands. A profile shows each call as `ampfx_<name>`."""
+def computed_in_fp32(function: Callable[..., Any], name: str, dtype: torch.dtype | None = None) -> Callable[..., Any]:
+    """`function` with its result in `dtype`, or in that of its half operands. A profile shows `ampfx_<name>`."""
 
     def call(*args: Any, out: torch.Tensor | None = None, **kwargs: Any) -> Any:
         operands = _Operands(is_attention=name == "attention")
@@ -35,7 +35,7 @@ def computed_in_fp32(function: Callable[..., Any], name: str) -> Callable[..., A
                 torch.autograd.graph.saved_tensors_hooks(operands.pack, _unpack),
             ):
                 result = function(*args, **kwargs)
-        result = rounded(result, operands.dtype)
+        result = rounded(result, dtype or operands.dtype)
         operands.release()
         return result if out is None else out.resize_(result.shape).copy_(result)
 

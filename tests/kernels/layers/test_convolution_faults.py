@@ -63,6 +63,14 @@ def test_a_faulty_shape_is_computed_in_fp32(name, capture, amx):
     assert reason in plan_if_right(wrapped(layer()), torch.randn(shape), capture=capture)
 
 
+@both_ways
+@pytest.mark.parametrize("given", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_its_result_is_half_whatever_its_operands_are(given, capture, amx):
+    layer, shape, _ = FAULTY["low"]
+    model = ampfx.transform(wrapped(layer()), "O1", dtype="bf16", output_dtype=None, capture=capture)[0]
+    assert model(torch.randn(shape, dtype=given)).dtype is torch.bfloat16
+
+
 def test_the_general_op_keywords_and_o3_are_covered(amx):
     def forward(m, x):
         return torch.convolution(x, m.w, None, [1], [0], [1], False, [0], 1) + F.conv1d(weight=m.w, input=x)

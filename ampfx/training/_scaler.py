@@ -184,7 +184,8 @@ class Scaler:
         check_optimizer(optimizer)
         closure, step = bound_step(optimizer, closure, args, kwargs)
         self.attach(optimizer)
-        if optimizer in self._iteration.stepped and self._iteration.has_scale and not self._iteration.has_backward:
+        like_grad_scaler = self._iteration.has_scale and not self._iteration.has_backward
+        if like_grad_scaler and optimizer in self._iteration.stepped:
             self._calls_update = False  # GradScaler would refuse this second step.
         if closure is not None and is_fused_type(optimizer):  # These evaluate it once, first.
             with torch.enable_grad():
@@ -205,7 +206,7 @@ class Scaler:
             self._monitor.catch_up()
             if self._monitor.in_a_row >= self._max_skipped and self._monitor.last_skipped is not None:
                 raise NonFiniteError(self._describe_failure())
-        return StepResult(stepped.total, can_skip=self._enabled)
+        return StepResult(stepped.total, can_skip=self._enabled, like_grad_scaler=like_grad_scaler)
 
     def _inputs(self, optimizer: Any, max_norm: float = math.inf) -> StepInputs:
         params = params_of(optimizer)

@@ -78,7 +78,7 @@ class Run:
                 self.graph.replay()
                 result = self.result
             stats = {name: value for name, value in self.scaler.stats().items() if "/" not in name}
-            history.append((weights(self.model).tolist(), stats, result and result.skipped))
+            history.append((weights(self.model).tolist(), stats, result is not None and result.skipped))
         return history
 
 

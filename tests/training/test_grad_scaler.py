@@ -149,6 +149,14 @@ def test_a_skipped_step_is_false():
         scaler.update()
 
 
+def test_in_a_loop_with_backward_a_skipped_step_stays_true():
+    (model, optimizer), scaler = fresh(), ampfx.Scaler()
+    scaler.backward(loss_of(model) * INF)
+    result = scaler.step(optimizer)
+    assert result
+    assert result.skipped
+
+
 @pytest.mark.parametrize(("name", "value"), [("growth_factor", 4.0), ("backoff_factor", 0.25), ("growth_interval", 2)])
 def test_a_setter_acts_at_the_next_update(name, value):
     def loop(scaler):

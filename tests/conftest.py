@@ -15,6 +15,10 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
 
 
+def pytest_collectstart():
+    torch.manual_seed(0)  # For the constants of test files.
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         slow = [item for item in items if item.get_closest_marker("slow")]

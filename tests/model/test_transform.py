@@ -255,7 +255,12 @@ def test_a_scaler_can_be_shared():
 
 def test_a_backend_gets_the_rewritten_graph_and_no_capture_makes_none():
     graphs = []
-    model, _ = ampfx.transform(mlp(), backend=lambda graph, inputs: (graphs.append(graph), graph.forward)[1])
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    model, _ = ampfx.transform(mlp(), backend=backend, disable_passes=["fuse_weight_casts"])
     assert half_share(lambda: model(X)) == 1
     assert len(graphs) == 1
     assert "torch.bfloat16" in graphs[0].code

@@ -126,6 +126,11 @@ def _lstm_cell_backward(hidden_grad, cell_grad, old_cell, cell, gates, has_bias)
     return gates_grad, cell_grad * keep, gates_grad.sum(0)
 
 
+def _scaled_mm(left, right, left_scale, right_scale, bias=None, *_, **__):
+    """The CPU's kernel takes scales by row only in the newer versions of torch."""
+    return left.float() @ right.float() * left_scale * right_scale + (0 if bias is None else bias.float())
+
+
 def _decomposed(op):
     return torch._decomp.decomposition_table[op.default]
 
@@ -147,6 +152,7 @@ REFERENCES = {
     "_log_softmax": lambda x, dim, _: x.float().log_softmax(dim),
     "_softmax_backward_data": lambda *args: _widened(aten._softmax_backward_data)(*args[:-1], torch.float32),
     "_log_softmax_backward_data": lambda *args: _widened(aten._log_softmax_backward_data)(*args[:-1], torch.float32),
+    "_scaled_mm": _scaled_mm,
     "embedding_dense_backward": _embedding_backward,
     "_thnn_fused_lstm_cell": _widened(_lstm_cell),
     "_thnn_fused_lstm_cell_backward_impl": _widened(_lstm_cell_backward),

@@ -64,7 +64,7 @@ FUSED = [
 GENERAL = [
     functools.partial(optim.AdamW, amsgrad=True),
     functools.partial(optim.SGD, momentum=0.9, dampening=0.5),
-    lambda params, lr: optim.Adam(params, lr, (torch.tensor(0.9), torch.tensor(0.99))),
+    lambda params, lr: optim.Adam(params, lr, (torch.tensor(0.9), torch.tensor(0.99)), foreach=False),
     functools.partial(optim.Adagrad, initial_accumulator_value=0.1),
     *(optim.Adadelta, optim.Adafactor, optim.Adamax, optim.ASGD, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
     *(Halving, Wrapper),

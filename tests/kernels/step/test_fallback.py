@@ -11,6 +11,7 @@ import ampfx
 from ampfx.inspection.explain import _step
 from ampfx.kernels.step import _reference, _select
 from ampfx.passes.step import _lower_step
+from ampfx.training import _unscale_batches, _update_plan
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def use(monkeypatch):
         return select(_select.DeviceKernels({"Triton": kernels}))
 
     def select(chosen):
-        for module in (_lower_step, _step):
+        for module in (_lower_step, _step, _unscale_batches, _update_plan):
             monkeypatch.setattr(module, "kernels_for", lambda device: chosen)
         _lower_step.compiled.cache_clear()
 

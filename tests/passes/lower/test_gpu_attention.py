@@ -352,8 +352,7 @@ def test_a_padding_mask_is_read_once_a_call_and_explain_names_the_kernel(checkpo
     if checkpoints:
         plain.model.gradient_checkpointing_enable()
     model, ids = on_gpu(plain, "O2"), IDS.cuda()
-    # A checkpointed layer runs in the scope, where the model has repeated its keys before ampfx sees the attention.
-    causal = (("causal", HEADS), "causal") if checkpoints else (("causal", 2), "causal, grouped keys")
+    causal = ("causal", 2), "causal, grouped keys"
     for padding, (kernel, words) in ((0, causal), (5, (("masked", HEADS), "with a mask"))):
         keep = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - padding]])).long().cuda()
         assert_matches(model, plain, ids, keep)

@@ -43,4 +43,7 @@ def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
                 compute_in_fp32(node)
                 for widened in set(node.all_input_nodes).difference(operands):  # A compiler's graph has plain casts.
                     recompute_in_backward(widened)
+                    if own.op.name == "linear" and widened in node.args[:1] and planned(widened).ndim > 2:
+                        # Else the layer copies strided rows itself, and backward keeps that fp32 copy.
+                        widened.update_kwarg("memory_format", torch.contiguous_format)
                 mark(node, EMULATIONS[dtype], remark)

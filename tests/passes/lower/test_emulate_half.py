@@ -36,6 +36,7 @@ every_layer = pytest.mark.parametrize("layer", LAYERS)
 @pytest.fixture(autouse=True)
 def _without_half_instructions(monkeypatch):
     monkeypatch.setattr(_hardware, "_cpu_has", lambda dtype: False)
+    monkeypatch.setattr(_hardware, "has_amx", lambda: False)
 
 
 def model_with(layer):

@@ -35,6 +35,11 @@ class Iteration:
         self._met: set[int] = set()
         self._true: set[int] = set()
 
+    @property
+    def is_like_grad_scaler(self) -> bool:
+        """Whether its losses went through `scale`, and none through `Scaler.backward`."""
+        return self.has_scale and not self.has_backward
+
     def expect_scaled(self, scale: ScaleValue, known: list[torch.Tensor]) -> None:
         """From now on, gradients that appear or change carry this scale."""
         if (

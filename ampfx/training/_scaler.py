@@ -184,7 +184,7 @@ class Scaler:
         check_optimizer(optimizer)
         closure, step = bound_step(optimizer, closure, args, kwargs)
         self.attach(optimizer)
-        like_grad_scaler = self._iteration.has_scale and not self._iteration.has_backward
+        like_grad_scaler = self._iteration.is_like_grad_scaler
         if like_grad_scaler and optimizer in self._iteration.stepped:
             self._calls_update = False  # GradScaler would refuse this second step.
         if closure is not None and is_fused_type(optimizer):  # These evaluate it once, first.
@@ -253,9 +253,7 @@ class Scaler:
     @outside_any_scope
     def get_scale(self) -> float:
         """The scale in force. After `backward` and `step`, that of the next backward. This waits for the device."""
-        waits_for_update = (
-            self._iteration.has_scale and not self._iteration.has_backward and self._calls_update is not False
-        )
+        waits_for_update = self._iteration.is_like_grad_scaler and self._calls_update is not False
         return self._scale.read(pending=not waits_for_update)[0]
 
     def get_growth_factor(self) -> float:

@@ -124,7 +124,7 @@ def _layer_of(chain: list[Node]) -> _Layer | None:
     if layer.bias is None:
         return layer
     ones = planned(layer.bias).ndim - 1
-    is_by_class = ones < planned(node).ndim and tuple(shape_of(layer.bias)) == (1,) * ones + (shape_of(node)[-1],)
+    is_by_class = ones < planned(node).ndim and shape_of(layer.bias) == (1,) * ones + (shape_of(node)[-1],)
     return layer if is_by_class else None
 
 

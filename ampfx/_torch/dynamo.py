@@ -11,7 +11,7 @@ import torch._dynamo
 from torch._C._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
-from torch._guards import TracingContext
+from torch._guards import CompileContext, TracingContext
 
 from ampfx._errors import is_library_file, is_own_file
 from ampfx._torch.ops import OpOverload, OpOverloadPacket
@@ -25,6 +25,13 @@ dynamo_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
 
 def dynamo_is_watching() -> bool:
     return eval_frame.get_eval_frame_callback() is not None
+
+
+def is_compiling() -> bool:
+    """`torch.compiler.is_compiling` for this thread alone. torch's is also true while any other thread compiles."""
+    return torch.compiler.is_dynamo_compiling() or (
+        torch.compiler.is_compiling() and (torch.compiler.is_exporting() or CompileContext.try_get() is not None)
+    )
 
 
 def under_another_tracer() -> bool:

@@ -14,7 +14,7 @@ from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
 from ampfx._torch.autograd import in_forward_mode
-from ampfx._torch.dynamo import never_captured, under_another_tracer
+from ampfx._torch.dynamo import is_compiling, never_captured, under_another_tracer
 
 __all__ = ["function_modes", "no_dispatch_modes"]
 
@@ -65,7 +65,7 @@ def autocast_depth() -> int:
 
 def transforms_ops() -> bool:
     """Whether a tracer or forward-mode autograd has to see every op, so that a kernel of ours may not hide any."""
-    return in_forward_mode() or torch.compiler.is_compiling() or under_another_tracer()
+    return in_forward_mode() or is_compiling() or under_another_tracer()
 
 
 @contextlib.contextmanager

@@ -157,7 +157,7 @@ class Call:
 
     def warn(self, is_whole_model: bool, asked_for_fp8: bool) -> None:
         """Warn of the fallbacks that the call met, after it has returned."""
-        for topic, message in self.manager.warnings.items():
+        for topic, message in list(self.manager.warnings.items()):  # Another thread may be capturing.
             self.notices.once(topic, message)
         if self.fallback is not None:
             self.notices.once(

@@ -136,10 +136,10 @@ class CaptureManager:
         """Likewise for the `torch.compile` that set this callback. Its backend gets the graphs after the passes."""
         if callback not in self._by_callback:
             compiler = compiler_of(callback)
-            target = next((each for each in self._users if each.compiler == compiler), None)
-            if compiler is not None and target is None:
-                self._users.append(target := _Target(compiler, self._disabled, is_users=True))
-            self._by_callback[callback] = target
+            if compiler is not None and all(each.compiler != compiler for each in self._users):
+                self._users.append(_Target(compiler, self._disabled, is_users=True))
+            # Threads that came at once have each added one, and all take the first.
+            self._by_callback[callback] = next((each for each in self._users if each.compiler == compiler), None)
         target = self._by_callback[callback]
         if target is None:
             return None
@@ -152,7 +152,7 @@ class CaptureManager:
     def start_for_running_compiler(self, owner: type, name: str) -> Callable[..., Any]:
         """A frame in which the compiler in force can begin a graph, even if the method is torch's own."""
         if (owner, name) not in self._outer_starts:
-            self._outer_starts[owner, name] = _new_start(name)
+            self._outer_starts.setdefault((owner, name), _new_start(name))
         return self._outer_starts[owner, name]
 
     def convert(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
@@ -319,7 +319,8 @@ class CaptureManager:
 def _start_in(target: _Target, owner: type, name: str) -> Callable[..., Any] | None:
     if (owner, name) not in target.starts:
         handler, is_fullgraph = functools.partial(_handle, weakref.ref(target)), target.compiler.is_fullgraph
-        target.starts[owner, name] = capturing(_new_start(name), target.backend, handler, is_fullgraph=is_fullgraph)
+        start = capturing(_new_start(name), target.backend, handler, is_fullgraph=is_fullgraph)
+        target.starts.setdefault((owner, name), start)  # Another thread may have made one, and captured through it.
     return target.starts[owner, name]
 
 

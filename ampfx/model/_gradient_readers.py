@@ -31,6 +31,7 @@ class GradientReaders:
     def watch_weights(self, modules: Iterable[torch.nn.Module]) -> None:
         """Once: three weights tell of a plain `loss.backward()`."""
         if self._weight_hooks is None:
+            self._weight_hooks = []  # Or each of DataParallel's threads would add its own.
             trained = [p for module in modules for p in module.parameters(recurse=False) if p.requires_grad]
             watched = {id(p): p for p in trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:]}
             self._weight_hooks = [p.register_post_accumulate_grad_hook(self._at_weight) for p in watched.values()]

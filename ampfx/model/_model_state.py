@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -42,6 +41,7 @@ class ModelState:
         self.scaler = scaler
         self.key = key_of(_policy(options))
         self.notices = Notices()
+        self.manager = CaptureManager(options.backend, options.disable_passes, self.modules)
         self.replicas: Replicas | None = None
         self.statistics: dict[Any, RunningStats] = {}
         self._module_states: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
@@ -64,10 +64,6 @@ class ModelState:
         scaler._add_model(self)
         if options.half_weights:
             watch_all_optimizers(self)
-
-    @functools.cached_property
-    def manager(self) -> CaptureManager:
-        return CaptureManager(self.options.backend, self.options.disable_passes, self.modules)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
         return ModelState(self.options, copy.deepcopy(self.scaler, memo))

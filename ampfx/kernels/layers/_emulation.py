@@ -15,6 +15,7 @@ import torch
 from ampfx._dtypes import FP32, HALF
 from ampfx._errors import UsageError
 from ampfx._torch.autograd import profiled_as, top_saved_tensor_hooks
+from ampfx._torch.dynamo import is_compiling
 from ampfx._torch.modes import transforms_ops
 from ampfx._torch.tensors import base_of, version_of
 from ampfx.kernels.runtime._pages import converted, in_huge_pages
@@ -59,7 +60,7 @@ class _Operands:
         self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._saved: dict[int, _Saved] = {}
         # Only the innermost hooks run, so those of a checkpoint or an offloader are called from ours.
-        self._outer_hooks = None if torch.compiler.is_compiling() else top_saved_tensor_hooks(False)
+        self._outer_hooks = None if is_compiling() else top_saved_tensor_hooks(False)
 
     def widen(self, value: Any) -> Any:
         if type(value) in (list, tuple):

@@ -53,7 +53,7 @@ def fused_flex_attention(
     mods = [mod if mod.graph.find_nodes(op="get_attr") else mod.code for mod in (score_mod, mask_mod)]
     variant = query.device, query.dtype, *mods
     if variant not in _COMPILED:
-        _COMPILED[variant] = _compiled(score_mod, mask_mod)
+        _COMPILED.setdefault(variant, _compiled(score_mod, mask_mod))
     kernel = _COMPILED[variant]
     if kernel is not None:
         try:

@@ -14,6 +14,12 @@ import ampfx
 from ampfx.capture import _manager
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _first_capture_in_the_main_thread():
+    """Or torch 2.11 crashes once the thread has ended: https://github.com/pytorch/pytorch/pull/178950"""
+    ampfx.transform(mlp())[0](torch.randn(4, 8))
+
+
 def in_two_threads(work):
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         return list(pool.map(work, range(2)))

@@ -10,6 +10,8 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch._guards import CompileContext
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
@@ -61,6 +63,17 @@ def autocast_depth() -> int:
     """How many `torch.autocast` blocks, enabled or not, surround the caller."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
+
+
+def is_traced_by_compile(tensor: torch.Tensor) -> bool:
+    """Whether this is torch.compile's stand-in for a plain tensor, outside any export or transform of `torch.func`."""
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and type(tensor) is FunctionalTensor
+        and CompileContext.try_get() is not None
+        and not (torch.compiler.is_exporting() or in_forward_mode())
+        and torch._C._functorch.peek_interpreter_stack() is None
+    )
 
 
 def transforms_ops() -> bool:

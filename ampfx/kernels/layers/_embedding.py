@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ampfx._torch.modes import transforms_ops
+from ampfx._torch.modes import is_traced_by_compile, transforms_ops
 from ampfx._torch.ops import embedding_backward
+from ampfx._torch.tensors import size_hint
 from ampfx.kernels.runtime._pages import in_huge_pages
 
 
@@ -35,12 +36,11 @@ class _Embedding(torch.autograd.Function):
         rows, width = ids.flatten().long(), ctx.shape[1]
         # Equal tokens share a slot. `unique` would need fewer slots, but waits for a GPU.
         slots = torch.searchsorted(rows.sort().values, rows)
-        sums = embedding_backward(grad.reshape(-1, width).float(), slots, len(rows))
+        sums = embedding_backward(grad.reshape(-1, width).float(), slots, rows.shape[0]).to(grad.dtype)[slots]
+        if ctx.padding is not None:  # Before the rows are written: a compiler would copy the table for a later write.
+            sums = sums.masked_fill((rows == ctx.padding % ctx.shape[0]).unsqueeze(1), 0)
         # Equal tokens write equal rows, so their order does not matter.
-        result = in_huge_pages(grad.new_empty(ctx.shape)).zero_().index_copy_(0, rows, sums.to(grad.dtype)[slots])
-        if ctx.padding is not None:
-            result[ctx.padding].zero_()
-        return None, result, None
+        return None, in_huge_pages(grad.new_empty(ctx.shape)).zero_().index_copy_(0, rows, sums), None
 
 
 def embedding_in_torch_ops(input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,8 +62,9 @@ def embedding_with_fp32_gradient(
         return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if max_norm is not None:
         F.embedding(input, weight.detach(), None, max_norm, norm_type)  # Renormalises the rows in place.
-    # A compiler fuses the cast into the lookup, and on a small table the cast is cheaper than the slots.
-    plain = type(input) is torch.Tensor and not transforms_ops()
-    if scale_grad_by_freq or not plain or weight.shape[0] <= 2 * input.numel():
+    # On a small table the cast is cheaper than the slots. Compiled for a GPU, it takes fewer launches too.
+    is_compiled = is_traced_by_compile(input) and is_traced_by_compile(weight) and weight.is_cpu
+    plain = is_compiled or (type(input) is torch.Tensor and not transforms_ops())
+    if scale_grad_by_freq or not plain or size_hint(weight.shape[0]) <= 2 * size_hint(input.numel()):
         return F.embedding(input, weight.float(), padding_idx, None, norm_type, scale_grad_by_freq).to(weight.dtype)
     return _Embedding.apply(input, weight, padding_idx)  # type: ignore[no-any-return]

@@ -25,9 +25,9 @@ def in_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
     if (
         _madvise is not None
         and not torch.compiler.is_dynamo_compiling()
-        and fresh.nbytes >= LARGE
         and fresh.is_cpu
         and is_plain(fresh)
+        and fresh.nbytes >= LARGE
     ):
         skipped = -fresh.data_ptr() % mmap.PAGESIZE
         length = (fresh.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -188,6 +188,8 @@ def test_a_lone_chart_has_the_size_of_one_of_two(visit, overflow):
     assert len({visit(each.to_html()).locator("figure svg").first.bounding_box()["width"] for each in reports}) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.processes
 def test_the_page_works_inside_a_jupyter_notebook(browser, tmp_path):
     nbformat, nbclient, sign, _ = map(pytest.importorskip, ("nbformat", "nbclient", "nbformat.sign", "notebook"))
     code = "import ampfx, torch\nampfx.diagnose(torch.nn.Linear(2, 2), torch.full((1, 2), 1e6), dtype='fp16')"

@@ -145,6 +145,8 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
+@pytest.mark.processes
 def test_two_ranks(tmp_path, subtests):
     torch.multiprocessing.spawn(run_all, (tmp_path, free_port()), nprocs=2)
     results = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1)]
@@ -153,6 +155,8 @@ def test_two_ranks(tmp_path, subtests):
             assert [result[name] for result in results] == ["passed"] * 2, results[0][name]
 
 
+@pytest.mark.slow
+@pytest.mark.processes
 def test_lightning_spawns_its_ranks(tmp_path):
     with mock.patch.dict(os.environ, MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo"):
         under_lightning(tmp_path, "O2", F16, "ddp_spawn")

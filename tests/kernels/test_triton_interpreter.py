@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow  # The CUDA lane runs the same suite, through the same interpreter.
 def test_the_kernel_suite_passes_in_the_interpreter():
     pytest.importorskip("triton")
     suite = [str(Path(__file__).parent / name) for name in ("step/test_kernels.py", "layers/test_cross_entropy.py")]

@@ -375,6 +375,8 @@ def run_all(rank, folder):
     torch.save(results, folder / f"rank-{rank}.pt")
 
 
+@pytest.mark.slow
+@pytest.mark.processes
 def test_two_ranks(tmp_path, subtests):
     torch.multiprocessing.spawn(run_all, (tmp_path,), nprocs=2)
     results = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in (0, 1)]

@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import logging
 import threading
+import warnings
 
 import pytest
 import torch
@@ -71,6 +73,28 @@ def test_first_calls_at_once_lose_no_graph(is_compiled, made, monkeypatch):
     for x in inputs:
         model(x)
     assert len(graphs) == 2
+
+
+def test_a_capture_changes_nothing_that_another_thread_sees():
+    model, scaler = mixed(mlp(), ("O2", F16), capture=False)
+    scaler.backward(model(torch.randn(4, 8)).square().mean())
+    before, records = grads(model), []
+    handler = logging.Handler()
+    handler.emit = records.append
+    logger = logging.getLogger("torch.of_the_test")
+    logger.addHandler(handler)
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        try:
+            with another_thread_capturing():
+                seen = grads(model)
+                logger.warning("heard")
+                warnings.warn("heard", stacklevel=1)
+        finally:
+            logger.removeHandler(handler)
+    assert torch.equal(seen, before)
+    assert [record.msg for record in records] == ["heard"]
+    assert "heard" in [str(each.message) for each in told]
 
 
 @both_ways

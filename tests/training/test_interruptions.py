@@ -2,10 +2,7 @@
 
 import copy
 import itertools
-import logging
 import signal
-import threading
-import warnings
 
 import pytest
 import torch
@@ -173,39 +170,6 @@ def test_a_kernel_checks_the_saved_tensors_that_a_hook_gives_back(unpack):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("ampfx._hardware.is_native", lambda device, dtype: False)  # torch's own half kernels refuse it.
         same_as_fp32(run, ("O1", BF16))
-
-
-def test_a_capture_changes_nothing_that_another_thread_sees():
-    inside, done = threading.Event(), threading.Event()
-
-    def slow_backend(graph, inputs):
-        inside.set()
-        done.wait(60)
-        return graph.forward
-
-    model, scaler = mixed(mlp(), ("O2", F16), capture=False)
-    scaler.backward(model(X).square().mean())
-    before, records = grads(model), []
-    handler = logging.Handler()
-    handler.emit = records.append
-    logger = logging.getLogger("torch.of_the_test")
-    logger.addHandler(handler)
-    thread = threading.Thread(target=ampfx.transform(mlp(), backend=slow_backend)[0], args=(X,))
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always")
-        thread.start()
-        try:
-            assert inside.wait(60)
-            seen = grads(model)
-            logger.warning("heard")
-            warnings.warn("heard", stacklevel=1)
-        finally:
-            done.set()
-            thread.join()
-            logger.removeHandler(handler)
-    assert torch.equal(seen, before)
-    assert [record.msg for record in records] == ["heard"]
-    assert "heard" in [str(each.message) for each in told]
 
 
 @fp16_modes

@@ -9,6 +9,7 @@ from ampfx.cli._measure import transient_bytes
 from ampfx.kernels.layers._embedding import embedding_with_fp32_gradient
 
 
+@pytest.mark.each_device
 @pytest.mark.parametrize("rows", [8, 20_000])
 @pytest.mark.parametrize(
     "options", [{}, {"padding_idx": 1}, {"padding_idx": -1}, {"max_norm": 0.5}, {"scale_grad_by_freq": True}], ids=str

@@ -8,7 +8,7 @@ from ampfx.inspection.explain._explain import explain
 from ampfx.inspection.export._export import export
 from ampfx.model._fp32_weights import fp32_weights
 from ampfx.model._transform import restore, transform
-from ampfx.training._scaler import Scaler
+from ampfx.optim._scaler import Scaler
 
 __version__ = "0.1.0"
 __all__ = [

@@ -23,8 +23,8 @@ from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
 from ampfx.model._overrides import ModuleOverride
 from ampfx.model._transform import transform
-from ampfx.training._ranks import is_inside_ddp
-from ampfx.training._scaler import Scaler
+from ampfx.optim._ranks import is_inside_ddp
+from ampfx.optim._scaler import Scaler
 
 _VERSION = 3
 """Version 1 lacks the options `lazy_logits`, `activation_memory` and `fp8`, and version 2 the last of them."""

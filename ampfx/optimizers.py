@@ -10,9 +10,9 @@ import torch
 from ampfx._errors import ArgumentError
 from ampfx._lacking import lacking
 from ampfx.amp._optimizers import FusedAdagrad, FusedLAMB, FusedNovoGrad
-from ampfx.training._adamw_8bit import AdamW8bit
-from ampfx.training._rule_state import UNCORRECTED_STEP
-from ampfx.training._update_plan import adapts
+from ampfx.optim._adamw_8bit import AdamW8bit
+from ampfx.optim._rule_state import UNCORRECTED_STEP
+from ampfx.optim._update_plan import adapts
 
 __all__ = ["AdamW8bit", "FusedAdagrad", "FusedAdam", "FusedLAMB", "FusedNovoGrad", "FusedSGD"]
 __getattr__ = lacking("optimizers")

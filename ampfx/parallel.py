@@ -14,7 +14,7 @@ from ampfx._torch.modules import BatchNorm
 from ampfx._torch.tensors import tree_map
 from ampfx.amp._optimizers import LARC
 from ampfx.model._module_state import ModuleState, state_of
-from ampfx.training._ranks import is_distributed
+from ampfx.optim._ranks import is_distributed
 
 __all__ = ["LARC", "DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model"]
 __getattr__ = lacking("parallel")

@@ -31,7 +31,7 @@ from null_gpu import launch  # noqa: E402
 
 WORKLOADS = ("gpt2_124m", "llama_1b", "llama_wide", "bert_base", "resnet50")
 SMALL_WORKLOADS = ("tiny",)
-SMALL_TESTS = ("tests/training/test_step_on_gpu.py", "-k", "through_triton")
+SMALL_TESTS = ("tests/optim/test_step_on_gpu.py", "-k", "through_triton")
 _RESULT = "RESULT "
 _SPARE_SECONDS = 10  # To stop the last process, and to write the files.
 _TESTS_SHARE, _KERNELS_SHARE = 0.35, 0.15  # Of the time that is left when they start.

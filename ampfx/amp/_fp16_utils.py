@@ -12,8 +12,8 @@ from torch.nn.utils import parameters_to_vector
 from ampfx._dtypes import HALF
 from ampfx._torch.modules import BatchNorm, count_as_stepped
 from ampfx.amp._state import LossScaler
-from ampfx.training._loss_scale import check_scale
-from ampfx.training._optimizer_state import check_optimizer, params_of
+from ampfx.optim._loss_scale import check_scale
+from ampfx.optim._optimizer_state import check_optimizer, params_of
 
 __all__ = [
     "BN_convert_float",

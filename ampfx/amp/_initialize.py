@@ -15,8 +15,8 @@ from ampfx.amp._state import STATE, LossScaler
 from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import root_of, transform
-from ampfx.training._loss_scale import check_count, check_scale
-from ampfx.training._ranks import is_distributed
+from ampfx.optim._loss_scale import check_count, check_scale
+from ampfx.optim._ranks import is_distributed
 
 
 def _flag(value: Any) -> Any:

@@ -15,11 +15,11 @@ from ampfx._errors import ArgumentError, ArgumentTypeError, brief
 from ampfx._torch.modules import count_as_stepped, runs_step_hooks
 from ampfx._torch.tensors import sparse_values
 from ampfx.amp._state import STATE
+from ampfx.optim._cuda_graphs import refuse_capture
+from ampfx.optim._leaves import leaves_of
+from ampfx.optim._optimizer_hooks import STEP_GUARD, has_step_guard, step_in_fp32
+from ampfx.optim._optimizer_state import check_optimizer, params_of, with_wrapped
 from ampfx.rules._modes import outside_any_scope
-from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._leaves import leaves_of
-from ampfx.training._optimizer_hooks import STEP_GUARD, has_step_guard, step_in_fp32
-from ampfx.training._optimizer_state import check_optimizer, params_of, with_wrapped
 
 _NORMAL = (
     "This is normal: the loss scale starts high, and is halved until the gradients fit. It is raised again every 2,000 "

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ampfx._errors import ArgumentError, NonFiniteError, UsageError, brief, warn
-from ampfx.training._loss_scale import check_count, check_scale
-from ampfx.training._scaler import Scaler
+from ampfx.optim._loss_scale import check_count, check_scale
+from ampfx.optim._scaler import Scaler
 
 FIRST_SCALE, GROWTH_INTERVAL, MOST_SKIPPED = 2.0**16, 2000, 100
 _FLOOR = 2.0**-120  # apex had none. This only keeps the scale a number that fp32 holds.

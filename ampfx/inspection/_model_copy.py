@@ -17,7 +17,7 @@ from ampfx.model._method_wrapper import MethodWrapper
 from ampfx.model._model_state import ModelState
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._overrides import ModuleOverride
-from ampfx.training._ranks import is_sharded
+from ampfx.optim._ranks import is_sharded
 
 _PLAIN = (type(None), bool, int, float, str, torch.nn.Module)
 

@@ -13,7 +13,7 @@ from ampfx.model._model_state import FSDP_FIX
 from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import default_scaler, transform
-from ampfx.training._scaler import Scaler
+from ampfx.optim._scaler import Scaler
 
 
 class TrainerSetup:

@@ -18,7 +18,7 @@ from ampfx.model._model_state import ModelState
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._transform import root_of
 from ampfx.model._weights import NewWeights, set_data
-from ampfx.training._ranks import is_inside_ddp, replicas_of
+from ampfx.optim._ranks import is_inside_ddp, replicas_of
 
 
 @contextlib.contextmanager

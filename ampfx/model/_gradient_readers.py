@@ -12,8 +12,8 @@ from ampfx._errors import Notices, is_library_file
 from ampfx._torch.autograd import hooks_of
 from ampfx._torch.modules import backward_hooks, global_backward_hooks
 from ampfx._torch.tensors import is_plain
-from ampfx.training._backward import scaled_backward_is_running
-from ampfx.training._scaler import Scaler
+from ampfx.optim._backward import scaled_backward_is_running
+from ampfx.optim._scaler import Scaler
 
 _LARGE_SEED = 2.0**-4  # Such as the ones of a gradient penalty, which leave fp16 twenty binades below them.
 

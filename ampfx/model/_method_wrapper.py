@@ -40,11 +40,11 @@ from ampfx.capture._traced_blocks import call_in_stack, role_of_call
 from ampfx.kernels.layers.attention._masks import start_call
 from ampfx.model._outputs import convert_outputs, reachable_tensors
 from ampfx.model._replica import mark_weights
+from ampfx.optim._running_stats import RunningStats
 from ampfx.rules._catalog import op_of
 from ampfx.rules._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import compiled_key, fp32_key, policy_of
-from ampfx.training._running_stats import RunningStats
 
 if TYPE_CHECKING:
     from ampfx.model._module_state import ModuleState

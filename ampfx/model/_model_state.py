@@ -24,11 +24,11 @@ from ampfx.model._gradient_readers import GradientReaders
 from ampfx.model._memory_checks import check_lazy_logits, check_share
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
+from ampfx.optim._optimizer_hooks import watch_all_optimizers
+from ampfx.optim._ranks import Replicas, is_distributed, is_sharded
+from ampfx.optim._running_stats import RunningStats, has_running_stats
+from ampfx.optim._scaler import Scaler
 from ampfx.rules._policy import Policy, key_of
-from ampfx.training._optimizer_hooks import watch_all_optimizers
-from ampfx.training._ranks import Replicas, is_distributed, is_sharded
-from ampfx.training._running_stats import RunningStats, has_running_stats
-from ampfx.training._scaler import Scaler
 
 FSDP_FIX = 'Use "O1", whose fp32 shards are masters already; a MixedPrecisionPolicy makes the gathered weights half.'
 

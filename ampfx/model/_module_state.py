@@ -12,8 +12,8 @@ from ampfx._torch.modules import APPLY, LOAD, REPLICATE, SAVE, own_modules, own_
 from ampfx.masters._master_weight import MasterWeight, record_of
 from ampfx.model._method_wrapper import MethodWrapper, wrapped_method_names
 from ampfx.model._overrides import ATTRIBUTE, ModuleOverride, remove_attributes
+from ampfx.optim._running_stats import has_running_stats
 from ampfx.rules._policy import fp32_key
-from ampfx.training._running_stats import has_running_stats
 
 if TYPE_CHECKING:
     from ampfx.model._model_state import ModelState

@@ -18,8 +18,8 @@ from ampfx.model._model_state import FSDP_FIX, ModelState
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import resolve
 from ampfx.model._weights import NewWeights
-from ampfx.training._ranks import is_inside_ddp, is_sharded
-from ampfx.training._scaler import Scaler
+from ampfx.optim._ranks import is_inside_ddp, is_sharded
+from ampfx.optim._scaler import Scaler
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 

@@ -15,7 +15,7 @@ import ampfx
 from ampfx._errors import is_out_of_memory
 from ampfx._torch import autograd, dynamo, fx, modes, modules, tensors
 from ampfx.capture._reasons import reason_for
-from ampfx.training._leaves import leaves_of
+from ampfx.optim._leaves import leaves_of
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from torch import nn
 
 import ampfx
 from ampfx import amp
+from ampfx.optim._paths import why_general_path
 from ampfx.optimizers import FusedAdam, FusedSGD
-from ampfx.training._paths import why_general_path
 
 X = torch.linspace(-1, 1, 32).view(4, 8)
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "fp16"])

@@ -26,7 +26,7 @@ from ampfx.inspection.diagnose._trial import SampleRunner, Trial
 from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import root_of
-from ampfx.training._scaler import Scaler
+from ampfx.optim._scaler import Scaler
 
 TOLERANCE = 0.05
 _MOST_CHECKS = 3

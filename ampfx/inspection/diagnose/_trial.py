@@ -21,10 +21,10 @@ from ampfx.inspection.diagnose._probe import Numbers, Probe, Reading, measure
 from ampfx.masters._master_weight import set_grad
 from ampfx.model._outputs import reachable_tensors
 from ampfx.model._transform import transform
+from ampfx.optim._leaves import leaves_of
+from ampfx.optim._scaler import Scaler
 from ampfx.rules._modes import only_scope
 from ampfx.rules._policy import Policy, key_of
-from ampfx.training._leaves import leaves_of
-from ampfx.training._scaler import Scaler
 
 _IN_THE_LOSS = key_of(Policy(FP32, fp32_reason="it is in the loss, outside the model"))
 _OUTPUT_SAMPLES, _GRADIENT_SAMPLES = 2**18, 2**14

@@ -21,11 +21,11 @@ from ampfx.inspection._rows import module_pattern
 from ampfx.masters._master_weight import master_of
 from ampfx.model._model_state import ModelState
 from ampfx.model._outputs import reachable_tensors
+from ampfx.optim._coded_state import coded_bytes
+from ampfx.optim._update_plan import has_8bit_moments
 from ampfx.passes._node_info import info
 from ampfx.rules._catalog import Op
 from ampfx.rules._operands import Args, Kwargs
-from ampfx.training._coded_state import coded_bytes
-from ampfx.training._update_plan import has_8bit_moments
 
 _LISTED_MODULES = 5
 _SHARE = 0.5

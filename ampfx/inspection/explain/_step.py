@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from ampfx.kernels.step._select import kernels_for
-from ampfx.training._scaler import Scaler
+from ampfx.optim._scaler import Scaler
 
 _WORK = {
     "seed": "scaled backward",

@@ -10,8 +10,7 @@ from kit import mlp, step, weights
 import ampfx
 from ampfx.inspection.explain import _step
 from ampfx.kernels.step import _reference, _select
-from ampfx.passes.step import _lower_step
-from ampfx.training import _unscale_batches, _update_plan
+from ampfx.optim import _step_passes, _unscale_batches, _update_plan
 
 
 @pytest.fixture
@@ -21,13 +20,13 @@ def use(monkeypatch):
         return select(_select.DeviceKernels({"Triton": kernels}))
 
     def select(chosen):
-        for module in (_lower_step, _step, _unscale_batches, _update_plan):
+        for module in (_step_passes, _step, _unscale_batches, _update_plan):
             monkeypatch.setattr(module, "kernels_for", lambda device: chosen)
-        _lower_step.compiled.cache_clear()
+        _step_passes.compiled.cache_clear()
 
     install.select = select
     yield install
-    _lower_step.compiled.cache_clear()
+    _step_passes.compiled.cache_clear()
 
 
 def train(model):

@@ -13,7 +13,7 @@ from ampfx.kernels.step import _samples, _select
 from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._master_bits import join, split, store
 from ampfx.kernels.step._moment_codes import Codes, decode
-from ampfx.passes.step import _lower_step
+from ampfx.optim import _step_passes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on inf and NaN in the interpreter.
 INF, NAN = math.inf, math.nan
@@ -259,13 +259,13 @@ def test_every_variant_passes_its_first_use_check(case):
 @pytest.mark.parametrize(("level", "dtype"), [("O1", F16), ("O2", F16), ("O2", BF16)], ids=name)
 def test_a_model_trains_through_these_kernels_as_through_the_reference(case, level, dtype, monkeypatch, request):
     kernels, device = case
-    request.addfinalizer(_lower_step.compiled.cache_clear)
+    request.addfinalizer(_step_passes.compiled.cache_clear)
     plain, x = mlp().to(device), torch.randn(16, 8, device=device)
 
     def train(fast):
         chosen = _select.DeviceKernels({"tested": fast} if fast else {})
-        monkeypatch.setattr(_lower_step, "kernels_for", lambda device: chosen)
-        _lower_step.compiled.cache_clear()
+        monkeypatch.setattr(_step_passes, "kernels_for", lambda device: chosen)
+        _step_passes.compiled.cache_clear()
         scaler = ampfx.Scaler(init_scale=2**22, growth_interval=3) if dtype is F16 else None
         model, scaler = ampfx.transform(copy.deepcopy(plain), level, dtype=dtype, scaler=scaler, capture=False)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3)

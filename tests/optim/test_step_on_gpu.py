@@ -13,8 +13,8 @@ import ampfx
 from ampfx import amp
 from ampfx.inspection.explain import _step
 from ampfx.kernels.step import _foreach, _select
-from ampfx.passes.step import _lower_step
-from ampfx.training._ranks import total_over_ranks
+from ampfx.optim import _step_passes
+from ampfx.optim._ranks import total_over_ranks
 
 pytestmark = pytest.mark.cuda
 
@@ -61,12 +61,12 @@ def triton_is(monkeypatch):
         else:  # As without a C compiler, which Triton needs for its launcher.
             monkeypatch.setattr("ampfx.kernels.step._triton.launch", lambda *args, **options: 1 / 0)
         chosen = _select.kernels_for.__wrapped__(torch.device("cuda", 0))
-        for module in (_lower_step, _step):
+        for module in (_step_passes, _step):
             monkeypatch.setattr(module, "kernels_for", lambda device: chosen)
-        _lower_step.compiled.cache_clear()
+        _step_passes.compiled.cache_clear()
 
     yield replace
-    _lower_step.compiled.cache_clear()
+    _step_passes.compiled.cache_clear()
 
 
 @every_mode

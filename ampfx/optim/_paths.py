@@ -20,14 +20,14 @@ from ampfx._torch.modules import count_as_stepped, has_own_step, step_hooks
 from ampfx.kernels.step._batches import Mode
 from ampfx.kernels.step._reference import clip_factor
 from ampfx.masters._master_weight import master_of
+from ampfx.optim._cuda_graphs import refuse_capture
+from ampfx.optim._grad_scales import GRAD_SCALES
+from ampfx.optim._monitor import Outcome
+from ampfx.optim._optimizer_hooks import OWN_HOOKS, has_step_guard, step_in_fp32
+from ampfx.optim._step import Step, StepInputs
+from ampfx.optim._unscale_batches import UnscaleBatches
+from ampfx.optim._update_plan import is_fused_type, why_not_fused
 from ampfx.rules._operands import Args, Kwargs
-from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._grad_scales import GRAD_SCALES
-from ampfx.training._monitor import Outcome
-from ampfx.training._optimizer_hooks import OWN_HOOKS, has_step_guard, step_in_fp32
-from ampfx.training._step import Step, StepInputs
-from ampfx.training._unscale_batches import UnscaleBatches
-from ampfx.training._update_plan import is_fused_type, why_not_fused
 
 
 class Stepped(NamedTuple):

@@ -16,10 +16,10 @@ from ampfx._torch.tensors import version_of
 from ampfx.kernels.step._batches import Mode, is_dense, same_layout
 from ampfx.kernels.step._table import upload
 from ampfx.masters._master_weight import master_of, set_grad
-from ampfx.passes.step._step_graph import on_device
-from ampfx.training._loss_scale import ScaleValue
-from ampfx.training._ranks import is_sharded, replicas_of
-from ampfx.training._unscale_batches import UnscaleBatches
+from ampfx.optim._loss_scale import ScaleValue
+from ampfx.optim._ranks import is_sharded, replicas_of
+from ampfx.optim._step_graph import on_device
+from ampfx.optim._unscale_batches import UnscaleBatches
 
 
 class _Measurement(NamedTuple):

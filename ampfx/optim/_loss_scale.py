@@ -17,7 +17,7 @@ from ampfx.kernels.runtime._cuda_graphs import cached_upload, is_capturing, keep
 from ampfx.kernels.step._batches import CLEAN_STEPS, INVERSE, SCALE, ScaleRule
 from ampfx.kernels.step._select import kernels_for
 from ampfx.kernels.step._table import upload
-from ampfx.passes.step._step_graph import on_device, with_earlier_steps
+from ampfx.optim._step_graph import on_device, with_earlier_steps
 
 _CPU = torch.device("cpu")
 _SMALLEST, _LARGEST = 2.0**-126, torch.finfo(torch.float32).max

@@ -26,9 +26,9 @@ from ampfx.kernels.step._batches import LowBits, Rule, Settings, Weights, is_den
 from ampfx.kernels.step._select import kernels_for
 from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
-from ampfx.training import _coded_state
-from ampfx.training._cuda_graphs import check_options_for_capture
-from ampfx.training._rule_state import MOMENTS, UNCORRECTED_STEP, missing_state
+from ampfx.optim import _coded_state
+from ampfx.optim._cuda_graphs import check_options_for_capture
+from ampfx.optim._rule_state import MOMENTS, UNCORRECTED_STEP, missing_state
 
 _Class = TypeVar("_Class", bound=type)
 _FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}

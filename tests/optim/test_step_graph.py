@@ -12,10 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ampfx
 from ampfx.kernels.step import _samples
 from ampfx.kernels.step._batches import LowBits, Mode, Rule, ScaleRule
-from ampfx.passes.step._fuse_step import fuse_step
-from ampfx.passes.step._lower_step import lower_step
-from ampfx.passes.step._step_graph import Shape, step_graph
-from ampfx.training._monitor import Outcome, StepMonitor
+from ampfx.optim._monitor import Outcome, StepMonitor
+from ampfx.optim._step_graph import Shape, step_graph
+from ampfx.optim._step_passes import fuse_step, lower_step
 
 CPU = torch.device("cpu")
 SHAPE = Shape((CPU,), (CPU,), CPU)

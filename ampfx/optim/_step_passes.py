@@ -1,16 +1,28 @@
-"""Fuses the step's chains of small ops into operations that pass over memory once.
+"""The two passes on the step's graphs.
 
-sum_squares(b, accumulate(b, multiply(b, factor)))                            ->  unscale(b, factor)
-write_weights(b, apply_rule(b, s, read_masters(b), clip(b, s, total)), total)  ->  update(b, s, total)
+`fuse_step` merges chains of small ops into operations that pass over memory once:
+
+    sum_squares(b, accumulate(b, multiply(b, factor)))                 ->  unscale(b, factor)
+    write_weights(b, apply_rule(b, s, clip(b, s, total)), total)       ->  update(b, s, total)
+
+`lower_step` points those at their device's kernels:
+
+    unscale(batch, factor)                                             ->  self.triton_cuda_0.unscale(batch, factor)
 """
 
 from __future__ import annotations
 
+import functools
+import re
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from ampfx.kernels.step import _reference
+from ampfx.kernels.step._select import kernels_for
+
+_OPERATIONS = (_reference.seed, _reference.unscale, _reference.update, _reference.update_scale)
 
 
 def fuse_step(graph: GraphModule) -> None:
@@ -43,3 +55,24 @@ def _merge(last: Node, fused: Any, args: tuple[Any, ...], parts: list[Node]) -> 
     last.replace_all_uses_with(node)
     for part in (last, *parts):
         node.graph.erase_node(part)
+
+
+def lower_step(graph: GraphModule) -> None:
+    for node in list(graph.graph.nodes):
+        if node.target in _OPERATIONS:
+            kernels = kernels_for(node.meta["device"])
+            name = re.sub(r"\W", "_", f"{kernels.name}_{node.meta['device']}".lower())
+            setattr(graph, name, kernels)
+            with graph.graph.inserting_before(node):
+                owner = graph.graph.create_node("get_attr", name)
+            node.op, node.target, node.args = "call_method", node.target.__name__, (owner, *node.args)
+    graph.recompile()
+
+
+@functools.lru_cache(maxsize=256)
+def compiled(build: Callable[[Any], GraphModule], shape: Any) -> GraphModule:
+    """One of the step's graphs, fused and lowered."""
+    graph = build(shape)
+    fuse_step(graph)
+    lower_step(graph)
+    return graph

@@ -12,13 +12,13 @@ from ampfx._errors import ArgumentError, UsageError, brief
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.tensors import local_part
 from ampfx.kernels.step._batches import Rule
+from ampfx.optim import _coded_state
+from ampfx.optim._optimizer_hooks import run_unchecked
+from ampfx.optim._optimizer_state import params_of
+from ampfx.optim._ranks import is_sharded
+from ampfx.optim._rule_state import MOMENTS, check_state
+from ampfx.optim._update_plan import adapts, plan_update
 from ampfx.rules._modes import outside_any_scope
-from ampfx.training import _coded_state
-from ampfx.training._optimizer_hooks import run_unchecked
-from ampfx.training._optimizer_state import params_of
-from ampfx.training._ranks import is_sharded
-from ampfx.training._rule_state import MOMENTS, check_state
-from ampfx.training._update_plan import adapts, plan_update
 
 _VERSION_KEY, _VERSION = "state_version", 1
 """It is in each parameter group, because torch's distributed checkpoints keep nothing else beside the state."""

@@ -15,23 +15,23 @@ from ampfx._dtypes import HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brief, check_flag
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.masters._master_weight import master_of
-from ampfx.passes.step._lower_step import compiled
-from ampfx.passes.step._step_graph import Shape, backward_graph, on_device, step_graph
+from ampfx.optim import _scaler_state
+from ampfx.optim._backward import Backward
+from ampfx.optim._grad_scales import GRAD_SCALES
+from ampfx.optim._iteration import Iteration
+from ampfx.optim._leaves import leaves_of
+from ampfx.optim._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
+from ampfx.optim._monitor import StepMonitor, StepResult
+from ampfx.optim._optimizer_state import attach, check_optimizer, params_of
+from ampfx.optim._paths import bound_step, take_step, why_general_path
+from ampfx.optim._ranks import is_distributed, total_over_ranks
+from ampfx.optim._registry import Model, ScalerRegistry, distinct
+from ampfx.optim._scaler_state import ScalerState
+from ampfx.optim._step import Step, StepInputs
+from ampfx.optim._step_graph import Shape, backward_graph, on_device, step_graph
+from ampfx.optim._step_passes import compiled
+from ampfx.optim._update_plan import is_fused_type
 from ampfx.rules._modes import outside_any_scope
-from ampfx.training import _scaler_state
-from ampfx.training._backward import Backward
-from ampfx.training._grad_scales import GRAD_SCALES
-from ampfx.training._iteration import Iteration
-from ampfx.training._leaves import leaves_of
-from ampfx.training._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
-from ampfx.training._monitor import StepMonitor, StepResult
-from ampfx.training._optimizer_state import attach, check_optimizer, params_of
-from ampfx.training._paths import bound_step, take_step, why_general_path
-from ampfx.training._ranks import is_distributed, total_over_ranks
-from ampfx.training._registry import Model, ScalerRegistry, distinct
-from ampfx.training._scaler_state import ScalerState
-from ampfx.training._step import Step, StepInputs
-from ampfx.training._update_plan import is_fused_type
 
 _LOSSES_KEPT = 64
 

@@ -11,14 +11,14 @@ import torch
 from ampfx._dtypes import FP32, HALF
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.autograd import after_backward, in_backward
-from ampfx.passes.step._lower_step import compiled
-from ampfx.passes.step._step_graph import backward_graph, on_device
-from ampfx.training._grad_scales import GRAD_SCALES, ratio_of
-from ampfx.training._iteration import Iteration
-from ampfx.training._leaves import BackwardLeaves, leaves_of
-from ampfx.training._loss_scale import ScaleValue
-from ampfx.training._ranks import is_distributed
-from ampfx.training._registry import ScalerRegistry, distinct
+from ampfx.optim._grad_scales import GRAD_SCALES, ratio_of
+from ampfx.optim._iteration import Iteration
+from ampfx.optim._leaves import BackwardLeaves, leaves_of
+from ampfx.optim._loss_scale import ScaleValue
+from ampfx.optim._ranks import is_distributed
+from ampfx.optim._registry import ScalerRegistry, distinct
+from ampfx.optim._step_graph import backward_graph, on_device
+from ampfx.optim._step_passes import compiled
 
 # The passes now running, of any scaler: a backward from one model's loss often reaches another's weights.
 _RUNNING: weakref.WeakSet[_Pass] = weakref.WeakSet()

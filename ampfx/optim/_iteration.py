@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ampfx._torch.tensors import version_of
-from ampfx.training._grad_scales import GRAD_SCALES
-from ampfx.training._loss_scale import ScaleValue
-from ampfx.training._optimizer_state import params_of
+from ampfx.optim._grad_scales import GRAD_SCALES
+from ampfx.optim._loss_scale import ScaleValue
+from ampfx.optim._optimizer_state import params_of
 
 
 class Iteration:

@@ -14,14 +14,14 @@ from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.kernels.step._select import kernels_for
-from ampfx.passes.step._lower_step import compiled
-from ampfx.passes.step._step_graph import Shape, on_device, step_graph
-from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._grad_scales import GRAD_SCALES
-from ampfx.training._loss_scale import LossScale
-from ampfx.training._monitor import AsyncScalar, Outcome
-from ampfx.training._ranks import is_distributed, total_over_ranks
-from ampfx.training._update_plan import Update, plan_update
+from ampfx.optim._cuda_graphs import refuse_capture
+from ampfx.optim._grad_scales import GRAD_SCALES
+from ampfx.optim._loss_scale import LossScale
+from ampfx.optim._monitor import AsyncScalar, Outcome
+from ampfx.optim._ranks import is_distributed, total_over_ranks
+from ampfx.optim._step_graph import Shape, on_device, step_graph
+from ampfx.optim._step_passes import compiled
+from ampfx.optim._update_plan import Update, plan_update
 
 
 class StepInputs(NamedTuple):

@@ -16,13 +16,13 @@ from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import place_step_hooks, runs_step_hooks
 from ampfx.masters._master_weight import master_of
-from ampfx.passes.step._lower_step import compiled
-from ampfx.passes.step._step_graph import Shape, step_graph
+from ampfx.optim._cuda_graphs import refuse_capture
+from ampfx.optim._fp32_shadow import Fp32Shadow
+from ampfx.optim._optimizer_state import attach, params_of
+from ampfx.optim._step_graph import Shape, step_graph
+from ampfx.optim._step_passes import compiled
+from ampfx.optim._update_plan import Update, has_8bit_moments, plan_update
 from ampfx.rules._modes import outside_any_scope
-from ampfx.training._cuda_graphs import refuse_capture
-from ampfx.training._fp32_shadow import Fp32Shadow
-from ampfx.training._optimizer_state import attach, params_of
-from ampfx.training._update_plan import Update, has_8bit_moments, plan_update
 
 STEP_GUARD = "_ampfx_step_guard"
 _FP32_SHADOW = "_ampfx_fp32_shadow"

@@ -11,8 +11,8 @@ from ampfx._torch.tensors import local_part, sparse_values
 from ampfx.kernels.step._batches import Gradients, Mode, is_dense
 from ampfx.kernels.step._select import kernels_for
 from ampfx.masters._master_weight import set_grad
-from ampfx.passes.step._lower_step import compiled
-from ampfx.passes.step._step_graph import Shape, on_device, unscale_graph
+from ampfx.optim._step_graph import Shape, on_device, unscale_graph
+from ampfx.optim._step_passes import compiled
 
 
 def numbers_of(grad: torch.Tensor) -> torch.Tensor:

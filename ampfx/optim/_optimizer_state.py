@@ -12,7 +12,7 @@ from ampfx._errors import ArgumentTypeError, UsageError, brief, warn
 from ampfx._torch.modules import runs_load_hooks, runs_step_hooks
 from ampfx._torch.tensors import tree_leaves, tree_map
 from ampfx.masters._master_weight import MasterWeight, master_of
-from ampfx.training import _update_plan
+from ampfx.optim import _update_plan
 
 _HOOKED = "_ampfx_hooked"
 _CHECKED = "_ampfx_checked"

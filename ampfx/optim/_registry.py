@@ -10,9 +10,9 @@ import torch
 
 from ampfx._dtypes import HALF
 from ampfx._torch.modules import own_parameters
-from ampfx.training._optimizer_state import params_of
-from ampfx.training._ranks import Replicas, is_distributed
-from ampfx.training._running_stats import RunningStats
+from ampfx.optim._optimizer_state import params_of
+from ampfx.optim._ranks import Replicas, is_distributed
+from ampfx.optim._running_stats import RunningStats
 
 
 class Model(Protocol):

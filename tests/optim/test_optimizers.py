@@ -11,7 +11,7 @@ from kit import BF16, F16, F32, MODES, error, every_mode, mixed, mlp, needs_spar
 from torch import nn, optim
 
 import ampfx
-from ampfx.training._paths import why_general_path
+from ampfx.optim._paths import why_general_path
 
 pytestmark = pytest.mark.each_device
 

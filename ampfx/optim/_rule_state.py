@@ -12,7 +12,7 @@ from ampfx._dtypes import FP32
 from ampfx._errors import UsageError, brief
 from ampfx._torch.tensors import is_plain, local_part
 from ampfx.kernels.step._batches import Rule, same_layout
-from ampfx.training import _coded_state
+from ampfx.optim import _coded_state
 
 MOMENTS = {Rule.SGD: (), Rule.MOMENTUM: ("momentum_buffer",), Rule.ADAM: ("exp_avg", "exp_avg_sq"), Rule.ADAM_8BIT: ()}
 """Those that have the weight's shape."""

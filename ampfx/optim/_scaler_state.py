@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, check_flag
-from ampfx.training._loss_scale import LossScale, check_count, check_rule, check_scale
+from ampfx.optim._loss_scale import LossScale, check_count, check_rule, check_scale
 
 VERSION = 1
 _GRAD_SCALER_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")

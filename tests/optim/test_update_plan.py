@@ -9,7 +9,7 @@ import torch
 from kit import BF16, F16, error, every_mode, grads, mixed, mlp, over, step, weights
 
 import ampfx
-from ampfx.training import _update_plan
+from ampfx.optim import _update_plan
 
 pytestmark = pytest.mark.each_device
 

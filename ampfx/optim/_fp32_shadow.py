@@ -20,7 +20,7 @@ from ampfx._torch.modules import count_as_stepped
 from ampfx._torch.tensors import version_of
 from ampfx.masters._edits import detectors_of
 from ampfx.masters._master_weight import MasterWeight, master_of
-from ampfx.training._optimizer_state import note_half_state
+from ampfx.optim._optimizer_state import note_half_state
 
 _MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict)
 _NEEDS_THE_WEIGHTS = {

@@ -21,7 +21,7 @@ from ampfx.kernels.step._moment_codes import (
     groups_in,
     zero_codes,
 )
-from ampfx.training._ranks import is_sharded
+from ampfx.optim._ranks import is_sharded
 
 CODES = ("exp_avg_codes", "exp_avg_sq_codes", "code_scales")
 ORDER = "code_order"

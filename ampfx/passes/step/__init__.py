@@ -1,1 +1,0 @@
-"""Private. The scaler's work as graphs, and the passes that fuse and lower them."""

@@ -7,6 +7,7 @@ Each takes the format's version first. A change of format adds a version, and a 
 from __future__ import annotations
 
 import copyreg
+import functools
 import glob
 from collections.abc import Callable
 from operator import attrgetter
@@ -14,20 +15,26 @@ from typing import Any
 
 import torch
 
+from ampfx._dtypes import BF16, FP32, HALF
 from ampfx._errors import ArgumentError
+from ampfx._torch.modules import running_ddp
 from ampfx.inspection._model_copy import options_of
-from ampfx.masters._master_weight import MasterWeight
 from ampfx.model._method_wrapper import MethodWrapper
 from ampfx.model._model_state import ModelState
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
 from ampfx.model._overrides import ModuleOverride
 from ampfx.model._transform import transform
-from ampfx.optim._ranks import is_inside_ddp
+from ampfx.optim._half_weights import set_data
 from ampfx.optim._scaler import Scaler
+from ampfx.passes._pipeline import OPTIONAL
+from ampfx.rules._marks import is_wide, mark_wide
 
-_VERSION = 3
-"""Version 1 lacks the options `lazy_logits`, `activation_memory` and `fp8`, and version 2 the last of them."""
+_VERSION = 4
+"""Version 1 lacks the options `lazy_logits`, `activation_memory` and `fp8`, and version 2 the last of them.
+
+Up to version 3, master weights were half parameters with their low bits beside them, which `load_master` joins.
+"""
 
 
 def _check(version: int) -> None:
@@ -59,15 +66,19 @@ def _options_to_dict(options: Options) -> dict[str, Any]:
 def load_model(version: int, options: dict[str, Any], scaler: Scaler) -> ModelState:
     _check(version)
     sets: dict[str, Any] = {name: frozenset(options[name]) for name in ("allow", "deny", "disable_passes")}
+    if version <= 3:
+        sets["disable_passes"] = sets["disable_passes"].intersection(OPTIONAL)
+        options = options | {"master_weights": options["master_weights"] or options["level"] in ("O0", "O1")}
     model = ModelState(Options(**options | sets), scaler)
-    model.at_first_call = _run_parts_at_o1 if model.options.half_weights else None
+    if model.has_half_weights or model.options.narrows_weights:
+        model.at_first_call.append(functools.partial(_run_parts_at_o1, model))
     return model
 
 
 def _run_parts_at_o1(model: ModelState) -> None:
     """A part that was pickled without its root may now serve a plain model, which cannot take half tensors from it."""
     modules = list(model.modules())
-    if any(state.is_root for state in filter(None, map(state_of, modules))) or any(map(is_inside_ddp, modules[:1])):
+    if any(state.is_root for state in filter(None, map(state_of, modules))) or running_ddp() is not None:
         return
     children = {child for module in modules for child in module.children()}
     names = "dtype", "output_dtype", "backend", "lazy_logits", "activation_memory"
@@ -83,21 +94,42 @@ def load_site(
     model: ModelState,
     fp32_reason: str | None,
     is_root: bool,
-    masters: dict[str, MasterWeight],
+    weights: Any,
     attached: bool,
 ) -> ModuleState:
+    """`weights` are the module's wide ones. Up to version 3 they were its half ones, by name."""
     _check(version)
     state = ModuleState(module, model, fp32_reason, is_root)
-    for master in masters.values():
-        model.watch(master)
+    if version > 3:
+        mark_wide(weights)
+    elif model.options.narrows_weights:
+        model.at_first_call.append(functools.partial(_mark_others_wide, module, set(weights.values())))
     if not attached:
         state.retire()
     return state
 
 
-def load_master(version: int, param: torch.nn.Parameter, exact: bool, low_bits: torch.Tensor | None) -> MasterWeight:
+def _mark_others_wide(module: torch.nn.Module, halves: set[torch.Tensor]) -> None:
+    """The module has no parameters yet when its state is loaded."""
+    mark_wide(param for param in module.parameters(recurse=False) if param not in halves)
+
+
+def load_master(version: int, param: torch.nn.Parameter, exact: bool, low_bits: torch.Tensor | None) -> torch.Tensor:
+    """Give a half weight of version 3 or less the fp32 value that it stood for. A frozen base stays as it is."""
     _check(version)
-    return MasterWeight(param, exact, low_bits)
+    if not (exact and param.dtype in HALF and (param.requires_grad or low_bits is not None)):
+        return param
+    weight = param.detach()
+    value = weight.float()
+    if low_bits is not None and low_bits.ndim == weight.ndim:  # The weight may have been resized, or edited by hand.
+        shared = tuple(slice(min(sizes)) for sizes in zip(weight.shape, low_bits.shape, strict=True))
+        high, low = weight[shared], low_bits[shared].to(weight.device)
+        if low.dtype is FP32:  # The whole master, which counts while it still rounds to the weight.
+            value[shared] = torch.where(low.to(high.dtype) == high, low, high.float())
+        elif high.dtype is BF16:  # 16 signed bits to add to those of an ordinary number.
+            value.view(torch.int32)[shared] += low * (high.isfinite() & (high != 0))
+    set_data(param, value)
+    return param
 
 
 def load_entry(version: int, state: ModuleState, name: str, inner: Callable[..., Any] | None) -> MethodWrapper:
@@ -110,6 +142,10 @@ def load_override(version: int, state: ModuleState, name: str, inner: Callable[.
     return ModuleOverride(state, name, inner)
 
 
+def _wide_weights_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    return list(filter(is_wide, module.parameters(recurse=False)))
+
+
 def _save_with(kind: type, load: Callable[..., Any], arguments: Callable[[Any], tuple[Any, ...]]) -> None:
     """For pickle and `copy`. A `__reduce__` would do the same, but would make each class import this module."""
     copyreg.pickle(kind, lambda value: (load, (_VERSION, *arguments(value))))
@@ -119,8 +155,7 @@ _save_with(ModelState, load_model, lambda model: (_options_to_dict(model.options
 _save_with(
     ModuleState,
     load_site,
-    lambda own: (own.module, own.model, own.fp32_reason, own.is_root, own.records_to_save(), own.attached),
+    lambda own: (own.module, own.model, own.fp32_reason, own.is_root, _wide_weights_of(own.module), own.attached),
 )
-_save_with(MasterWeight, load_master, attrgetter("param", "exact", "low_bits"))
 _save_with(MethodWrapper, load_entry, attrgetter("state", "name", "inner"))
 _save_with(ModuleOverride, load_override, attrgetter("state", "name", "inner"))

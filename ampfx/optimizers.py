@@ -33,7 +33,7 @@ def _from_apex(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[
 class FusedAdam(torch.optim.Adam):
     """AdamW, or with `adam_w_mode=False` Adam. Its weight decay is 0 by default.
 
-    `master_weights` is accepted and changes nothing: O2 keeps them for any optimizer.
+    `master_weights` is accepted and changes nothing: the level decides that, for any optimizer.
     """
 
     set_grad_none = True

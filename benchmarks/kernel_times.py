@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from ampfx.cli._measure import interleave, quartiles
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
 from ampfx.kernels.step import _triton
-from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, ScaleRule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._moment_codes import zero_codes
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -66,15 +66,13 @@ def _unscale(mode: Mode, dtype: torch.dtype, sizes: Sizes) -> Case:
     return Case(lambda: _triton.unscale(Gradients(mode, sources, targets), one), torchs, moved)
 
 
-def _update(rule: Rule, low_bits: LowBits, dtype: torch.dtype, sizes: Sizes) -> Case:
+def _update(rule: Rule, dtype: torch.dtype, sizes: Sizes) -> Case:
     """torch's is its fused optimizer on fp32 weights."""
-    batch = Weights(rule, low_bits, _tensors(sizes, dtype), _tensors(sizes, BF16 if dtype is BF16 else F32))
+    batch = Weights(rule, _tensors(sizes, dtype), _tensors(sizes, BF16 if dtype is BF16 else F32))
     batch.groups, batch.first_moments = [0] * sizes.tensors, _tensors(sizes, F32)
-    if low_bits is not LowBits.NONE:
-        batch.low_bits = _tensors(sizes, torch.int16 if low_bits is LowBits.SPARE else F32)
     if rule >= Rule.ADAM:
         batch.second_moments = _tensors(sizes, F32)
-        batch.steps = [torch.ones((), device="cuda") for _ in range(sizes.tensors)]
+    batch.steps = [torch.ones((), device="cuda") for _ in range(sizes.tensors)]
     if rule is Rule.ADAM_8BIT:
         codes = [zero_codes(1, sizes.elements, batch.device) for _ in batch.weights]
         batch.first_moments, batch.second_moments, batch.scales = map(list, zip(*codes, strict=True))
@@ -123,11 +121,11 @@ def _cross_entropy(has_backward: bool, sizes: Sizes) -> Case:
 
 
 CASES: dict[str, Callable[[Sizes], Case]] = {
-    "update: Adam, bf16 and spare bits": functools.partial(_update, Rule.ADAM, LowBits.SPARE, BF16),
-    "update: Adam, fp16 and a master": functools.partial(_update, Rule.ADAM, LowBits.WHOLE, F16),
-    "update: Adam, fp32": functools.partial(_update, Rule.ADAM, LowBits.NONE, F32),
-    "update: 8-bit Adam, bf16 and spare bits": functools.partial(_update, Rule.ADAM_8BIT, LowBits.SPARE, BF16),
-    "update: SGD, bf16 and spare bits": functools.partial(_update, Rule.MOMENTUM, LowBits.SPARE, BF16),
+    "update: Adam, bf16": functools.partial(_update, Rule.ADAM, BF16),
+    "update: Adam, fp16": functools.partial(_update, Rule.ADAM, F16),
+    "update: Adam, fp32": functools.partial(_update, Rule.ADAM, F32),
+    "update: 8-bit Adam, bf16": functools.partial(_update, Rule.ADAM_8BIT, BF16),
+    "update: SGD, bf16": functools.partial(_update, Rule.MOMENTUM, BF16),
     "unscale: check bf16": functools.partial(_unscale, Mode.READ, BF16),
     "unscale: fp32 in place": functools.partial(_unscale, Mode.WRITE, F32),
     "unscale: fp16 to fp32": functools.partial(_unscale, Mode.WRITE, F16),

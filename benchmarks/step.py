@@ -1,4 +1,4 @@
-"""Time the step alone: check, clip, AdamW and half weights.
+"""Time the step alone: check, clip, AdamW and the stochastic rounding of bf16 weights.
 
     python benchmarks/step.py                 # 50M parameters, 2,000 small tensors, and 500M parameters
     python benchmarks/step.py 50M --device cuda
@@ -24,8 +24,8 @@ from ampfx.cli._measure import interleave, quartiles
 
 SIZES = {"50M": (50, 1_000_000), "small": (2000, 1024), "500M": (250, 2_000_000)}
 """Tensors, and the elements in each."""
-BYTES_PER_PARAMETER = 2 + (2 + 2 + 2 + 4 + 4) + (2 + 2 + 4 + 4)
-"""The gradient is read twice. The weight, its spare bits and two moments are read and written."""
+BYTES_PER_PARAMETER = 2 + (2 + 2 + 4 + 4) + (2 + 4 + 4)
+"""The gradient is read twice. The weight and two moments are read and written."""
 
 
 def weights(count: int, size: int, device: str) -> nn.Module:
@@ -52,7 +52,7 @@ def torch_step(model: nn.Module, grads: list[torch.Tensor], device: str) -> Call
 
 
 def ampfx_step(model: nn.Module, grads: list[torch.Tensor]) -> Callable[[], object]:
-    model, scaler = ampfx.transform(model, "O2", dtype="bf16")
+    model, scaler = ampfx.transform(model, "O2", dtype="bf16", master_weights=False)
     optimizer = torch.optim.AdamW(model.parameters())
     for param, grad in zip(model.parameters(), grads, strict=True):
         param.grad = grad

@@ -91,11 +91,11 @@ def test_the_benchmark_on_a_users_own_model(tmp_path, capsys):
     assert [results[variant]["gradient_error"] for variant in ("fp32", "O0")] == [0, 0]
     assert 0 < results["O2"]["gradient_error"] < 0.01
     assert results["autocast"]["speedup"] == {"median": 1, "q1": 1, "q3": 1}
-    # For each weight: 4 + 4 + 8 bytes of weight, gradient and Adam in fp32, and at O2 two spare bytes more than at O3.
+    # For each weight: 4 + 4 + 8 bytes of weight, gradient and Adam in fp32, and 2 + 2 + 8 at O3.
     # On some CPUs torch's bf16 matmul also takes an fp32 copy of one layer's gradient, which is why there are eight.
     fp32, o2, o3 = (results[variant]["peak_bytes"] / 257 / 256 / 8 for variant in ("fp32", "O2", "O3"))
-    assert (round(fp32), round(o2 - o3)) == (16, 2)
-    assert 14 <= o2 < fp32
+    assert (round(fp32), round(o2)) == (16, 16)
+    assert 12 <= o3 < 13.5
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     assert "[bold]$x" in "".join(capsys.readouterr().out.split())
 

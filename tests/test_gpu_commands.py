@@ -54,13 +54,13 @@ def test_counts_of_a_model_whose_bytes_are_known(tmp_path):
     assert run.returncode == 0, run.stderr[-3000:]
     counts = json.loads((tmp_path / "counts.json").read_text())[name]
     weights = 8 * 512 * 512
-    # For each weight, the three products move 6 bytes, less the first layer's input gradient. Then ampfx's step moves
-    # 28. Autocast's two casts move 12, its clipping 12, and fused AdamW 28.
-    for variant, step in zip(variants, (52, 28, 28), strict=True):
+    # For each weight, the three products move 6 bytes, less the first layer's input gradient. Then ampfx's cast moves
+    # 6, an fp32 gradient 2 more, and its step 32. Autocast's two casts move 12, its clipping 12, and fused AdamW 28.
+    for variant, step in zip(variants, (52, 40, 40), strict=True):
         assert counts[variant]["bytes"] / weights == pytest.approx(5.75 + step, abs=0.5)
         assert counts[variant]["waits"] == 0
     assert 23 < counts["O2"]["launches"] < counts["autocast"]["launches"] - 8
-    assert counts["O2-inductor"]["peak"] / weights == pytest.approx(14, abs=0.5)
+    assert counts["O2-inductor"]["peak"] / weights == pytest.approx(16, abs=0.5)
 
 
 @pytest.mark.cuda

@@ -27,7 +27,7 @@ def test_choosing_it_leaves_cuda_usable_in_a_forked_process(monkeypatch):
     want = BF16 if not launch.is_loaded() and torch.cuda.get_device_capability() >= (8, 0) else F16
     code = f"""if True:
         import os, ampfx, torch
-        model, _ = ampfx.transform(torch.nn.Linear(2, 2), "O2")
+        model, _ = ampfx.transform(torch.nn.Linear(2, 2), "O3")
         assert model.weight.dtype is {want} and not torch.cuda.is_initialized()
         if not os.fork():
             torch.empty(1, device="cuda")

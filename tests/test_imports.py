@@ -21,7 +21,6 @@ ROWS = [
     ["optim"],
     ["passes"],
     ["rules"],
-    ["masters"],
     ["kernels"],
     ["_hardware", "_lacking", "_sources", "_torch"],
     ["_dtypes", "_errors", "_interrupts", "_progress", "_quiet"],

@@ -52,6 +52,19 @@ def is_checkpoint_hook(unpack: object) -> bool:
     return getattr(unpack, "__qualname__", "").startswith("_checkpoint_hook.")
 
 
+def only_accumulates(leaf: torch.Tensor, node: Any) -> bool:
+    """Whether all that the running backward will do with a gradient for this node is to add it to the leaf's own."""
+    if getattr(node, "variable", None) is not leaf or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
+        return False
+    grad = leaf.grad
+    if type(grad) is not torch.Tensor or grad.is_sparse or grad.dtype is not leaf.dtype or not grad.is_contiguous():
+        return False
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
+    except RuntimeError:  # `autograd.grad` is to return it.
+        return False
+
+
 def hooks_of(tensor: torch.Tensor) -> list[Any]:
     return list((tensor._backward_hooks or {}).values())
 

@@ -27,10 +27,6 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def rnn_weights(rnn: torch.nn.RNNBase) -> list[Any]:
-    return list(rnn._flat_weights)
-
-
 def is_compiled_in_place(module: torch.nn.Module) -> bool:
     """Whether `module.compile()` was called."""
     return module._compiled_call_impl is not None
@@ -57,8 +53,7 @@ def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
-# `nn.Module` methods that ampfx overrides on an instance.
-APPLY, SAVE, LOAD, REPLICATE = "_apply", "_save_to_state_dict", "_load_from_state_dict", "_replicate_for_data_parallel"
+REPLICATE = "_replicate_for_data_parallel"
 
 
 def unwrap_model(model: torch.nn.Module) -> torch.nn.Module:
@@ -72,14 +67,22 @@ def unwrap_model(model: torch.nn.Module) -> torch.nn.Module:
             return model
 
 
-def place_step_hooks(optimizer: Any, last_before: Callable[..., Any], first_after: Callable[..., Any]) -> None:
-    """Make two hooks the closest to an optimizer's own step, on either side of it."""
+def place_step_hooks(
+    optimizer: Any, last_before: Callable[..., Any], first_after: Callable[..., Any] | None = None
+) -> None:
+    """Make hooks the closest to an optimizer's own step, on either side of it."""
     for table, hook, last in (
         (optimizer._optimizer_step_pre_hooks, last_before, True),
         (optimizer._optimizer_step_post_hooks, first_after, False),
     ):
-        table["ampfx"] = hook
-        table.move_to_end("ampfx", last=last)
+        if hook is not None:
+            table["ampfx"] = hook
+            table.move_to_end("ampfx", last=last)
+
+
+def step_without_hooks(optimizer: Any) -> Callable[..., Any]:
+    """The `step` of an optimizer's class, as it was before torch made it run hooks."""
+    return type(optimizer).step.__wrapped__  # type: ignore[no-any-return]
 
 
 def runs_step_hooks(optimizer: object) -> bool:
@@ -125,3 +128,9 @@ def is_fully_sharded(module: torch.nn.Module) -> bool:
 def running_ddp() -> DistributedDataParallel | None:
     """The DDP wrapper whose forward is running."""
     return DistributedDataParallel._active_ddp_module
+
+
+def has_stale_buckets(wrapper: Any) -> bool:
+    """Whether a weight's dtype has changed since DDP wrapped it. DDP's hook on its gradient is then gone."""
+    buckets = wrapper.reducer._get_zeros_like_grad_buckets()
+    return any(param.dtype is not bucket.buffer().dtype for bucket in buckets for param in bucket.parameters())

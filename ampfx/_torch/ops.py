@@ -19,6 +19,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 attention_backend: Callable[..., int] = torch._fused_sdp_choice
 scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
+grouped_mm = torch._grouped_mm
 
 
 def embedding_backward(grad: torch.Tensor, indices: torch.Tensor, rows: int) -> torch.Tensor:

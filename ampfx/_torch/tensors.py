@@ -42,12 +42,6 @@ def ordinary_alias(tensor: torch.Tensor) -> torch.Tensor:
         return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def unowned_alias(row: torch.Tensor) -> torch.Tensor:
-    """A dense 1-d tensor's memory, without keeping it allocated. It may be read only while its owner still has it."""
-    storage = torch._C._construct_storage_from_data_pointer(row.data_ptr(), row.device, row.nbytes)
-    return row.new_empty(0).set_(storage)
-
-
 def swap_data(one: torch.Tensor, other: torch.Tensor) -> None:
     """Exchange all that two tensor objects stand for, autograd's records included."""
     torch._C._swap_tensor_impl(one, other)

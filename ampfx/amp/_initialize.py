@@ -91,10 +91,12 @@ def initialize(
     options = {"keep_batchnorm_fp32": _flag(keep_batchnorm_fp32), "master_weights": _flag(master_weights)}
     if level == "O0":  # Scripts pass the same flags at every level, and apex let them.
         options = {name: None if isinstance(value, bool) else value for name, value in options.items()}
+    if level == "O1" and options["master_weights"] is False:  # To apex that meant fp32 weights, without copies.
+        options["master_weights"] = None
     options |= {name: [op for op, own in STATE.lists.items() if own == name] for name in ("allow", "deny")}
     for root in roots:
         transform(root, level, dtype=half, output_dtype=cast_model_outputs or FP32, scaler=STATE.scaler, **options)
-        state_of(root).model.saves_fp32 = True  # type: ignore[union-attr]
+        state_of(root).save_in_fp32()  # type: ignore[union-attr]
     attach(steppers, anew=True)
     STATE.loss_scalers = [LossScaler(fixed, lowest, highest) for _ in range(count)]
     STATE.verbosity, STATE.half, STATE.has_overflowed = verbosity, None if level == "O0" else half, False

@@ -16,6 +16,7 @@ from ampfx._torch.modules import count_as_stepped, runs_step_hooks
 from ampfx._torch.tensors import sparse_values
 from ampfx.amp._state import STATE
 from ampfx.optim._cuda_graphs import refuse_capture
+from ampfx.optim._fp32_shadow import shadow_of
 from ampfx.optim._leaves import leaves_of
 from ampfx.optim._optimizer_hooks import STEP_GUARD, has_step_guard, step_in_fp32
 from ampfx.optim._optimizer_state import check_optimizer, params_of, with_wrapped
@@ -58,13 +59,12 @@ def _hookable(optimizer: Any) -> list[Any]:
 
 def attach(optimizers: list[Any], *, anew: bool = False) -> None:
     for optimizer in optimizers:
-        if anew or not STATE.scaler._is_attached(optimizer):
-            STATE.scaler.attach(optimizer)
         for each in _hookable(optimizer):
             if each not in _PENDING:
                 each.register_step_pre_hook(_before_step)
             if anew or each not in _PENDING:
                 _PENDING[each] = _Pending()
+        STATE.scaler.attach(optimizer)  # Its hook must follow ours.
 
 
 @contextlib.contextmanager
@@ -189,12 +189,11 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return ((args[0], checked, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": checked})
     if not _takes_skip(optimizer):
         return None
-    idle = object.__new__(type(optimizer))
-    vars(idle).update(vars(optimizer), param_groups=[{**group, "params": []} for group in optimizer.param_groups])
+    idle = shadow_of(optimizer, param_groups=[{**group, "params": []} for group in optimizer.param_groups])
     return (idle, *args[1:]), kwargs
 
 
 def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
-    """The parameters to clip. At O2 they are the half weights themselves, whose gradients are true."""
+    """The parameters to clip. They are the model's own, whose gradients are true."""
     check_optimizer(optimizer)
     return iter(params_of(optimizer))

@@ -27,7 +27,8 @@ from ampfx.passes._node_info import (
 from ampfx.passes._pipeline import LOWER, run_passes
 from ampfx.passes.fp8._lower_to_fp8 import ENDS_MODEL
 from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS
-from ampfx.rules._marks import Feed, Feeds
+from ampfx.rules._catalog import Kind
+from ampfx.rules._marks import Feed, Feeds, is_wide
 from ampfx.rules._modes import current_scope
 
 
@@ -48,6 +49,7 @@ class Backend:
         share_graph_between_instances(lambda forward: type(forward).__module__.startswith("ampfx."))
         unwrap(graph, capture.policy)
         _read_feeds(graph, capture.feeds)
+        _find_narrowable_weights(graph)
         probed = [] if capture.probe is None else capture.probe.probed(in_this_pass=True)
         disabled = {*self._disabled, *capture.failed_passes, *(each.name for each in (LOWER if probed else ()))}
         graph.meta |= {LAZY_OUTPUTS: [], ENDS_MODEL: capture.is_root and not ends_at_graph_break(graph)}
@@ -67,7 +69,7 @@ class Backend:
             planned.run = planned.graph.forward
             try:
                 with activation_budget(share):
-                    planned.run = split_for_ddp(lookup_backend(self._lower))(graph, planned.with_masters(inputs))
+                    planned.run = split_for_ddp(lookup_backend(self._lower))(graph, inputs)
                 planned.is_compiled = True
             except DynamoRestart:
                 raise
@@ -89,6 +91,23 @@ def _read_feeds(graph: GraphModule, feeds: Feeds) -> None:
         elif (value.dtype is FP32 or value.is_complex()) and not found.is_buffer:
             feed = info(node).feed = feeds.of(found.value)
             found.guard(functools.partial(_has_feed, feed), f"its feed is {feed.name}")
+
+
+def _find_narrowable_weights(graph: GraphModule) -> None:
+    """A fake parameter does not show whether it is wide, and another model that shares the graph may differ in that."""
+    if not any(info(node).policy.narrows_weights for part in all_graphs(graph) for node in part.graph.nodes):
+        return
+    for node in graph.graph.find_nodes(op="placeholder"):
+        value, found = info(node).value, graph_input(node)
+        if found is None or not isinstance(value, torch.nn.Parameter) or value.dtype is not FP32:
+            continue
+        if any(info(user).op.kind not in (Kind.ALLOW, Kind.DENY, Kind.BATCHNORM) for user in node.users):
+            narrowable = info(node).is_narrowable = not is_wide(found.value)
+            found.guard(functools.partial(_is_narrowable, narrowable), f"it is {'not ' * narrowable}a wide weight")
+
+
+def _is_narrowable(expected: bool, weight: Any) -> bool:
+    return is_wide(weight) is not expected
 
 
 def _has_feed(feed: Feed, value: Any) -> bool:

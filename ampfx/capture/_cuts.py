@@ -102,7 +102,7 @@ def _loses(pieces: _Pieces, node: Node) -> bool:
     own, crossing = info(node), list(pieces.crossing(node))
     if node in pieces.in_scope:
         is_matmul = own.op.kind is Kind.ALLOW and own.decision.dtype in HALF and not pieces.is_single_op(node)
-        if is_matmul or _is_protected(node) or any(info(each).reads_master for each in pieces.sources[node]):
+        if is_matmul or _is_protected(node):
             return True
     if own.op.name in _LOSSES and (node in pieces.in_scope or _is_parted_from_its_head(pieces, node)):
         return True

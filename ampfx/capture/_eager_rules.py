@@ -8,21 +8,32 @@ from typing import Any
 
 import torch
 
-from ampfx._dtypes import FP32, HALF, LONG_CHAIN
+from ampfx._dtypes import CASTABLE, FP32, HALF, LONG_CHAIN
 from ampfx._sources import Source
+from ampfx._torch.modes import transforms_ops
+from ampfx._torch.tensors import is_plain
 from ampfx.capture._sums import RunningSums
 from ampfx.capture._weight_casts import WeightCasts
+from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers._rnn_weights import with_flat_weights
 from ampfx.kernels.layers.convolution._second_derivative import with_fp32_second_derivative
 from ampfx.rules import _lists
 from ampfx.rules._apply import EAGERLY, Eagerly, apply, with_fp32_inside
 from ampfx.rules._catalog import Kind, Op
-from ampfx.rules._decide import LONG_SUM, Decision, cast_target, decide
+from ampfx.rules._decide import LONG_SUM, Decision, cast_target, decide, result_is_narrowable
 from ampfx.rules._marks import Feed, Feeds, StorageTable
 from ampfx.rules._operands import Args, Kwargs, operands_read, tensors_in
 from ampfx.rules._policy import Policy
-from ampfx.rules._provenance import Operand, Origin, feed_of_result, origin_of, result_is_widened
-from ampfx.rules._substitutes import SUBSTITUTES, emulated_attention, guards_second_derivative, is_emulated, substitute
+from ampfx.rules._provenance import Operand, Origin, feed_of_result, narrows_weights, origin_of, result_is_widened
+from ampfx.rules._substitutes import (
+    SUBSTITUTES,
+    emulated_attention,
+    form_of_linear,
+    guards_second_derivative,
+    is_emulated,
+    operands_of_linear,
+    substitute,
+)
 
 
 def _in_its_place(policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -84,6 +95,8 @@ class EagerRules:
         if is_sum and op.in_place:
             in_half = functools.partial(apply, EAGERLY, policy, decision, op, chosen, given, kwargs)
             result = self.sums.add_in_place(function, args, kwargs, in_half)
+        elif (layer := self._as_cast_linear(policy, decision, op, function, args, kwargs)) is not None:
+            result = cast_linear(*layer)
         else:
             shares = op.kind is Kind.ALLOW and not self._in_graph and policy.allows("remove_casts")
             result = apply(self._sharing if shares else EAGERLY, policy, decision, op, chosen, given, kwargs)
@@ -92,8 +105,24 @@ class EagerRules:
             self.sums.note_addition(args, result)
         elif self.sums.chains:
             self.sums.note_read(args)
-        self.follow(op, args, kwargs, result)
+        self.follow(policy, op, args, kwargs, result)
         return result
+
+    def _as_cast_linear(
+        self, policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs
+    ) -> Args | None:
+        """The arguments of `cast_linear`, if that is to run this call."""
+        if op.kind is not Kind.ALLOW or self._in_graph or op.in_place:
+            return None
+        found = operands_of_linear(op.name, function, args, kwargs)
+        if found is None or not all(is_plain(each) and each.dtype in CASTABLE for each in found if each is not None):
+            return None
+        (x, weight, bias), form = found, None if transforms_ops() else form_of_linear(policy, op, decision, *found)
+        if form is None or decision.dtype is None:
+            return None
+        if policy.allows("remove_casts"):
+            weight = self.casts.shared_cast(weight, decision.dtype)
+        return self._sharing.cast(x, decision.dtype), weight, bias, *form
 
     def note_writes(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         if self.casts.table.entries and (op.in_place or op.written or op.kind is Kind.OPAQUE or "out" in kwargs):
@@ -102,7 +131,7 @@ class EagerRules:
     def _protects_sums(self, policy: Policy) -> bool:
         return not (self._in_graph or policy.everything_half) and "protect_reductions" not in policy.disabled
 
-    def follow(self, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
+    def follow(self, policy: Policy, op: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Note where the results of a call came from."""
         results = tensors_in((args[0] if op.name == "setitem" else result,), {})
         if not results or op.name in _lists.VIEWS_OF_EACH:  # They share their operands' storages, and so their marks.
@@ -114,14 +143,23 @@ class EagerRules:
             and results[0].dtype is FP32
             and result_is_widened(op, args, kwargs, self._operands(read), self._source)
         )
+        is_narrowable = (
+            feed is Feed.WEIGHTS
+            and policy.narrows_weights
+            and results[0].dtype is FP32
+            and result_is_narrowable(policy, op, args, kwargs, self._operands(read))
+        )
         for each in results:
             self._feeds.mark(each, feed)
             if is_widened:
                 self._widened.set(each, True)
+            if is_narrowable:
+                self._feeds.narrowable.set(each, True)
 
     def _operands(self, tensors: list[torch.Tensor]) -> list[Operand]:
+        feeds, widened = self._feeds, self._widened
         return [
-            Operand(each, self._feeds.of(each), bool(self._widened.get(each)), self._feeds.is_parameter(each))
+            Operand(each, feeds.of(each), bool(widened.get(each)), feeds.is_parameter(each), feeds.is_narrowable(each))
             for each in tensors
         ]
 
@@ -129,4 +167,8 @@ class EagerRules:
         asks_for_half = op.kind in (Kind.CAST, Kind.FACTORY) and cast_target(op, args, kwargs) is policy.half
         if op.kind is Kind.ALLOW or asks_for_half:
             return origin_of(op, self._operands(operands_read(op, tensors_in(args, kwargs))), self._source)
+        if policy.narrows_weights and op.kind in (Kind.PROMOTE, Kind.LOOKUP):
+            tensors = tensors_in(args, kwargs)
+            if any(each.dtype is FP32 for each in tensors) and narrows_weights(op, self._operands(tensors)):
+                return Origin.WEIGHTS
         return Origin.MODEL  # No other rule asks.

@@ -38,7 +38,7 @@ from ampfx.capture._backend import backend_for
 from ampfx.capture._reasons import reason_for
 from ampfx.capture._stacks import SHARED, Probe, ProbedError, Stack, Stacks
 from ampfx.capture._traced import Capture, Limits
-from ampfx.masters._master_weight import wide_grads_hidden
+from ampfx.optim._half_weights import wide_grads_hidden
 from ampfx.passes._node_info import NotPlannableError
 from ampfx.passes._pipeline import OPTIONAL, PassError
 from ampfx.rules._modes import current_scope

@@ -15,7 +15,7 @@ from ampfx.capture._call import unasked_fp32
 from ampfx.capture._saved_activations import GraphRun
 from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers.linear_cross_entropy._lazy import lazy_logits
-from ampfx.masters._master_weight import exact_weight, master_of
+from ampfx.optim._half_weights import record_of
 from ampfx.passes._aliases import is_written, written_by
 from ampfx.passes._node_info import (
     all_graphs,
@@ -61,7 +61,6 @@ class PlannedGraph:
             if isinstance(value := info(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
         ]
         placeholders = graph.graph.find_nodes(op="placeholder")
-        self._masters_read = [position for position, node in enumerate(placeholders) if info(node).reads_master]
         outputs: Any = graph.graph.output_node().args[0]
         self._output_feeds = _feeds_to_mark(outputs[: self.lazy_outputs[0].weight] if self.lazy_outputs else outputs)
         self._written = [
@@ -81,7 +80,7 @@ class PlannedGraph:
         """Run it, with the scope out of the way."""
         scope = current_scope()
         if scope is None:
-            return self._with_lazy_logits(self._runner()(*self.with_masters(args)))
+            return self._with_lazy_logits(self._runner()(*args))
         scope.arrange_resumption()
         scope.note_read(args)
         if scope.call is not None:
@@ -89,9 +88,9 @@ class PlannedGraph:
         with only_scope(None):
             if self._weight_uses and scope.counts_uses():
                 for position, uses in self._weight_uses:
-                    if (master := master_of(args[position])) is not None:
-                        master.count_uses(uses)
-            inputs = self.with_masters(args)
+                    if (record := record_of(args[position])) is not None:
+                        record.count_uses(args[position], uses)
+            inputs = list(args)
             if self._share < 1 and self._recomputing is None and torch.is_grad_enabled():
                 self._plan_recomputation(inputs)
             first_number = next_node_number()
@@ -134,12 +133,6 @@ class PlannedGraph:
         replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
         return self.graph.forward if replays else self.run
 
-    def with_masters(self, args: Sequence[Any]) -> list[Any]:
-        inputs = list(args)
-        for position in self._masters_read:
-            inputs[position] = exact_weight(inputs[position])
-        return inputs
-
 
 def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:
     """By position, the feed of each value that does not show it."""
@@ -151,11 +144,11 @@ def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:
 def _only_cast(node: Node) -> torch.dtype | None:
     """The half type, if this is an fp32 weight that the graph reads through one cast alone."""
     cast, own = sole_user(node), info(node)
-    is_weight = isinstance(own.value, torch.nn.Parameter) and own.value.dtype is FP32 and not own.reads_master
+    is_weight = isinstance(own.value, torch.nn.Parameter) and own.value.dtype is FP32
     if not (is_weight and cast is not None and own.policy.allows("remove_casts")):
         return None
     if cast.target is cast_linear or not is_added_cast(cast):
-        return info(cast).value.dtype if cast.target is cast_linear else None
+        return info(cast).value.dtype if cast.target is cast_linear and cast.args[1] is node else None
     is_factor = all(info(user).op.kind is Kind.ALLOW and written_by(user) is not cast for user in cast.users)
     return info(cast).value.dtype if is_factor and info(cast).value.dtype in HALF else None
 

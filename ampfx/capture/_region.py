@@ -25,8 +25,8 @@ _region_key = constant_folded(lambda key: fp32_key(key, REGION))
 class fp32:  # noqa: N801
     """Context manager and decorator: this part of a model runs in fp32.
 
-    Half inputs are widened at the ops that read them, and the results stay fp32. At O2 the weights that it reads have
-    been rounded to half; to keep those too, name their module in `keep_fp32`.
+    Half inputs are widened at the ops that read them, and the results stay fp32. Half weights have been rounded
+    already; to keep those too, name their module in `keep_fp32`.
     """
 
     __module__ = "ampfx"

@@ -27,7 +27,7 @@ from ampfx._torch.tensors import base_of, tree_leaves
 from ampfx.capture._call import Call, Recorder, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._traced import trace_call
-from ampfx.masters._master_weight import master_of
+from ampfx.optim._half_weights import record_of
 from ampfx.rules._apply import EAGERLY
 from ampfx.rules._catalog import UNCAST, Kind, op_of
 from ampfx.rules._limits import has_limit, with_fp32_limits
@@ -112,14 +112,14 @@ class Scope(BaseScope):
             if self._rules is not None:
                 self._rules.note_writes(op, args, kwargs)
             if op.keeps_numbers or isinstance(result, torch.Tensor):
-                self.rules().follow(op, args, kwargs, result)
+                self.rules().follow(policy_of(self.key), op, args, kwargs, result)
             if recorder is not None:
                 recorder.after_op(op, None, args, kwargs, result)
             return result
         # Such as a checkpoint's own bookkeeping, which must not count as its first op.
         if op.kind is Kind.UNLISTED and not any(tensor.is_floating_point() for tensor in tensors_in(args, kwargs)):
             result = func(*args, **kwargs)
-            self.rules().follow(op, args, kwargs, result)  # Its operands may be complex.
+            self.rules().follow(policy_of(self.key), op, args, kwargs, result)  # Its operands may be complex.
             return result
         if op.kind is Kind.BACKWARD:
             self.hook_functions(tree_leaves(args[:1]))
@@ -138,8 +138,8 @@ class Scope(BaseScope):
                     self.call.note_write(policy, op, args, kwargs)
             if self.counts_uses():
                 for tensor in tensors_in(args, kwargs):
-                    if tensor.dtype in HALF and (master := master_of(base_of(tensor))) is not None:
-                        master.count_uses(1)
+                    if tensor.dtype in HALF and (record := record_of(weight := base_of(tensor))) is not None:
+                        record.count_uses(weight, 1)
         result = rules.run(policy, decision, op, func, args, kwargs)
         if recorder is not None:
             why = "it is outside the model" if self.call is None else self.call.why_outside(self.method)

@@ -24,7 +24,7 @@ from ampfx.cli import _results, _variants
 from ampfx.cli._factory import build
 from ampfx.cli._measure import measure
 from ampfx.model._options import parse_dtype
-from ampfx.passes._pipeline import OPTIONAL, RETIRED
+from ampfx.passes._pipeline import OPTIONAL
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--without",
         nargs="+",
         default=[],
-        choices=(*OPTIONAL, *RETIRED),
+        choices=OPTIONAL,
         metavar="PASS",
         help="also time O2 without each of these passes",
     )

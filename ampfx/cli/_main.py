@@ -133,7 +133,9 @@ def _explain(options: argparse.Namespace) -> int:
         sample = _sample(options, tell)
         names = "dtype", "keep_fp32", "lazy_logits", "activation_memory", "fp8"
         given = {name: getattr(options, name) for name in names}
-        model, _ = ampfx.transform(sample.model, options.level, **given)
+        model, _ = ampfx.transform(
+            sample.model, options.level, master_weights=False if options.half_weights else None, **given
+        )
         tell("capturing")
         plan = explain_call(model, lambda: sample.call(model))
     _show(plan, options)

@@ -12,8 +12,8 @@ import torch
 
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, nearest
 from ampfx._torch.modules import own_buffers
-from ampfx.masters._master_weight import record_of
 from ampfx.model._module_state import state_of
+from ampfx.optim._half_weights import record_of
 from ampfx.rules._operands import Args, Kwargs
 
 

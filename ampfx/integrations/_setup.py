@@ -9,9 +9,9 @@ import torch
 
 from ampfx._errors import ArgumentError, nearest
 from ampfx._torch.modules import unwrap_model
-from ampfx.model._model_state import FSDP_FIX
+from ampfx.model._model_state import FSDP_REFUSAL
 from ampfx.model._module_state import state_of
-from ampfx.model._options import parse_dtype, parse_level
+from ampfx.model._options import parse_dtype, parse_level, parse_master_weights
 from ampfx.model._transform import default_scaler, transform
 from ampfx.optim._scaler import Scaler
 
@@ -28,6 +28,7 @@ class TrainerSetup:
         self.level, dtype = parse_level(level), parse_dtype(options.get("dtype"), torch.device("cpu"))
         self.scaler: Scaler = options.get("scaler") or default_scaler(self.level, dtype)
         self._options = {**options, "dtype": dtype, "scaler": self.scaler}
+        self.has_half_weights = not parse_master_weights(options.get("master_weights"), self.level)
         # A trainer calls `scaler.scale(loss).backward()`, and then clips and logs as if no scaler were there.
         self.scaler._unscale_after_each_backward()
 
@@ -41,7 +42,7 @@ class TrainerSetup:
             transform(model, self.level, **self._options)
 
 
-def refuse_other_engines(accelerator: Any, level: str) -> None:
+def refuse_other_engines(accelerator: Any, setup: TrainerSetup) -> None:
     """For the ways in which Accelerate takes a model's weights or its step for itself."""
     kind = accelerator.distributed_type.value
     if kind in ("DEEPSPEED", "MEGATRON_LM", "XLA") or (kind == "FSDP" and not accelerator.is_fsdp2):
@@ -49,8 +50,8 @@ def refuse_other_engines(accelerator: Any, level: str) -> None:
             f"ampfx works with DDP and FSDP2, but Accelerate is set up for {'FSDP1' if kind == 'FSDP' else kind}, "
             "which has its own mixed precision. Use that, or fsdp_version=2."
         )
-    if kind == "FSDP" and level in ("O2", "O3"):
-        raise ArgumentError(f"FSDP2 cannot shard master weights, but got the level {level}. {FSDP_FIX}")
+    if kind == "FSDP" and setup.has_half_weights:
+        raise ArgumentError(FSDP_REFUSAL)
 
 
 def refuse_own_precision(precision: str, option: str) -> None:

@@ -22,11 +22,11 @@ class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._ampfx = TrainerSetup(level, ampfx_options or {})
         super().__init__(**kwargs)
         refuse_own_precision(self.mixed_precision, 'mixed_precision="no"')
-        refuse_other_engines(self, self._ampfx.level)
+        refuse_other_engines(self, self._ampfx)
         self.scaler = self._ampfx.scaler
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        refuse_other_engines(self, self._ampfx.level)
+        refuse_other_engines(self, self._ampfx)
         for each in args:  # With FSDP2 a model does not reach `prepare_model`.
             if isinstance(each, torch.nn.Module):
                 self._ampfx.transform(each)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from ampfx._dtypes import FP32, HALF
 from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, refuse_own_precision
-from ampfx.model._fp32_weights import fp32_weights
 
 __all__ = ["AmpfxTrainer"]
 _BESIDE_THE_POLICY = re.compile("(^|_)(ref|reference|teacher)(_|$)")
@@ -51,18 +48,10 @@ class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
         self._transform_models()
         return super()._precompute_ref_logps(*args, **kwargs)
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with fp32_weights(self.model):  # peft rounds an adapter to its layer's dtype as it loads it.
-            super()._load_from_checkpoint(*args, **kwargs)
-
-    def _load_best_model(self) -> None:
-        with fp32_weights(self.model):
-            super()._load_best_model()
-
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         refuse_own_precision(self.accelerator.mixed_precision, "bf16=False and fp16=False")
-        refuse_other_engines(self.accelerator, self._ampfx.level)
+        refuse_other_engines(self.accelerator, self._ampfx)
         self.accelerator.scaler = self._ampfx.scaler
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
@@ -74,13 +63,3 @@ class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
         optimizer = super().create_optimizer(*args, **kwargs)
         self._ampfx.scaler.attach(self.optimizer)
         return optimizer
-
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super().save_model(output_dir, *args, **kwargs)
-        # The tensors are the fp32 masters, and `from_pretrained` would round them to the dtype that was recorded.
-        folder, config = Path(output_dir or self.args.output_dir), getattr(self.model, "config", None)
-        recorded = str(getattr(config, "dtype", "")).removeprefix("torch.")
-        is_half = any(recorded == str(dtype).removeprefix("torch.") for dtype in HALF)
-        if is_half and self._ampfx.level == "O2" and self.args.should_save and (folder / "config.json").is_file():
-            config.dtype = FP32  # type: ignore[union-attr]
-            config.save_pretrained(folder)  # type: ignore[union-attr]

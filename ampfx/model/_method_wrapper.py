@@ -115,9 +115,8 @@ def _without_dynamo(wrapper: MethodWrapper, module: torch.nn.Module, args: Args,
 @never_captured
 def _after_unpickling(state: ModuleState) -> bool:
     """Whether that has given the module new wrappers."""
-    action, state.model.at_first_call = state.model.at_first_call, None
-    if action is not None:
-        action(state.model)
+    while state.model.at_first_call:
+        state.model.at_first_call.pop()()
     return not state.attached
 
 
@@ -167,7 +166,7 @@ class MethodWrapper:
             return self._traced(module, scope, args, kwargs)
         if scope is not None and scope.in_model:
             return self._nested(module, scope, args, kwargs)
-        if self.state.model.at_first_call is not None and _after_unpickling(self.state):
+        if self.state.model.at_first_call and _after_unpickling(self.state):
             return getattr(module, self.name)(*args, **kwargs)
         return self._outermost(module, scope, args, kwargs)
 

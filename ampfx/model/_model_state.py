@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import types
@@ -15,22 +14,27 @@ import torch
 from ampfx import _hardware
 from ampfx._dtypes import FP16, FP32, HALF, short_name
 from ampfx._errors import Notices, UsageError
-from ampfx._torch.modules import is_fully_sharded, running_ddp
+from ampfx._torch.modes import no_grad_no_modes, transforms_ops
+from ampfx._torch.modules import has_stale_buckets, is_fully_sharded, running_ddp
+from ampfx._torch.tensors import version_of
 from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._manager import CaptureManager
-from ampfx.masters._edits import EditDetector
-from ampfx.masters._master_weight import MasterWeight, record_of
 from ampfx.model._gradient_readers import GradientReaders
 from ampfx.model._memory_checks import check_lazy_logits, check_share
-from ampfx.model._module_state import ModuleState, state_of
+from ampfx.model._module_state import ModuleState
 from ampfx.model._options import Options
-from ampfx.optim._optimizer_hooks import watch_all_optimizers
-from ampfx.optim._ranks import Replicas, is_distributed, is_sharded
+from ampfx.optim._half_weights import record_of, set_data, track
+from ampfx.optim._ranks import Replicas, is_distributed, is_sharded, replicas_of
 from ampfx.optim._running_stats import RunningStats, has_running_stats
 from ampfx.optim._scaler import Scaler
 from ampfx.rules._policy import Policy, key_of
 
-FSDP_FIX = 'Use "O1", whose fp32 shards are masters already; a MixedPrecisionPolicy makes the gathered weights half.'
+FSDP_REFUSAL = (
+    'FSDP2 shards fp32 weights, but got master_weights=False, which is also the default of O3. Use "O2"; a '
+    "MixedPrecisionPolicy makes the gathered weights half."
+)
+DDP_RULE = "Weights must not change dtype inside DistributedDataParallel"
+_MANY_WRITES = 3  # Fewer may be an initialisation and a load.
 
 
 class ModelState:
@@ -50,20 +54,20 @@ class ModelState:
         self.has_memory_options = options.lazy_logits or options.activation_memory < 1
         self._checked_calls: set[Any] = set()
         self._warned_of_compile = False
-        self._edits = EditDetector(self._report_edit)
-        self._exporting: Callable[[], Any] = lambda: None
-        self._steps_at_export = -2
         self.gradients = GradientReaders(self.notices, scaler) if self.needs_scaling else None
-        self.has_half_weights = options.half_weights
+        self.has_changed_dtypes = False
+        self._frozen_halves: list[weakref.ref[Any]] = []
+        """With master weights, the parameters that must be widened if they come to train."""
+        self._watched: tuple[torch.Tensor, int, int] | None = None
+        """Without them, one half weight, with its version and the number of calls before which that has changed."""
+        self._rounding_step = 0, 0
         self.saves_fp32 = False
-        """Its `state_dict` is fp32 even without masters, as apex's was."""
-        self.at_first_call: Callable[[ModelState], None] | None = None
-        """Set for a model that was unpickled, which may turn out to be only a part."""
+        """Its `state_dict` is fp32 even with half weights, as apex's was."""
+        self.at_first_call: list[Callable[[], None]] = []
+        """What could not be done while it was unpickled, since its modules were not whole yet."""
         self.ddp_cannot_reduce = False
         """Its weights are inside `fp32_weights`, where DDP's hooks do not see them."""
         scaler._add_model(self)
-        if options.half_weights:
-            watch_all_optimizers(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelState:
         return ModelState(self.options, copy.deepcopy(self.scaler, memo))
@@ -71,6 +75,10 @@ class ModelState:
     @property
     def needs_scaling(self) -> bool:
         return self.options.dtype is FP16 and self.options.level in ("O1", "O2")
+
+    @property
+    def has_half_weights(self) -> bool:
+        return not self.options.master_weights
 
     @property
     def minds_fallbacks(self) -> bool:
@@ -99,55 +107,11 @@ class ModelState:
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         return (pair for state in self._roots()[:1] for pair in state.module.named_parameters())
 
-    def adopt_half_weights(self) -> None:
-        for root in self._roots():
-            for module in root.module.modules():  # A parent comes before its children, and gives them their state.
-                if (state := state_of(module)) is not None:
-                    state.adopt_new_parts()
-
-    def adopt(self, param: torch.nn.Parameter, *, warns: bool) -> None:
-        """Give a record to a half weight that has none, so that its updates keep their low bits from now on."""
-        if record_of(param) is not None:
-            return
-        master = MasterWeight(param, self.options.master_weights or not self.options.half_weights)
-        master.arrived_in_half = not self.options.half_weights
-        self.watch(master)
-        if warns and self.options.master_weights:
-            self.notices.once(
-                "made in half",
-                f"the new weight {self._name_of(param)} was made in half. If it was computed from other weights, it "
-                "has lost their low bits. To keep those, make it inside `with ampfx.fp32_weights(model):`.",
-            )
-
-    def watch(self, master: MasterWeight) -> None:
-        self.has_half_weights = True
-        watch_all_optimizers(self)
-        if master.exact:
-            self._edits.add(master)
-
-    def _name_of(self, param: torch.Tensor) -> str:
-        return next((name for name, each in self.named_parameters() if each is param), f"of shape {tuple(param.shape)}")
-
-    def _report_edit(self, param: torch.Tensor) -> None:
-        fix = (
-            'Edit it inside `with ampfx.fp32_weights(model):`, write to the values of state_dict(), or use "O1".'
-            if self.options.half_weights
-            else "Call .float() on its module first."
-        )
-        self.notices.once(
-            "by hand",
-            f"the half weight {self._name_of(param)} was edited outside an optimizer, where small changes round away. "
-            + fix,
-        )
-
-    def before_export(self, state_dict: dict[str, Any]) -> None:
-        """Look for edits once for each state dict. One that is read after every step, as by an EMA, must not wait."""
-        if self._exporting() is not state_dict:
-            is_routine = self._edits.steps == self._steps_at_export + 1
-            self._steps_at_export = self._edits.steps
-            with contextlib.suppress(TypeError):  # A plain dict has no weak reference.
-                self._exporting = weakref.ref(state_dict)
-            self._edits.look(wait=not is_routine)
+    def next_rounding_step(self) -> int:
+        """A number for the noise of an edit by hand. It goes by the scaler's steps, so that a resumed run agrees."""
+        steps, (before, edits) = self.scaler._count_steps(), self._rounding_step
+        self._rounding_step = steps, edits + 1 if steps == before else 1
+        return -((steps << 10) + self._rounding_step[1])
 
     def before_scaled_backward(self) -> None:
         if self.gradients is not None:
@@ -203,18 +167,7 @@ class ModelState:
     def before_call(self, state: ModuleState, module: torch.nn.Module) -> None:
         """Checks that can only be made when the model runs: it may have been moved or wrapped since the transform."""
         if not self.has_run:
-            params = [param for each in self.modules() for param in each.parameters(recurse=False)]
-            if (
-                self.options.half_weights
-                and is_distributed()
-                and (any(map(is_sharded, params)) or any(map(is_fully_sharded, self.modules())))
-            ):
-                raise UsageError(
-                    f"FSDP2 cannot shard master weights, but this model is at {self.options.level}. {FSDP_FIX}"
-                )
-            self.has_run = True
-            if params:
-                self.warn_if_slow(params[0].device)
+            self._before_first_call()
         for (kind, name), holder in self._class_methods.items():  # The class may have been patched.
             holder.function = getattr(kind, name)
         wrapper = running_ddp()
@@ -225,21 +178,64 @@ class ModelState:
                     "there with gradients. Leave the block first, or call it under no_sync() or torch.no_grad()."
                 )
         elif wrapper is not None:
-            if self.replicas is None or self.replicas.wrapper() is not wrapper:
-                self.replicas = (
-                    Replicas(wrapper, self.notices)
-                    if any(each is state.module for each in wrapper.modules())
-                    else self.replicas
-                )
-            syncing = wrapper.require_backward_grad_sync
-            if self.replicas is not None and self.replicas.wrapper() is wrapper and torch.is_grad_enabled():
-                self.replicas.syncing = syncing
-        if self.gradients is not None and torch.is_grad_enabled():
+            self._join(wrapper, state.module)
+        if not torch.is_grad_enabled():
+            return
+        if self._frozen_halves and wrapper is None and module is state.module:
+            self._widen_unfrozen()
+        if self._watched is not None:
+            self._warn_of_plain_steps(*self._watched)
+        if self.gradients is not None:
             self.gradients.watch_weights(self.modules())
-        # The first forward after a step leaves it to the next step. DataParallel's threads do too.
-        if module is state.module and not (self._edits.has_just_stepped and torch.is_grad_enabled()):
-            self._edits.look()
-        self._edits.has_just_stepped = False
+
+    def _before_first_call(self) -> None:
+        params = list(dict.fromkeys(param for state in self._roots() for param in state.module.parameters()))
+        has_fsdp = is_distributed() and (any(map(is_sharded, params)) or any(map(is_fully_sharded, self.modules())))
+        if has_fsdp and self.has_half_weights:
+            raise UsageError(FSDP_REFUSAL)
+        self.has_run = True
+        halves = [each for each in params if type(each) is torch.nn.Parameter and each.dtype in HALF and not has_fsdp]
+        if self.has_half_weights:
+            track(halves)
+            self._watched = next(((each, version_of(each), 0) for each in halves if each.requires_grad), None)
+        elif self.options.level != "O0":
+            self._frozen_halves = list(map(weakref.ref, halves))
+        if params:
+            self.warn_if_slow(params[0].device)
+
+    def _join(self, wrapper: torch.nn.parallel.DistributedDataParallel, module: torch.nn.Module) -> None:
+        """This call is inside a forward of DDP, which may be of another model."""
+        if self.replicas is None or self.replicas.wrapper() is not wrapper:
+            if not any(each is module for each in wrapper.modules()):
+                return
+            if self.has_changed_dtypes and has_stale_buckets(wrapper):
+                raise UsageError(
+                    f"{DDP_RULE}, but this model's have, so their gradients would not be averaged. Call transform "
+                    "first, and then wrap the model."
+                )
+            self.replicas = Replicas(wrapper, self.notices)
+        if torch.is_grad_enabled():
+            self.replicas.syncing = wrapper.require_backward_grad_sync
+
+    @no_grad_no_modes
+    def _widen_unfrozen(self) -> None:
+        trained = [each for ref in self._frozen_halves if (each := ref()) is not None and each.requires_grad]
+        if trained and not transforms_ops():
+            for param in trained:
+                if param.dtype in HALF and replicas_of(param) is None:
+                    set_data(param, param.float())
+                    self.has_changed_dtypes = True
+            self._frozen_halves = [ref for ref in self._frozen_halves if not getattr(ref(), "requires_grad", True)]
+
+    def _warn_of_plain_steps(self, weight: torch.Tensor, version: int, writes: int) -> None:
+        record, writes = record_of(weight), writes + (version_of(weight) != version)
+        self._watched = None if record is None or record.is_attached else (weight, version_of(weight), writes)
+        if self._watched is not None and writes >= _MANY_WRITES:
+            self.notices.once(
+                "plain steps",
+                "this model's half weights are updated without its scaler, so small updates round away. Call "
+                "scaler.step(optimizer), or scaler.attach(optimizer) once, or use master_weights=True.",
+            )
 
     def statistics_below(self, state: ModuleState, module: torch.nn.Module) -> RunningStats | None:
         """The statistics before a forward. A recomputation may have spoilt them since the last one."""
@@ -272,4 +268,4 @@ def _policy(options: Options) -> Policy:
     compiled = options.backend != "eager"
     eager = options.capture and not compiled
     policy = Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager, compiled=compiled)
-    return dataclasses.replace(policy, fp8=options.fp8, **memory)
+    return dataclasses.replace(policy, fp8=options.fp8, narrows_weights=options.narrows_weights, **memory)

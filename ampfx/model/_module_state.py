@@ -7,9 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ampfx._dtypes import HALF
-from ampfx._torch.modules import APPLY, LOAD, REPLICATE, SAVE, own_modules, own_parameters
-from ampfx.masters._master_weight import MasterWeight, record_of
+from ampfx._torch.modules import REPLICATE
 from ampfx.model._method_wrapper import MethodWrapper, wrapped_method_names
 from ampfx.model._overrides import ATTRIBUTE, ModuleOverride, remove_attributes
 from ampfx.optim._running_stats import has_running_stats
@@ -73,9 +71,6 @@ class ModuleState:
             if callable(attributes.get(name, callable)):
                 attributes[name] = MethodWrapper(self, name, attributes.get(name))
         overrides = [REPLICATE]
-        may_get_half_children = own_modules(module) and self.model.options.half_weights
-        if own_parameters(module) or may_get_half_children:
-            overrides += [APPLY, SAVE, LOAD]
         if isinstance(module, torch.nn.RNNBase):
             overrides.append("check_input")
         for name in overrides:
@@ -90,24 +85,8 @@ class ModuleState:
         self.model.remove_module_state(self)
         self.attached = False
 
-    def records(self) -> dict[str, MasterWeight]:
-        """The records of the parameters that the module has now. Pruning, tying and loading move and replace them."""
-        found = {name: record_of(param) for name, param in own_parameters(self.module).items()}
-        return {name: master for name, master in found.items() if master is not None and self.attached}
-
-    def records_to_save(self) -> dict[str, MasterWeight]:
-        """Those, and the records in any child that has no state of its own yet to save them."""
-        new = (child.named_parameters(name) for name, child in self.module.named_children() if state_of(child) is None)
-        below = {name: record_of(param) for pairs in new for name, param in pairs}
-        return self.records() | {name: master for name, master in below.items() if master is not None}
-
-    def adopt_new_parts(self, *, warns: bool = True) -> None:
-        """Take in the half weights, and the children with half weights, that the module was given after `transform`."""
-        if not self.attached:
-            return
-        for param in own_parameters(self.module).values():
-            if type(param) is torch.nn.Parameter and param.dtype in HALF and record_of(param) is None:
-                self.model.adopt(param, warns=warns)
-        for child in self.module.children():
-            if state_of(child) is None and any(param.dtype in HALF for param in child.parameters()):
-                ModuleState(child, self.model, self.fp32_reason, is_root=False).attach()
+    def save_in_fp32(self) -> None:
+        """Have `state_dict` give half weights in fp32, as apex's did."""
+        if self.model.has_half_weights:
+            self.model.saves_fp32, attributes = True, vars(self.module)
+            attributes["state_dict"] = ModuleOverride(self, "state_dict", attributes.get("state_dict"))

@@ -13,7 +13,7 @@ from ampfx import _hardware
 from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, check_flag, nearest
 from ampfx.kernels.layers.fp8._casts import RECIPES
-from ampfx.passes._pipeline import OPTIONAL, RETIRED
+from ampfx.passes._pipeline import OPTIONAL
 from ampfx.passes.lower._fuse_linear_cross_entropy import NAME as FUSED_HEAD
 from ampfx.rules._catalog import op_name
 
@@ -53,8 +53,9 @@ class Options:
     fp8: str | None = None
 
     @property
-    def half_weights(self) -> bool:
-        return self.level in ("O2", "O3")
+    def narrows_weights(self) -> bool:
+        """Whether activations stay half where they meet an fp32 weight, and begin in half at an embedding."""
+        return self.master_weights and self.level in ("O2", "O3")
 
 
 def parse_level(level: object) -> str:
@@ -106,7 +107,7 @@ def as_list(name: str, value: Any) -> list[Any]:
 def _passes(value: object) -> frozenset[str]:
     names = as_list("disable_passes", value)
     for name in names:
-        if name not in (*OPTIONAL, *RETIRED):
+        if name not in OPTIONAL:
             raise ArgumentError(
                 f"disable_passes takes the names of optional passes ({', '.join(OPTIONAL)}), but got {brief(name)}. "
                 + nearest(str(name), OPTIONAL)
@@ -154,11 +155,10 @@ def resolve(
             f"An op is in one list, but allow and deny both name {min(allowed & denied)}. Drop it from one."
         )
     batchnorm = name != "O3" if keep_batchnorm_fp32 is None else check_flag("keep_batchnorm_fp32", keep_batchnorm_fp32)
-    masters = name == "O2" if master_weights is None else check_flag("master_weights", master_weights)
-    if name in ("O0", "O1") and (masters or not batchnorm):
-        option = "master_weights=True" if masters else "keep_batchnorm_fp32=False"
+    if name in ("O0", "O1") and not batchnorm:
         raise ArgumentError(
-            f'{option} needs half weights, but at {name} they are fp32. Use "O2", or leave the option out.'
+            f'keep_batchnorm_fp32=False needs half activations, but got the level {name}. Use "O2", or leave the '
+            "option out."
         )
     captures = check_flag("capture", capture)
     options = Options(
@@ -167,7 +167,7 @@ def resolve(
         allowed,
         denied,
         batchnorm,
-        masters,
+        parse_master_weights(master_weights, name),
         _output_dtype(output_dtype),
         _backend(backend, captures),
         captures,
@@ -178,6 +178,11 @@ def resolve(
     )
     _check_combination(options)
     return options
+
+
+def parse_master_weights(value: object, level: str) -> bool:
+    """A script may pass the same options at every level, and O0 is fp32 with any."""
+    return level != "O3" if value is None else check_flag("master_weights", value) or level == "O0"
 
 
 def parse_share(share: object) -> float:

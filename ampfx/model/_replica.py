@@ -15,7 +15,7 @@ import torch
 from ampfx._torch.dynamo import captured_below
 from ampfx._torch.modules import own_parameters
 from ampfx._torch.tensors import ordinary_alias, pass_as_parameter
-from ampfx.masters._master_weight import link_copy
+from ampfx.rules._marks import is_wide, mark_wide
 
 if TYPE_CHECKING:
     from ampfx.model._method_wrapper import MethodWrapper
@@ -70,4 +70,4 @@ def mark_weights(replica: torch.nn.Module) -> None:
                 if copy.is_inference():
                     copy = vars(module)[name] = ordinary_alias(copy)
                 pass_as_parameter(copy)
-                link_copy(copy, param)
+                mark_wide([copy], is_wide=is_wide(param))

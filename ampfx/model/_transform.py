@@ -6,19 +6,18 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ampfx import _hardware
 from ampfx._dtypes import FP16
 from ampfx._errors import ArgumentError, ArgumentTypeError, UsageError, brief
 from ampfx._torch.modules import unwrap_model
-from ampfx.masters._edits import detectors_of
-from ampfx.masters._master_weight import record_of
 from ampfx.model._keep_fp32 import fp32_modules
-from ampfx.model._model_state import FSDP_FIX, ModelState
+from ampfx.model._model_state import DDP_RULE, FSDP_REFUSAL, ModelState
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import resolve
 from ampfx.model._weights import NewWeights
-from ampfx.optim._ranks import is_inside_ddp, is_sharded
+from ampfx.optim._ranks import is_sharded
 from ampfx.optim._scaler import Scaler
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -46,18 +45,19 @@ def transform(
     """Make `model` run in mixed precision, in place, and return it with its scaler.
 
     Parameter objects, state-dict keys and the model's class stay, so the optimizer may be made before or after.
-    A second call starts again from the fp32 weights. If it raises, the model is as it was.
+    A second call starts again, with its own options alone. If it raises, the model is as it was.
 
     Args:
         model: Any module.
-        level: "O0" is fp32. "O1" runs ops by the lists on fp32 weights. "O2" also stores weights in half, with fp32
-            masters. "O3" is half wherever a kernel exists, without masters.
+        level: "O0" is fp32. "O1" runs ops by the lists. "O2" also keeps activations in half from matmul to matmul.
+            "O3" is half wherever a kernel exists, weights included.
         dtype: The half type. By default bf16, but fp16 on a GPU without native bf16.
         keep_fp32: Names, globs or types of modules whose weights and ops stay fp32.
         allow: Ops, as callables or names, to run in half in this model.
         deny: Ops to run in fp32 in this model.
         keep_batchnorm_fp32: Whether batchnorm's weights and statistics stay fp32. By default, except at O3.
-        master_weights: Whether half weights have fp32 masters. By default, at O2.
+        master_weights: Whether the parameters that train are fp32, as by default except at O3. If not, all are half,
+            and `scaler.step` rounds them stochastically.
         output_dtype: The dtype of the floating tensors that the model returns; None leaves them as computed.
         scaler: A `Scaler` to use. By default the scale is dynamic for fp16 at O1 and O2, and 1 otherwise.
         backend: What runs the rewritten graphs: "eager", "inductor" or another torch.compile backend.
@@ -96,31 +96,29 @@ def transform(
         fp8=fp8,
     )
     kept = fp32_modules(model, keep_fp32)
-    if options.half_weights and any(map(is_sharded, root.parameters())):
-        raise UsageError(f"{options.level} stores weights in half, but FSDP2 already holds this model's. {FSDP_FIX}")
+    if not options.master_weights and any(map(is_sharded, root.parameters())):
+        raise UsageError(FSDP_REFUSAL)
     weights = NewWeights(root, options, kept)
-    _refuse_under_ddp(root, weights, f"transform at {options.level}", "Call transform first, and then wrap the model.")
+    _refuse_under_ddp(model, weights, f"transform at {options.level}", "Call transform first, and then wrap the model.")
     model_state = ModelState(options, scaler or default_scaler(options.level, options.dtype))
-    _look_for_edits(root)
     _warn(model_state, root, weights, device)  # Before any change: a warning may be set to raise.
 
     _detach(root)
-    for master in weights.write():
-        model_state.watch(master)
+    weights.write()
+    model_state.has_changed_dtypes = bool(weights.changes)
     for module in root.modules():
         ModuleState(module, model_state, kept.get(module), module is root).attach()
     return model, model_state.scaler
 
 
 def restore(model: _Model) -> _Model:
-    """Make a transformed model the plain fp32 model again, in place, from its master weights, and return it."""
+    """Make a transformed model the plain fp32 model again, in place, and return it."""
     root = root_of(model, "restore")
     if any(state_of(module) is not None for module in root.modules()):
         weights = NewWeights(root, None, {})
         _refuse_under_ddp(
-            root, weights, "restore", "Restore a copy.deepcopy of the inner module, or delete the wrapper first."
+            model, weights, "restore", "Restore a copy.deepcopy of the inner module, or delete the wrapper first."
         )
-        _look_for_edits(root)
         _detach(root)
         weights.write()
     return model
@@ -141,24 +139,24 @@ def default_scaler(level: str, dtype: torch.dtype) -> Scaler:
     return Scaler() if dtype is FP16 and level in ("O1", "O2") else Scaler(init_scale=1, dynamic=False)
 
 
-def _look_for_edits(root: torch.nn.Module) -> None:
-    """The last chance to tell of bits that these weights have lost."""
-    for detector in detectors_of(map(record_of, root.parameters())):
-        detector.look(wait=True)
-
-
 def _detach(root: torch.nn.Module) -> None:
     for state in filter(None, map(state_of, root.modules())):
         state.detach()
 
 
-def _refuse_under_ddp(root: torch.nn.Module, weights: NewWeights, action: str, fix: str) -> None:
-    """A parameter whose dtype changes under DDP silently stops being synchronised."""
-    if weights.changes_a_dtype and is_inside_ddp(root):
-        raise UsageError(
-            f"Weights must not change dtype inside DistributedDataParallel, but {action} would change this "
-            f"model's. {fix}"
-        )
+def _refuse_under_ddp(model: torch.nn.Module, weights: NewWeights, action: str, fix: str) -> None:
+    """A parameter whose dtype changes under DDP silently stops being synchronised.
+
+    A wrapper leaves no sign on its module. One that is not given here and has not run yet is found at its first call.
+    """
+    changed = {id(tensor) for tensor, _ in weights.changes if isinstance(tensor, torch.nn.Parameter)}
+    known = {state.model.replicas for state in map(state_of, model.modules()) if state is not None}
+    wrappers = [*model.modules(), *(replicas.wrapper() for replicas in known if replicas is not None)]
+    if any(
+        isinstance(each, DistributedDataParallel) and not changed.isdisjoint(map(id, each.parameters()))
+        for each in wrappers
+    ):
+        raise UsageError(f"{DDP_RULE}, but {action} would change this model's. {fix}")
 
 
 def _warn(model_state: ModelState, root: torch.nn.Module, weights: NewWeights, device: torch.device) -> None:

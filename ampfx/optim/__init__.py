@@ -1,1 +1,1 @@
-"""Private. The scaler: backward, planning and running a step, optimizer hooks, and ranks."""
+"""Private. The scaler: backward, the graphs of a step, update rules, half weights, and ranks."""

@@ -13,7 +13,7 @@ from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.tensors import local_part
 from ampfx.kernels.step._batches import Rule
 from ampfx.optim import _coded_state
-from ampfx.optim._optimizer_hooks import run_unchecked
+from ampfx.optim._optimizer_hooks import attach, run_unchecked
 from ampfx.optim._optimizer_state import params_of
 from ampfx.optim._ranks import is_sharded
 from ampfx.optim._rule_state import MOMENTS, check_state
@@ -70,6 +70,7 @@ class AdamW8bit(torch.optim.AdamW):
         """One update, as AdamW's. `scaler.step(optimizer)` also checks, clips and skips, in the same launches."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        attach(self)
         update = plan_update(self, in_own_step=True)
         if isinstance(update, str):
             raise UsageError(f"AdamW8bit has only the fused update, which cannot run here: {update}. {_INSTEAD}")

@@ -15,7 +15,7 @@ from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.tensors import version_of
 from ampfx.kernels.step._batches import Mode, is_dense, same_layout
 from ampfx.kernels.step._table import upload
-from ampfx.masters._master_weight import master_of, set_grad
+from ampfx.optim._half_weights import record_of, set_grad, widen_grad
 from ampfx.optim._loss_scale import ScaleValue
 from ampfx.optim._ranks import is_sharded, replicas_of
 from ampfx.optim._step_graph import on_device
@@ -109,23 +109,23 @@ class GradScaleTracker:
         in_their_place: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         batches, ratios = UnscaleBatches(), {}
         for leaf in leaves:
-            grad, master, mark = leaf.grad, master_of(leaf), self._mark_of(leaf)
+            grad, is_ours, mark = leaf.grad, record_of(leaf) is not None, self._mark_of(leaf)
             if grad is None:
                 continue
-            carried, replicas = mark and mark.scale, replicas_of(master)
+            carried, replicas = mark and mark.scale, replicas_of(leaf)
             # DDP takes only half gradients for half weights, and a half gradient has no room to be scaled up.
-            lacks_room = scale is not None and leaf.dtype in HALF and (unscales_at_once or master is None)
+            lacks_room = scale is not None and leaf.dtype in HALF and (unscales_at_once or not is_ours)
             awkward = grad.requires_grad or (grad.is_sparse and leaf.dtype in HALF)
-            if replicas is not None or (lacks_room and carried is not scale) or (awkward and (scale or master)):
+            if replicas is not None or (lacks_room and carried is not scale) or (awkward and (scale or is_ours)):
                 with torch.enable_grad():
-                    wide = grad if master is None else grad.float()
+                    wide = grad.float() if is_ours else grad
                     aside[id(leaf)] = wide if carried is None else wide * on_device(carried.inverse, wide.device)
                 # DDP remembers that an earlier batch used this weight.
                 needs_zeros = replicas is not None and replicas.finds_unused and replicas.syncing and not grad.is_sparse
                 in_their_place.append((leaf, torch.zeros_like(leaf) if needs_zeros else None))
                 continue
-            if master is not None:
-                master.widen_grad()
+            if is_ours:
+                widen_grad(leaf)
             if carried is not scale:
                 if id(carried) not in ratios:
                     ratios[id(carried)] = ratio_of(scale, carried)
@@ -138,7 +138,7 @@ class GradScaleTracker:
             set_grad(leaf, blank)
         for leaf in leaves:
             self._measured.pop(id(leaf), None)
-            if replicas_of(master_of(leaf)) is not None:
+            if replicas_of(leaf) is not None:
                 leaf.grad_dtype = leaf.dtype
         self.mark(leaves, None)  # `after_backward` marks them again.
         return aside
@@ -148,13 +148,10 @@ class GradScaleTracker:
         self, leaves: Sequence[torch.Tensor], aside: dict[int, torch.Tensor], scale: ScaleValue | None, *, unscale: bool
     ) -> None:
         """Add what was set aside. Other new gradients are unscaled if asked, and marked if not."""
-        masters = [master for master in map(master_of, leaves) if master is not None]
         try:
-            for replicas in filter(None, dict.fromkeys(map(replicas_of, masters))):
+            for replicas in filter(None, dict.fromkeys(map(replicas_of, leaves))):
                 replicas.reduce_earlier(aside)
         finally:
-            for master in masters:
-                master.finish_backward()
             waiting = []
             for leaf in leaves:
                 grad, earlier = leaf.grad, aside.get(id(leaf))
@@ -214,7 +211,7 @@ class GradScaleTracker:
             if grad is None:
                 continue
             if grad.is_sparse:  # Repeated rows must be added up before they are squared.
-                batches.replace_grad(param, grad := (grad.float() if master_of(param) else grad).coalesce())
+                batches.replace_grad(param, grad := (grad.float() if record_of(param) else grad).coalesce())
             elif type(grad) is not torch.Tensor and is_sharded(grad) and grad.placements != param.placements:  # type: ignore[attr-defined]
                 batches.replace_grad(param, grad := grad.redistribute(placements=param.placements))  # type: ignore[attr-defined]
             if mark is not None:
@@ -255,7 +252,7 @@ def _add_unscaling(
     batches: UnscaleBatches, leaf: torch.Tensor, grad: torch.Tensor, earlier: torch.Tensor | None, scale: ScaleValue
 ) -> None:
     """Arrange that `leaf.grad` becomes `earlier + grad / scale`, in fp32 for a weight of ours."""
-    widens = grad.dtype in HALF and master_of(leaf) is not None
+    widens = grad.dtype in HALF and record_of(leaf) is not None
     dense = grad.layout is torch.strided and type(grad) is torch.Tensor and is_dense(grad) and not grad.is_complex()
     if not grad.requires_grad:
         if earlier is None and not widens:

@@ -19,10 +19,9 @@ from ampfx.kernels.runtime._cuda_graphs import keep_for_replays
 class StepResult:
     """What `Scaler.step` did. Reading either attribute waits for the device."""
 
-    def __init__(self, total: torch.Tensor, *, can_skip: bool = True, like_grad_scaler: bool = False) -> None:
+    def __init__(self, total: torch.Tensor, *, can_skip: bool = True) -> None:
         self._total = total
         self._can_skip = can_skip
-        self._like_grad_scaler = like_grad_scaler
 
     @property
     def skipped(self) -> bool:
@@ -35,8 +34,8 @@ class StepResult:
         return math.sqrt(self._total.item())
 
     def __bool__(self) -> bool:
-        """True, but for a skipped step in a loop written for GradScaler, which returns None then."""
-        return not (self._like_grad_scaler and self.skipped)
+        """False for a skipped step, for which GradScaler returns None."""
+        return not self.skipped
 
     def __repr__(self) -> str:
         return f"StepResult(skipped={self.skipped}, grad_norm={self.grad_norm:.6g})"

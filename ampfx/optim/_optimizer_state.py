@@ -9,9 +9,8 @@ import torch
 
 from ampfx._dtypes import FP16, FP32, HALF
 from ampfx._errors import ArgumentTypeError, UsageError, brief, warn
-from ampfx._torch.modules import runs_load_hooks, runs_step_hooks
+from ampfx._torch.modules import runs_load_hooks
 from ampfx._torch.tensors import tree_leaves, tree_map
-from ampfx.masters._master_weight import MasterWeight, master_of
 from ampfx.optim import _update_plan
 
 _HOOKED = "_ampfx_hooked"
@@ -22,6 +21,15 @@ _ATTACH = "Call scaler.attach(optimizer) before optimizer.load_state_dict(...)"
 
 def params_of(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def half_weights_of(optimizer: Any) -> list[torch.Tensor]:
+    return [param for param in params_of(optimizer) if param.dtype in HALF and trains_in_half(param)]
+
+
+def trains_in_half(value: object) -> bool:
+    """A frozen base is never stepped, and so never widened."""
+    return isinstance(value, torch.Tensor) and value.dtype in HALF and (value.requires_grad or value.grad is not None)
 
 
 def check_optimizer(optimizer: object) -> None:
@@ -44,24 +52,20 @@ def with_wrapped(optimizer: Any, seen: set[int]) -> Iterator[Any]:
                 yield from with_wrapped(item, seen)
 
 
-def attach(optimizer: Any) -> None:
-    """Keep the state of an optimizer, and of those that it wraps, in fp32."""
-    if getattr(optimizer, "__dict__", {}).get(_CHECKED):
-        return
-    for each in with_wrapped(optimizer, set()):
-        if runs_step_hooks(each) and not _update_plan.has_8bit_moments(each):
-            is_new = not vars(each).get(_HOOKED)
-            if is_new and runs_load_hooks(each):
-                vars(each)[_HOOKED] = True
-                loader = _Loader()
-                each.register_load_state_dict_pre_hook(loader.keep)
-                each.register_load_state_dict_post_hook(loader.restore, prepend=True)
-            if chooses_half_state(each):
-                if is_new:
-                    _check_loaded_choice(each)
-            elif not vars(each).get(_CHECKED):
-                check_state(each)
-                vars(each)[_CHECKED] = _update_plan.is_fused_type(each)  # Others may make half state for a new group.
+def keep_state_in_fp32(optimizer: Any) -> None:
+    """Widen the state that it has now, and see that `load_state_dict` does not round what it loads."""
+    own = vars(optimizer)
+    is_new = not own.get(_HOOKED)
+    if is_new and runs_load_hooks(optimizer):
+        own[_HOOKED], loader = True, _Loader()
+        optimizer.register_load_state_dict_pre_hook(loader.keep)
+        optimizer.register_load_state_dict_post_hook(loader.restore, prepend=True)
+    if chooses_half_state(optimizer):
+        if is_new:
+            _check_loaded_choice(optimizer)
+    elif not own.get(_CHECKED):
+        check_state(optimizer)
+        own[_CHECKED] = _update_plan.is_fused_type(optimizer)  # Others may make half state for a new group.
 
 
 def chooses_half_state(optimizer: Any) -> bool:
@@ -78,7 +82,7 @@ def note_half_state(optimizer: Any) -> None:
 
 
 def _half_state_in(optimizer: Any) -> bool:
-    states = (state for param, state in getattr(optimizer, "state", {}).items() if _master_of_key(param))
+    states = (state for param, state in getattr(optimizer, "state", {}).items() if trains_in_half(param))
     return any(getattr(each, "dtype", None) in HALF for state in states for each in tree_leaves(state))
 
 
@@ -88,27 +92,24 @@ def _check_loaded_choice(optimizer: Any) -> None:
         warn(f"the state of {type(optimizer).__name__} may have been rounded to half when it was loaded. {_ATTACH}.")
 
 
-def _master_of_key(key: object) -> MasterWeight | None:
-    return master_of(key) if isinstance(key, torch.Tensor) else None
-
-
 def check_state(optimizer: Any) -> None:
     """Widen state that is in half. In fp16 a loaded moment has underflowed by now, so that is refused."""
     found, rounded = [], None
     for param, state in optimizer.state.items():
-        master = master_of(param) if isinstance(param, torch.Tensor) and isinstance(state, dict) else None
-        if master is None:
+        if not (trains_in_half(param) and isinstance(state, dict)):
             continue
         for name, value in state.items():
             if isinstance(value, torch.Tensor) and value.dtype in HALF:
-                was_loaded = master.exact and float(state.get("step", 1)) != 0
-                found.append((state, name, master.exact and not was_loaded))
+                was_loaded = float(state.get("step", 1)) != 0
+                found.append((state, name, not was_loaded))
                 if was_loaded and (rounded is None or value.dtype is FP16):
                     rounded = name, value.dtype
     if rounded is not None:
         problem = f"{rounded[0]!r} was rounded to {rounded[1]} when it was loaded"
         if rounded[1] is FP16:
-            raise UsageError(f"Optimizer state must stay fp32 at O2, but {problem}. {_ATTACH}, and load again.")
+            raise UsageError(
+                f"Optimizer state must stay fp32 for half weights, but {problem}. {_ATTACH}, and load again."
+            )
         warn(f"the optimizer's {problem}. Training goes on, but not bit for bit as it would have. {_ATTACH}.")
     for state, name, unused in found:
         state[name] = state[name].float()
@@ -130,7 +131,7 @@ class _Loader:
         keeps_dtypes = chooses_half_state(optimizer)
         keys = [key for group in saved.get("param_groups", ()) for key in group["params"]]
         for key, param in zip(keys, params_of(optimizer), strict=False):
-            if master_of(param) is None:
+            if param.dtype not in HALF:
                 continue
 
             def widen(value: Any, device: torch.device = param.device) -> Any:

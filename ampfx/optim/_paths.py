@@ -19,9 +19,9 @@ from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import count_as_stepped, has_own_step, step_hooks
 from ampfx.kernels.step._batches import Mode
 from ampfx.kernels.step._reference import clip_factor
-from ampfx.masters._master_weight import master_of
 from ampfx.optim._cuda_graphs import refuse_capture
 from ampfx.optim._grad_scales import GRAD_SCALES
+from ampfx.optim._half_weights import record_of, widen_grad
 from ampfx.optim._monitor import Outcome
 from ampfx.optim._optimizer_hooks import OWN_HOOKS, has_step_guard, step_in_fp32
 from ampfx.optim._step import Step, StepInputs
@@ -145,9 +145,8 @@ def _clip(inputs: StepInputs, total: torch.Tensor) -> None:
         return
     batches, factor = UnscaleBatches(), clip_factor(total, inputs.max_norm).to(FP32)
     for param in inputs.params:
-        master = master_of(param)
-        if master is not None:
-            master.widen_grad()
+        if record_of(param) is not None:
+            widen_grad(param)
         if param.grad is not None:
             batches.add(param, Mode.WRITE, grad := param.grad.detach(), grad, factor)
     batches.run()
@@ -156,7 +155,7 @@ def _clip(inputs: StepInputs, total: torch.Tensor) -> None:
 @no_grad_no_modes
 def _snapshot(optimizer: Any, params: list[torch.Tensor]) -> Callable[[], None]:
     """A function that puts weights and optimizer state back as they are now."""
-    weights = [master.value() if (master := master_of(param)) else param.clone() for param in params]
+    weights = [param.clone() for param in params]
 
     def keep(value: Any) -> Any:
         # Items of lists, such as LBFGS's long history, are replaced and never written to.
@@ -171,11 +170,7 @@ def _snapshot(optimizer: Any, params: list[torch.Tensor]) -> Callable[[], None]:
     @no_grad_no_modes
     def undo() -> None:
         for param, weight in zip(params, weights, strict=True):
-            master = master_of(param)
-            if master is None:
-                param.copy_(weight)
-            else:
-                master.assign(weight)
+            param.copy_(weight)
         with contextlib.suppress(AttributeError):
             optimizer.state.clear()
             optimizer.state.update(states)

@@ -1,9 +1,8 @@
-"""Keeps ranks in agreement: one skip decision, one norm and one set of master weights."""
+"""Keeps ranks in agreement: one skip decision, one norm, and gradients that DDP has averaged."""
 
 from __future__ import annotations
 
 import array
-import gc
 import math
 import weakref
 from collections.abc import Sequence
@@ -11,14 +10,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
-from ampfx._dtypes import FP32
+from ampfx._dtypes import FP32, HALF
 from ampfx._errors import Notices
-from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.ops import copy_all
 from ampfx.kernels.step._table import upload
-from ampfx.masters._master_weight import MasterWeight, master_of
+from ampfx.optim._half_weights import record_of, track
 
 _MANY_USES = 32
 _BUCKET = 1 << 23  # Elements in one all-reduce.
@@ -30,22 +27,6 @@ def is_distributed() -> bool:
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
-
-
-def is_inside_ddp(module: torch.nn.Module) -> bool:
-    """Whether a live DDP wrapper holds one of this module's parameters. They carry no sign of it."""
-    if not is_distributed():
-        return False
-    ours = set(map(id, module.parameters()))
-    # `gc.freeze()` hides objects. A wrapper is younger than its parameters, so it is hidden only if they are.
-    hidden = gc.get_freeze_count() > 0 and not ours.issubset(map(id, gc.get_objects()))
-    if hidden:
-        gc.unfreeze()
-    gc.collect()
-    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
-    if hidden:
-        gc.freeze()
-    return any(id(param) in ours for wrapper in wrappers for param in wrapper.parameters())
 
 
 class Replicas:
@@ -62,28 +43,20 @@ class Replicas:
         ignored = set(wrapper.parameters_to_ignore)
         params = [param for name, param in wrapper.module.named_parameters() if name not in ignored]
         self.ids = frozenset(map(id, params))
-        self._masters = [master for master in map(master_of, params) if master is not None]
-        self._share_masters()
-
-    @no_grad_no_modes
-    def _share_masters(self) -> None:
-        """DDP has sent rank 0's half weights to all; send their low bits too."""
-        for master in self._masters:
-            master.replicas = self
-            if master.exact:
-                value = master.value().contiguous()
-                dist.broadcast(value, group=self.group, group_src=0)
-                master.assign(value)
-            if master.param.grad is None:
-                master.param.grad_dtype = master.param.dtype
+        self._halves = [param for param in params if param.dtype in HALF and param.requires_grad]
+        track(self._halves)
+        for param in self._halves:
+            if (record := record_of(param)) is not None:
+                record.replicas = self
+            if param.grad is None:
+                param.grad_dtype = param.dtype
 
     def note_uses(self, uses: int) -> None:
-        if uses > _MANY_USES and self.wrapper() is not None:
+        if uses > _MANY_USES:
             self._notices.once(
                 "half sums",
                 f"a half weight is used more than {_MANY_USES} times for one gradient, and under DDP those gradients "
-                'are summed in half, which loses digits. Use "O1", or name its module in keep_fp32; to accumulate, '
-                "use scaler.backward.",
+                "are summed in half, which loses digits. Use master_weights=True, or name its module in keep_fp32.",
             )
 
     def reduce_earlier(self, earlier: dict[int, torch.Tensor]) -> None:
@@ -96,8 +69,7 @@ class Replicas:
         self._unsynced = False
         bucket: list[torch.Tensor] = []
         size = 0
-        for master in self._masters:
-            param = master.param
+        for param in self._halves:
             if param.requires_grad:
                 # Every rank must send the same tensors, also those that it did not use.
                 held = (
@@ -122,13 +94,11 @@ class Replicas:
         copy_all(tensors, [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)])
 
 
-def replicas_of(master: MasterWeight | None) -> Replicas | None:
-    """The live DDP wrapper of a half weight."""
-    if master is None or master.replicas is None:
-        return None
-    if master.replicas.wrapper() is None:
-        master.replicas = None
-    return master.replicas  # type: ignore[no-any-return]
+def replicas_of(param: torch.Tensor) -> Replicas | None:
+    """The companion of a half weight's DDP wrapper, while that lives."""
+    record = record_of(param)
+    replicas = None if record is None else record.replicas
+    return replicas if replicas is not None and replicas.wrapper() is not None else None
 
 
 def total_over_ranks(

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ampfx._dtypes import HALF
 from ampfx._torch.modules import own_parameters
-from ampfx.optim._optimizer_state import params_of
+from ampfx.optim._optimizer_state import half_weights_of, params_of
 from ampfx.optim._ranks import Replicas, is_distributed
 from ampfx.optim._running_stats import RunningStats
 
@@ -18,10 +17,12 @@ from ampfx.optim._running_stats import RunningStats
 class Model(Protocol):
     """A transformed model, as far as the scaler needs it."""
 
-    has_half_weights: bool
     replicas: Replicas | None
     statistics: dict[Any, RunningStats]
     """Batchnorm statistics from before each module's last forward, if that was since the last step."""
+
+    @property
+    def has_half_weights(self) -> bool: ...
 
     @property
     def needs_scaling(self) -> bool: ...
@@ -31,9 +32,6 @@ class Model(Protocol):
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]: ...
 
     def before_scaled_backward(self) -> None: ...
-
-    def adopt_half_weights(self) -> None:
-        """Give master weights to half parameters that were added after the transform."""
 
 
 class ScalerRegistry:
@@ -56,7 +54,7 @@ class ScalerRegistry:
     def may_have_half_weights(self) -> bool:
         if any(model.has_half_weights for model in self.models):
             return True
-        return any(param.dtype in HALF for optimizer in self.optimizers for param in params_of(optimizer))
+        return any(map(half_weights_of, self.optimizers))
 
     def names(self, params: Iterable[torch.Tensor]) -> list[str]:
         known = {}

@@ -20,13 +20,19 @@ UNCORRECTED_STEP = 2.0**24
 """The count of an Adam without bias correction. There its corrections are 1, and fp32 stops counting."""
 
 
+def counts_steps(rule: Rule, param: torch.Tensor) -> bool:
+    """SGD has no count of its own, but the rounding of a half weight needs one that is saved with the optimizer."""
+    return rule >= Rule.ADAM or param.dtype is not FP32
+
+
 def check_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> None:
     """Refuse state that torch's own step could not use. A kernel would read it, or past it, without a word."""
     names = (*MOMENTS[rule], "step") if rule >= Rule.ADAM else MOMENTS[rule]
     present = [name for name in names if state.get(name) is not None]
     problems = [f"{name} is missing" for name in names if present and name not in present]
-    for name in present:
-        value = state[name]
+    for name in (*MOMENTS[rule], "step"):
+        if (value := state.get(name)) is None:
+            continue
         if name == "step":
             count = value.item() if is_plain(value) and value.numel() == 1 and value.is_cpu else value
             is_count = (
@@ -60,7 +66,7 @@ def missing_state(rule: Rule, state: dict[str, Any], param: torch.Tensor) -> dic
     weight, made = local_part(param), {}
     step = state.get("step")
     # As with torch's fused=True, the count lives on the device, where a skipped step can leave it alone.
-    if rule >= Rule.ADAM and not (
+    if counts_steps(rule, param) and not (
         isinstance(step, torch.Tensor) and step.dtype is FP32 and step.device == weight.device
     ):
         made["step"] = (

@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ampfx._dtypes import HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brief, check_flag
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
-from ampfx.masters._master_weight import master_of
 from ampfx.optim import _scaler_state
 from ampfx.optim._backward import Backward
 from ampfx.optim._grad_scales import GRAD_SCALES
@@ -22,7 +20,8 @@ from ampfx.optim._iteration import Iteration
 from ampfx.optim._leaves import leaves_of
 from ampfx.optim._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
 from ampfx.optim._monitor import StepMonitor, StepResult
-from ampfx.optim._optimizer_state import attach, check_optimizer, params_of
+from ampfx.optim._optimizer_hooks import attach
+from ampfx.optim._optimizer_state import check_optimizer, params_of
 from ampfx.optim._paths import bound_step, take_step, why_general_path
 from ampfx.optim._ranks import is_distributed, total_over_ranks
 from ampfx.optim._registry import Model, ScalerRegistry, distinct
@@ -184,8 +183,7 @@ class Scaler:
         check_optimizer(optimizer)
         closure, step = bound_step(optimizer, closure, args, kwargs)
         self.attach(optimizer)
-        like_grad_scaler = self._iteration.is_like_grad_scaler
-        if like_grad_scaler and optimizer in self._iteration.stepped:
+        if self._iteration.is_like_grad_scaler and optimizer in self._iteration.stepped:
             self._calls_update = False  # GradScaler would refuse this second step.
         if closure is not None and is_fused_type(optimizer):  # These evaluate it once, first.
             with torch.enable_grad():
@@ -206,7 +204,7 @@ class Scaler:
             self._monitor.catch_up()
             if self._monitor.in_a_row >= self._max_skipped and self._monitor.last_skipped is not None:
                 raise NonFiniteError(self._describe_failure())
-        return StepResult(stepped.total, can_skip=self._enabled, like_grad_scaler=like_grad_scaler)
+        return StepResult(stepped.total, can_skip=self._enabled)
 
     def _inputs(self, optimizer: Any, max_norm: float = math.inf) -> StepInputs:
         params = params_of(optimizer)
@@ -214,19 +212,17 @@ class Scaler:
         return StepInputs(optimizer, params, self._scale, group, max_norm, self._losses)
 
     def attach(self, *optimizers: torch.optim.Optimizer) -> None:
-        """Keep these optimizers' state in fp32 at O2. Call it before `optimizer.load_state_dict`; `step` does too."""
+        """Have these optimizers step half weights in fp32 and round them stochastically, and keep their state in fp32.
+
+        `step` does that too. Call it before `optimizer.load_state_dict`, and before a plain `optimizer.step()`.
+        """
         for optimizer in optimizers:
             check_optimizer(optimizer)
         self._backward.finish_failed()
         for optimizer in optimizers:
-            params = params_of(optimizer)
-            is_new = optimizer not in self._registry.optimizers
-            if is_new or any(param.dtype in HALF and master_of(param) is None for param in params):
-                for model in self._registry.models:
-                    model.adopt_half_weights()
             attach(optimizer)
-            if is_new:
-                self._backward.meet(params)
+            if optimizer not in self._registry.optimizers:
+                self._backward.meet(params_of(optimizer))
                 self._registry.optimizers[optimizer] = why_general_path(optimizer)
 
     @outside_any_scope
@@ -316,8 +312,10 @@ class Scaler:
     def _remove_model(self, model: Model) -> None:
         self._registry.models.pop(model, None)
 
-    def _is_attached(self, optimizer: Any) -> bool:
-        return optimizer in self._registry.optimizers
+    def _count_steps(self) -> int:
+        """Those taken and those skipped. This waits for the device."""
+        state = self._state()
+        return state.taken + state.skipped
 
     def _is_scaling(self) -> bool:
         return not self._scale.is_one

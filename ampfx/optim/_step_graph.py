@@ -86,8 +86,7 @@ def step_graph(shape: Shape) -> GraphModule:
         batch = _item(graph, updates, at, "weights")
         local = graph.call_function(on_device, (total, device))
         grads = _call(graph, device, _reference.clip, batch, settings, local)
-        masters = _call(graph, device, _reference.read_masters, batch)
-        stepped = _call(graph, device, _reference.apply_rule, batch, settings, masters, grads)
+        stepped = _call(graph, device, _reference.apply_rule, batch, settings, grads)
         _call(graph, device, _reference.write_weights, batch, stepped, local)
     since_change = next_scale = None
     if shape.scale is not None:

@@ -34,10 +34,9 @@ def fuse_step(graph: GraphModule) -> None:
                 _merge(node, _reference.unscale, values.args, [results, values])
         elif node.target is _reference.write_weights:
             stepped = _sole_input(node, 1, _reference.apply_rule)
-            masters = stepped and _sole_input(stepped, 2, _reference.read_masters)
-            grads = stepped and _sole_input(stepped, 3, _reference.clip)
-            if stepped and masters and grads:
-                _merge(node, _reference.update, grads.args, [stepped, masters, grads])
+            grads = stepped and _sole_input(stepped, 2, _reference.clip)
+            if stepped and grads:
+                _merge(node, _reference.update, grads.args, [stepped, grads])
     graph.recompile()
 
 

@@ -10,7 +10,7 @@ from ampfx._dtypes import CASTABLE, FP32
 from ampfx._torch.tensors import local_part, sparse_values
 from ampfx.kernels.step._batches import Gradients, Mode, is_dense
 from ampfx.kernels.step._select import kernels_for
-from ampfx.masters._master_weight import set_grad
+from ampfx.optim._half_weights import set_grad
 from ampfx.optim._step_graph import Shape, on_device, unscale_graph
 from ampfx.optim._step_passes import compiled
 

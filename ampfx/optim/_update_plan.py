@@ -16,19 +16,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from ampfx._dtypes import CASTABLE, FP32
+from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._errors import is_out_of_memory
 from ampfx._hardware import widest_dtype
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.tensors import FakeTensor, guard_metadata, local_part
 from ampfx.kernels.runtime._cuda_graphs import is_capturing, refuse_cold_capture
-from ampfx.kernels.step._batches import LowBits, Rule, Settings, Weights, is_dense, same_layout
+from ampfx.kernels.step._batches import Rule, Settings, Weights, is_dense, same_layout
 from ampfx.kernels.step._select import kernels_for
-from ampfx.masters._edits import detectors_of
-from ampfx.masters._master_weight import MasterWeight, master_of
 from ampfx.optim import _coded_state
 from ampfx.optim._cuda_graphs import check_options_for_capture
-from ampfx.optim._rule_state import MOMENTS, UNCORRECTED_STEP, missing_state
+from ampfx.optim._rule_state import MOMENTS, UNCORRECTED_STEP, counts_steps, missing_state
 
 _Class = TypeVar("_Class", bound=type)
 _FUSED_TYPES: set[type] = {torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD}
@@ -73,16 +71,6 @@ class Update:
     def finish(self) -> None:
         """Tell autograd that the weights changed, as an in-place op would."""
         torch.autograd.graph.increment_version(self.operands.params)
-        for master in filter(None, self.operands.masters):
-            master.mark_written(resamples=False)
-            master.finish_backward()
-        for detector in self.operands.detectors:
-            detector.after_step()
-        if is_capturing():
-            for master in filter(None, self.operands.masters):
-                master.is_replayed = True
-            for detector in self.operands.detectors:
-                detector.stop()
 
     def all_or_nothing(self, launch: Callable[[], None]) -> None:
         """Run a step's launches. If they fail once some weights have been updated, the others are updated too."""
@@ -113,9 +101,7 @@ class _Operands:
             self.params += [param for param in group["params"] if param.grad is not None]
             self.groups += [index] * (len(self.params) - len(self.groups))
         self.grads: list[Any] = [true_grads.get(id(param), param.grad) for param in self.params]
-        self.masters: list[MasterWeight | None] = list(map(master_of, self.params))
         self.states: list[dict[str, Any]] = [optimizer.state.get(param) or {} for param in self.params]
-        self.detectors = detectors_of(self.masters)
         self.new_states: dict[torch.Tensor, dict[str, Any]] = {}
         self.had_no_state: list[torch.Tensor] = []
         self.grad_copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -124,8 +110,7 @@ class _Operands:
         """What a plan rests on besides the tensors' metadata. None for subclasses, which are validated at each step."""
         if not set(map(type, self.params)).issubset(_PLAIN):
             return None
-        exact = [master and master.exact for master in self.masters]
-        return rules, self.groups, exact
+        return rules, self.groups
 
     def rule_for(self, row: int, rules: list[Rule]) -> Rule:
         """A weight whose state was made in one form keeps it."""
@@ -135,7 +120,7 @@ class _Operands:
             return Rule.ADAM_8BIT
         return rules[self.groups[row]]
 
-    def batch(self, rule: Rule, kind: LowBits, rows: list[int], *, are_plain: bool) -> Weights:
+    def batch(self, rule: Rule, rows: list[int], *, are_plain: bool) -> Weights:
         def column(values: list[Any]) -> list[Any]:
             chosen = [values[row] for row in rows]
             return chosen if are_plain else list(map(local_part, chosen))
@@ -143,16 +128,14 @@ class _Operands:
         def from_state(name: str) -> list[Any]:
             return column([state.get(name) for state in self.states])
 
-        batch = Weights(rule, kind, column(self.params), column(self.grads), groups=column(self.groups))
-        if kind is not LowBits.NONE:
-            batch.low_bits = column([master and master.low_bits for master in self.masters])
+        batch = Weights(rule, column(self.params), column(self.grads), groups=column(self.groups))
         if rule is Rule.ADAM_8BIT:
             batch.first_moments, batch.second_moments, batch.scales = map(from_state, _coded_state.CODES)
         elif rule is Rule.ADAM:
             batch.first_moments, batch.second_moments = map(from_state, MOMENTS[rule])
         elif rule is Rule.MOMENTUM:
             batch.first_moments = from_state("momentum_buffer")
-        if rule >= Rule.ADAM:
+        if counts_steps(rule, batch.weights[0]):
             batch.steps = from_state("step")
         return batch
 
@@ -163,7 +146,7 @@ class UpdatePlan:
     It holds no tensor, so state that is moved or dropped between steps is freed.
     """
 
-    def __init__(self, identity: Any, launches: list[tuple[Rule, LowBits, list[int]]], batches: list[Weights]) -> None:
+    def __init__(self, identity: Any, launches: list[tuple[Rule, list[int]]], batches: list[Weights]) -> None:
         self._identity, self._launches = identity, launches
         self._is_as_validated = guard_metadata(_tensors_in(batches))
         self._addresses = _addresses_in(batches)
@@ -228,8 +211,6 @@ def plan_update(
         return "a capture, and a learning rate on the device, need Triton's kernels"
     if is_captured:
         check_options_for_capture(optimizer)
-    for detector in operands.detectors:
-        detector.look()
     return Update(settings, batches, operands)
 
 
@@ -247,6 +228,8 @@ def _why_not_options(optimizer: Any) -> str | None:
         for option in ("amsgrad", "differentiable", "dampening"):
             if group.get(option):
                 return f"{option} is not fused"
+        if not group.get("bias_correction", True) and any(param.dtype in HALF for param in group["params"]):
+            return "without bias correction it counts no steps, which the rounding of half weights needs"
         # Schedulers keep copies of the learning rate in the group too.
         options = group.get("eps"), group["weight_decay"], group.get("momentum"), *group.get("betas", ())
         if any(isinstance(value, torch.Tensor) for value in options):
@@ -256,15 +239,14 @@ def _why_not_options(optimizer: Any) -> str | None:
 
 def _why_not_tensors(operands: _Operands) -> str | None:
     addresses = []
-    for param, grad, master in zip(operands.params, operands.grads, operands.masters, strict=True):
+    for param, grad in zip(operands.params, operands.grads, strict=True):
         weight = local_part(param)
         if type(weight) not in (*_PLAIN, FakeTensor):
             return "it has a tensor subclass among its weights"
         if grad.layout is not torch.strided or weight.layout is not torch.strided:
             return "it has a sparse gradient"
-        is_managed = weight.dtype is FP32 or master is not None or has_8bit_moments(operands.optimizer)
-        if not is_managed or grad.dtype not in CASTABLE:
-            return f"it has a {weight.dtype} weight that ampfx does not manage"
+        if weight.dtype not in CASTABLE or grad.dtype not in CASTABLE:
+            return f"it has a {weight.dtype} weight"
         if not is_dense(weight):
             return "it has a weight that is not one run of memory"
         if type(weight) is not FakeTensor and weight.numel():
@@ -285,17 +267,16 @@ def _settings(group: dict[str, Any], adam: bool, max_norm: float) -> tuple[Rule,
 
 
 def _lacks_tensors(operands: _Operands, rules: list[Rule]) -> bool:
-    lacks_low_bits = any(master and master.exact and master.low_bits is None for master in operands.masters)
-    return lacks_low_bits or any(
+    return any(
         missing_state(operands.rule_for(row, rules), operands.states[row], param)
         for row, param in enumerate(operands.params)
     )
 
 
-def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, LowBits, list[int]]]:
+def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, list[int]]]:
     """Make whatever tensor is missing or unfit for the kernels, and sort the rows into launches."""
     launches: dict[tuple[Any, ...], list[int]] = collections.defaultdict(list)
-    for row, (param, master) in enumerate(zip(operands.params, operands.masters, strict=True)):
+    for row, param in enumerate(operands.params):
         rule, weight, grad = operands.rule_for(row, rules), local_part(param), local_part(operands.grads[row])
         if not same_layout(grad, weight):
             operands.grads[row] = torch.empty_like(weight, dtype=grad.dtype)
@@ -308,6 +289,5 @@ def _prepare(operands: _Operands, rules: list[Rule]) -> list[tuple[Rule, LowBits
             operands.states[row], operands.new_states[param] = {**state, **made}, made
             if not state:
                 operands.had_no_state.append(param)
-        kind = LowBits.NONE if master is None else master.low_bits_for_update()[0]
-        launches[rule, kind, weight.device, weight.dtype, grad.dtype].append(row)
-    return [(rule, kind, rows) for (rule, kind, *_), rows in launches.items()]
+        launches[rule, weight.device, weight.dtype, grad.dtype].append(row)
+    return [(rule, rows) for (rule, *_), rows in launches.items()]

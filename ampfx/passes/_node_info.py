@@ -54,6 +54,8 @@ class NodeInfo:
     feed: Feed = Feed.DATA
     widened: bool = False
     """Its author cast this value to fp32."""
+    is_narrowable: bool = False
+    """This value is fp32 only because parameters are."""
     pinned: str | None = None
     """A pass's reason to run this node in fp32."""
     remark: str | None = None
@@ -68,8 +70,6 @@ class NodeInfo:
     decision: Decision = UNTOUCHED
     value: Any = None
     """A fake value of the dtype that the plan gives this node."""
-    reads_master: bool = False
-    """This input is a half weight, but the graph is given its fp32 master in its place."""
     holds_half_matmul: bool = False
     """This loss has been fused with the linear layer before it."""
     could_be_lazy: bool = False

@@ -14,7 +14,7 @@ from ampfx.passes._node_info import checkpointed, info, is_float, planned, subgr
 from ampfx.passes._patterns import shape_of
 from ampfx.rules import _provenance
 from ampfx.rules._catalog import Kind
-from ampfx.rules._decide import cast_target
+from ampfx.rules._decide import cast_target, result_is_narrowable
 from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._provenance import Operand, Origin, feed_of_result, result_is_widened
 
@@ -35,6 +35,8 @@ def origin_of(node: Node) -> Origin:
         is_cast and cast_target(own.op, planned(node.args), planned(node.kwargs)) is own.policy.half
     ):
         return _provenance.origin_of(own.op, _operands(node), lambda: source_of(node))
+    if own.policy.narrows_weights and _provenance.narrows_weights(own.op, _operands(node)):
+        return Origin.WEIGHTS
     return Origin.MODEL  # No other rule asks.
 
 
@@ -48,7 +50,9 @@ def _operands(node: Node) -> list[Operand]:
     sources = [
         info(each) for each in tree_leaves((node.args, dict(node.kwargs))) if isinstance(each, Node) and each in read
     ]
-    return [Operand(each.value, each.feed, each.widened, _is_parameter(each.value)) for each in sources]
+    return [
+        Operand(each.value, each.feed, each.widened, _is_parameter(each.value), each.is_narrowable) for each in sources
+    ]
 
 
 def _is_parameter(value: object) -> bool:
@@ -66,6 +70,7 @@ def _propagate(graph: GraphModule) -> None:
         own.feed = feed_of_result(own.op, [each.feed for each in operands]) if is_numeric else Feed.DATA
         source = functools.partial(source_of, node)
         own.widened = result_is_widened(own.op, traced(node.args), traced(node.kwargs), operands, source)
+        own.is_narrowable = result_is_narrowable(own.policy, own.op, traced(node.args), traced(node.kwargs), operands)
         target = written_by(node)
         if target is not None and own.feed > info(target).feed:
             for alias in aliases_of(target):
@@ -85,6 +90,7 @@ def _enter_subgraphs(node: Node) -> None:
         if isinstance(argument, Node):
             info(placeholder).feed = info(argument).feed
             info(placeholder).widened = info(argument).widened
+            info(placeholder).is_narrowable = info(argument).is_narrowable
     _propagate(body)
 
 

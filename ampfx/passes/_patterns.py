@@ -10,7 +10,7 @@ from torch.fx import Node
 from ampfx._dtypes import FP32, HALF
 from ampfx._torch.tensors import FakeTensor, size_hint
 from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp
-from ampfx.passes._node_info import add_call, info, is_float, planned
+from ampfx.passes._node_info import add_call, info, is_added_cast, is_float, planned
 from ampfx.rules._catalog import Kind
 from ampfx.rules._operands import Args
 
@@ -68,6 +68,11 @@ def before_widening(node: Node) -> Node:
     """The half value that a cast to fp32 reads, or the node itself if it is no such cast."""
     widens = changes_dtype_only(node) and planned(node).dtype is FP32 and planned(node.args[0]).dtype in HALF
     return node.all_input_nodes[0] if widens else node
+
+
+def before_cast_to_half(node: Node) -> Node:
+    """The fp32 value that a cast of ampfx's reads, or the node itself if it is no such cast."""
+    return node.all_input_nodes[0] if is_added_cast(node) and planned(node.args[0]).dtype is FP32 else node
 
 
 def sole_user(node: Node | None) -> Node | None:

@@ -34,6 +34,7 @@ from ampfx.passes.lower._protect_second_derivatives import protect_second_deriva
 from ampfx.passes.lower._remove_casts import remove_casts
 from ampfx.passes.lower._run_checkpoints import run_checkpoints
 from ampfx.passes.lower._simplify_attention import simplify_attention
+from ampfx.passes.lower._use_grouped_mm import use_grouped_mm
 from ampfx.passes.lower._widen_depthwise import widen_depthwise
 from ampfx.passes.protect._protect_biases import protect_biases
 from ampfx.passes.protect._protect_cancellation import protect_cancellation
@@ -103,6 +104,7 @@ LOWER = (
     Pass(fuse_cross_entropy),
     Pass(lower_to_fp8, optional=False, enters_subgraphs=True),  # It takes the weights' casts first.
     Pass(fuse_weight_casts),
+    Pass(use_grouped_mm),
     Pass(fuse_rotary),
     Pass(fast_norms),
     Pass(fast_activations),
@@ -121,8 +123,6 @@ LOWER = (
 
 PASSES = (*CANONICALIZE, *PROTECT, *CASTS, *LOWER)
 OPTIONAL = tuple(each.name for each in PASSES if each.optional and each.part_of is None)
-RETIRED = ("fast_linear", "fast_convolution", "fast_pooling")
-"""Pass names are public and pickled, so `disable_passes` still takes these."""
 
 
 class PassError(Exception):

@@ -174,7 +174,10 @@ def _ask_for_fp32(builder: Builder, op: Op, function: Any, args: Args, kwargs: K
 
 def with_fp32_inside(builder: Builder, dtype: torch.dtype, op: Op, function: Any, args: Args, kwargs: Kwargs) -> Any:
     """Make a call on widened operands, and round its result to `dtype`."""
-    if function is torch.nn.functional.embedding:
+    if (
+        function is torch.nn.functional.embedding
+        and builder.value(args[1] if len(args) > 1 else kwargs["weight"]).dtype in HALF
+    ):
         return builder.finish(embedding_with_fp32_gradient, args, kwargs)
     widened: dict[int, Any] = {}
 

@@ -149,7 +149,13 @@ def named(raw_name: str, computes: bool) -> Op:
     return Op(name, kind, in_place, keeps_numbers=keeps_numbers)
 
 
+def is_stand_in(function: object) -> bool:
+    return isinstance(function, (OpOverload, OpOverloadPacket)) and qualified_name(function) in _lists.STAND_INS
+
+
 def _extension(op: Any, name: str) -> Op:
+    if name in _lists.STAND_INS:
+        return named(_lists.STAND_INS[name], computes=True)
     if _returns_view(op) or name.startswith(("c10d", "_c10d", "profiler", "prim::", "fsdp", "_dtensor", "streams")):
         return Op(name, Kind.INERT)
     arguments = [pair for schema in schemas(op) for pair in enumerate(schema.arguments)]

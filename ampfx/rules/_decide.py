@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
 from ampfx.rules._policy import Policy
 from ampfx.rules._probe import NoMemoryToTryError, has_kernel
-from ampfx.rules._provenance import Origin
+from ampfx.rules._provenance import Operand, Origin
 
 
 class Decision(NamedTuple):
@@ -80,6 +81,8 @@ def decide(
         reads_bits = isinstance(target, torch.dtype) and target.itemsize != 2 and floats[0].dtype in HALF
         return Decision(FP32, "it reads the bits of an fp32 number") if reads_bits else UNTOUCHED
     if op.kind is Kind.LOOKUP:
+        if origin is Origin.WEIGHTS and not (policy.fp32_reason or pinned or op.name in policy.deny):
+            return Decision(policy.half, "its rows start the half activations; its gradient is summed in fp32", True)
         return _lookup(op, tensors, floats[0])
     if op.kind is Kind.BATCHNORM:
         return _batchnorm(policy, op, function, args, kwargs, floats[0], pinned)
@@ -138,6 +141,16 @@ def fragile_constant(half: torch.dtype, op: Op, args: Args, kwargs: Kwargs) -> s
         elif half is FP16 and isinstance(value, torch.SymFloat):
             return "a constant that changes between calls may not fit fp16"
     return None
+
+
+def result_is_narrowable(policy: Policy, op: Op, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> bool:
+    """Whether a call only assembles weights, so that its result is fp32 for no better reason than they are."""
+    if not (op.keeps_numbers or op.kind in (Kind.LOOKUP, Kind.CAST) or op.name in _lists.ASSEMBLING):
+        return False
+    floats = [each for each in operands if getattr(each.value, "dtype", FP32).is_floating_point]
+    if not (floats and all(each.is_narrowable and not each.is_widened for each in floats)):
+        return False
+    return not (policy.fp32_reason or op.name in policy.deny or fragile_constant(policy.half, op, args, kwargs))
 
 
 def _fp32_reason(
@@ -225,6 +238,8 @@ def _by_list(
     fp16 = policy.half is FP16
     if fp16 and op.name in DENY_FP16_REASONS:
         return Decision(FP32, f"deny list: {DENY_FP16_REASONS[op.name]}")
+    if origin is Origin.WEIGHTS:
+        floats = [tensor for tensor in floats if tensor.dtype in HALF]
     if not fp16 and op.name in _lists.PROMOTES_ITSELF:
         # As in torch, a scalar tensor does not widen the rest. In fp16 it may be out of range.
         floats = [tensor for tensor in floats if tensor.ndim] or floats

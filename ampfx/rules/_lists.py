@@ -184,6 +184,9 @@ MAY_RETURN_INPUT = DROPOUTS | _names("positive as_tensor meshgrid")
 # Their result is as much the author's fp32 as their operands are.
 RESCALING = _names("mul div neg normalize")
 
+# What they make of weights is still a weight, which O2 casts where it meets a half activation.
+ASSEMBLING = _names("add sub mul neg cat stack repeat repeat_interleave tile pad index_select gather dropout")
+
 # Each of their operands ends up in the result as it is.
 JOINS = _names("cat stack hstack vstack where setitem index_put copy")
 
@@ -220,6 +223,9 @@ LAYOUT_BLIND = _names("""
     relu relu6 leaky_relu elu gelu silu mish hardtanh hardswish hardsigmoid sigmoid tanh add sub mul div
     max_pool2d avg_pool2d adaptive_avg_pool2d batch_norm cat interpolate dropout2d
 """)
+
+# Extension ops that compute an op of the lists, from the same arguments.
+STAND_INS = {"transformers::grouped_mm_fallback": "grouped_mm"}
 
 # Other names for ops in the lists.
 ALIASES = {

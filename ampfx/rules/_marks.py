@@ -1,9 +1,10 @@
-"""Notes on tensors that last for one call of a model. Autograd's records cannot serve: they depend on the grad mode."""
+"""Notes on tensors, most for one call of a model. Autograd's records cannot serve: they depend on the grad mode."""
 
 from __future__ import annotations
 
 import enum
 import weakref
+from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -13,6 +14,20 @@ from ampfx._torch.modules import own_parameters
 from ampfx._torch.tensors import base_of, storage_id, with_storage
 
 _Value = TypeVar("_Value")
+_WIDE: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+def mark_wide(params: Iterable[torch.Tensor], *, is_wide: bool = True) -> None:
+    """Note for as long as they live that these weights widen a half activation, at O2 too."""
+    for param in params:
+        if is_wide:
+            _WIDE[id(param)] = param
+        else:
+            _WIDE.pop(id(param), None)
+
+
+def is_wide(param: torch.Tensor) -> bool:
+    return id(param) in _WIDE
 
 
 class StorageTable(Generic[_Value]):
@@ -52,12 +67,17 @@ class Feeds:
 
     def __init__(self) -> None:
         self._table: StorageTable[Feed] = StorageTable()
+        self.narrowable: StorageTable[bool] = StorageTable()
 
     def of(self, tensor: torch.Tensor) -> Feed:
         return self._table.get(tensor) or evident_feed(tensor)
 
     def is_parameter(self, tensor: torch.Tensor) -> bool:
         return evident_feed(tensor) is Feed.WEIGHTS
+
+    def is_narrowable(self, tensor: torch.Tensor) -> bool:
+        base = base_of(tensor)
+        return not is_wide(base) if isinstance(base, torch.nn.Parameter) else bool(self.narrowable.get(tensor))
 
     def mark(self, tensor: torch.Tensor, feed: Feed) -> None:
         is_evident = feed is Feed.ACTIVATIONS and tensor.dtype in HALF
@@ -85,6 +105,9 @@ class FeedsByAutograd(Feeds):
     def is_parameter(self, tensor: torch.Tensor) -> bool:
         """Any value that a parameter feeds may be one, since some traces lose its class."""
         return bool(evident_feed(tensor)) or tensor.requires_grad
+
+    def is_narrowable(self, tensor: torch.Tensor) -> bool:
+        return False
 
     def mark(self, tensor: torch.Tensor, feed: Feed) -> None:
         pass

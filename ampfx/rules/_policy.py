@@ -31,6 +31,8 @@ class Policy:
     activation_memory: float = 1.0
     fp8: str | None = None
     """The name of the recipe."""
+    narrows_weights: bool = False
+    """An fp32 weight does not widen a half activation, and an embedding gives half."""
 
     def allows(self, rewrite: str) -> bool:
         """Whether a pass that is there for speed may act. Code that is to run in fp32 stays exactly as it is."""

@@ -3,6 +3,7 @@
 angles = positions @ frequencies        # no parameter feeds it, so it stays fp32
 hidden = linear(x, weight)              # a parameter does, so it is half
 router = hidden.float() @ gate.float()  # its author widened both operands, so it stays fp32
+hidden = hidden + bias                  # at O2 a weight is cast, and does not widen the activation
 mel = filters @ spectrum                # a constant filter would round an fp32 signal for little gain
 """
 
@@ -40,6 +41,7 @@ class Origin(enum.Enum):
     FILTER = "filter"  # a small constant multiplies a value that a parameter feeds
     GEOMETRY = "geometry"  # a factor is a matrix of at most 4 by 4, and no parameter
     DATA_BIAS = "data bias"  # a product of activations is added to fp32 data, such as a position bias
+    WEIGHTS = "weights"  # its only fp32 operands are weights, which O2 takes into half
 
 
 class Operand(NamedTuple):
@@ -51,6 +53,8 @@ class Operand(NamedTuple):
     """Its author cast it to fp32, and has at most rearranged or rescaled it since."""
     is_parameter: bool
     """Or it is a view of one."""
+    is_narrowable: bool
+    """It is fp32 only because parameters are: they have at most been rearranged, added up or scaled."""
 
 
 def feed_of_result(op: Op, feeds: Sequence[Feed]) -> Feed:
@@ -71,6 +75,20 @@ def origin_of(op: Op, operands: Sequence[Operand], source: Callable[[], Source])
     elif op.name in ("half", "bfloat16") or _names_half(source(), op):
         return Origin.BY_HAND
     return Origin.MODEL if any(operand.feed for operand in operands) else Origin.DATA
+
+
+def narrows_weights(op: Op, operands: Sequence[Operand]) -> bool:
+    """Whether a call looks up rows of a weight, or applies weights to a half activation.
+
+    Arithmetic on weights alone, as in an average or a penalty, keeps all their bits.
+    """
+    if op.kind is not Kind.PROMOTE and op.name != "embedding":
+        return False
+    floats = [each for each in operands if getattr(each.value, "dtype", None) in CASTABLE]
+    wide = [each for each in floats if each.value.dtype is FP32]
+    if not (wide and all(each.is_narrowable and not each.is_widened for each in wide)):
+        return False
+    return op.name == "embedding" or any(each.value.dtype in HALF and each.feed is Feed.ACTIVATIONS for each in floats)
 
 
 def is_constant_filter(op: Op, factors: Sequence[Operand]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from ampfx import _hardware
-from ampfx._dtypes import BF16, FP16
+from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._torch.ops import with_globals
+from ampfx._torch.tensors import size_hint
+from ampfx.kernels.layers._cast_linear import Linear
 from ampfx.kernels.layers.attention import attention, multi_head_attention
 from ampfx.kernels.layers.attention._gpu import attention_in_scope
 from ampfx.kernels.layers.convolution._faults import geometry_of, may_fail_twice_derived
@@ -19,6 +22,7 @@ from ampfx.kernels.layers.dropout import DROPOUT, dropout
 from ampfx.rules._apply import on_fp32_kernel
 from ampfx.rules._catalog import Kind, Op, op_of
 from ampfx.rules._decide import Decision
+from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._operands import Args, Kwargs, tensors_in
 from ampfx.rules._policy import Policy
 
@@ -31,6 +35,9 @@ SUBSTITUTES: dict[Any, tuple[Any, tuple[str, ...]]] = {
 _CPU = torch.device("cpu")
 EMULATIONS = {FP16: "emulate_fp16", BF16: "emulate_bf16"}
 _FEWEST_EMULATED = 2048  # Elements in all operands. Below that, the casts take longer than the slow kernel.
+FUSE_WEIGHT_CASTS = "fuse_weight_casts"
+_FEWEST_WEIGHTS = {"cuda": 1 << 18, "cpu": 1 << 16}
+"""With fewer, the layer's Python takes longer than the passes that it saves. A compiled graph has none."""
 
 
 def substitute(policy: Policy, function: Any, device: torch.device) -> Any:
@@ -84,3 +91,30 @@ def is_emulated(policy: Policy, op: Op, decision: Decision, args: Args, kwargs: 
         return False
     sizes = [tensor.numel() for tensor in tensors]
     return not all(isinstance(size, int) for size in sizes) or sum(sizes) >= _FEWEST_EMULATED
+
+
+def operands_of_linear(name: str, function: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Any, Any] | None:
+    """The input, the weight and the bias of a call that is spelled as a linear layer."""
+    if name == "linear":
+        given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
+        return None if "out" in given else (given["input"], given["weight"], given.get("bias"))
+    if name == "addmm" and len(args) == 3 and not kwargs:
+        return args[1], args[2], args[0]
+    is_product = name in ("matmul", "mm") and len(args) == 2 and not kwargs and function is not torch.Tensor.__rmatmul__
+    return (args[0], args[1], None) if is_product else None
+
+
+def form_of_linear(policy: Policy, op: Op, decision: Decision, x: Any, weight: Any, bias: Any) -> Linear | None:
+    """How `cast_linear` is to run a layer with these operands, or None if it is not to."""
+    if decision.dtype not in HALF or decision.fp32_inside or not policy.allows(FUSE_WEIGHT_CASTS):
+        return None
+    if weight.dtype is not FP32 or weight.ndim != 2 or evident_feed(weight) is not Feed.WEIGHTS or not x.ndim:
+        return None
+    is_transposed, sizes = op.name != "linear", tuple(map(size_hint, weight.shape))
+    if bias is not None and tuple(map(size_hint, bias.shape)) != (sizes[is_transposed],):
+        return None
+    is_large = math.prod(sizes) >= _FEWEST_WEIGHTS.get(weight.device.type, math.inf)
+    if not (weight.is_cuda if policy.compiled else is_large):  # A CPU's compiler fuses the casts itself.
+        return None
+    emulated = is_emulated(policy, op, decision, (x, weight), {})
+    return Linear(is_transposed, emulated, keeps_cast=policy.narrows_weights and not emulated)

@@ -152,7 +152,7 @@ def test_an_optimizers_hooks_and_a_schedulers_step(x):
 
 
 def test_the_methods_that_are_overridden():
-    assert all(hasattr(nn.Module, name) for name in (modules.APPLY, modules.SAVE, modules.LOAD, modules.REPLICATE))
+    assert hasattr(nn.Module, modules.REPLICATE)
     assert hasattr(torch.distributed.fsdp.FSDPModule, "_get_fsdp_state")
 
 

@@ -63,9 +63,9 @@ def test_inputs_arrive_untouched(dtype):
 def test_spellings_and_a_second_initialize(dtype):
     model = mlp()
     before, optimizer = weights(model), torch.optim.SGD(model.parameters(), 0.1)
-    for level, size in (("02", 2), ("o1", 4), (2, 2), ("01", 4)):
+    for level, name in (("02", "O2"), ("o1", "O1"), (2, "O2"), ("01", "O1")):
         assert amp.initialize(model, optimizer, opt_level=level, dtype=dtype) == (model, optimizer)
-        assert model[0].weight.element_size() == size
+        assert ampfx.explain(model, X).level == name
     assert torch.equal(weights(model), before)
 
 
@@ -227,8 +227,10 @@ def test_return_shapes_overrides_and_being_disabled():
     assert amp.initialize([model], [optimizer]) == ([model], [optimizer])
     norm = amp.initialize(nn.BatchNorm1d(8), opt_level="O3", keep_batchnorm_fp32="True", cast_model_outputs=F16)
     assert (norm.weight.dtype, norm(X).dtype) == (F32, F16)
-    assert amp.initialize(model, opt_level="O2")[0].weight.dtype is BF16
-    assert amp.initialize(model, opt_level="O2", cast_model_type=F16)[0].weight.dtype is F16
+    assert amp.initialize(model, opt_level="O1", master_weights=False)[0].weight.dtype is F32
+    assert amp.initialize(model, opt_level="O2", master_weights=False)[0].weight.dtype is BF16
+    assert {value.dtype for value in model.state_dict().values()} == {F32}
+    assert ampfx.explain(amp.initialize(model, opt_level="O2", cast_model_type=F16), X).dtype == "fp16"
     assert ampfx.explain(amp.initialize(model, patch_torch_functions=False), X).level == "O0"
     plain = amp.initialize(mlp(), enabled=False, opt_level="O2")
     with amp.scale_loss(loss := plain(X).sum(), optimizer) as scaled:

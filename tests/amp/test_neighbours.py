@@ -170,8 +170,7 @@ def test_a_part_that_is_unpickled_without_its_root_serves_a_plain_model():
     part.tag(token)
     assert torch.equal(token.vector, model.state_dict()["0.weight"][1:2])
     for whole in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model[0])):
-        whole(torch.tensor([1]))
-        assert next(whole.parameters()).dtype is torch.bfloat16
+        assert ampfx.explain(whole, torch.tensor([1])).level == "O2"
 
 
 @pytest.mark.parametrize("name", _normalization.__all__)

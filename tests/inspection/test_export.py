@@ -89,7 +89,9 @@ for model in (graph, torch.export.load("program.pt2").module()):
 
 def test_a_large_model_holds_none_of_our_kernels_and_keeps_its_options():
     layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, 3, 2, groups=16), nn.Conv2d(16, 2, 1)
-    model, _ = ampfx.transform(nn.Sequential(*layers), "O2", dtype=F16, keep_fp32=["4"], output_dtype=F16)
+    model, _ = ampfx.transform(
+        nn.Sequential(*layers), "O2", master_weights=False, dtype=F16, keep_fp32=["4"], output_dtype=F16
+    )
     graph = ampfx.export(model, x := torch.randn(8, 3, 40, 40))
     assert only_torch(graph)
     assert [graph.get_parameter(f"{at}.weight").dtype for at in (0, 1, 4)] == [F16, torch.float32, torch.float32]
@@ -106,7 +108,7 @@ def test_what_was_fixed_by_the_sample_is_checked():
         graph(X[:1], False)
 
 
-def test_frequencies_come_from_their_masters_and_a_cond_stays():
+def test_frequencies_keep_their_bits_and_a_cond_stays():
     def forward(m, x):
         return Pair(torch.cond(x.sum() > 0, torch.neg, torch.abs, (m.a((x * m.w).sin()),)), {"x": x})
 

@@ -42,7 +42,7 @@ def test_the_parts_are_those_that_a_step_leaves(kind):
     scaler.step(optimizer)
     state = sum(each.nbytes for own in optimizer.state.values() for each in own.values() if each.ndim)
     assert before.weights == sum(each.nbytes for each in model.parameters())
-    assert before.masters == 2 * sum(each.numel() for each in trained)
+    assert before.masters == 0
     assert before.optimizer - before.savings["AdamW8bit"] * (kind is AdamW8bit) == pytest.approx(state, rel=0.01)
     after = ampfx.explain(model, (X, Y)).memory
     assert (after.optimizer, "AdamW8bit" in after.savings) == (state, kind is not AdamW8bit)

@@ -11,6 +11,7 @@ from test_trainers import accelerate_starts_afresh  # noqa: F401
 from torch import nn
 
 import ampfx
+from ampfx.model._module_state import state_of
 
 hf, peft, trl, datasets, tokenizers = map(
     pytest.importorskip, ("transformers", "peft", "trl", "datasets", "tokenizers")
@@ -87,7 +88,8 @@ def test_a_teacher_that_a_subclass_sets_gets_the_policys_precision(tmp_path):
     trainer = trl_trainer("SFT", tmp_path, "O2", llama(), lora=False, capture=False)
     trainer.teacher_model, trainer.metric = llama(), nn.Linear(2, 2)
     trainer.evaluate()
-    assert (trainer.teacher_model.dtype, trainer.metric.weight.dtype) == (BF16, torch.float32)
+    assert state_of(trainer.teacher_model).model.options == state_of(trainer.model).model.options
+    assert state_of(trainer.metric) is None
 
 
 @over([("O2", BF16), pytest.param(("O1", F16), marks=pytest.mark.slow)])

@@ -47,7 +47,7 @@ def check(run, mode, folder):
     assert torch.equal(weights(parts), weights(whole))
     assert resumed.state_dict() == scaler.state_dict()
     assert (scaler.get_scale() > 64) == (mode[1] is F16)
-    assert {param.dtype for param in whole.parameters()} == {mode[1] if mode[0] == "O2" else torch.float32}
+    assert {param.dtype for param in whole.parameters()} == {torch.float32}
 
 
 class Lit(lightning.LightningModule):

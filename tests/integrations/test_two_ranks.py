@@ -62,9 +62,9 @@ def accelerated(folder, level, dtype, is_sharded=False):
     assert_like_one_process(flat(each.full_tensor() if is_sharded else each for each in model.state_dict().values()))
 
 
-def sharded_at_o2(folder):
-    with pytest.raises(ampfx.AmpfxError, match='Use "O1"'):
-        accelerated(folder, "O2", BF16, is_sharded=True)
+def sharded_at_o3(folder):
+    with pytest.raises(ampfx.AmpfxError, match='Use "O2"'):
+        accelerated(folder, "O3", BF16, is_sharded=True)
 
 
 class Classifier(torch.nn.Module):
@@ -114,8 +114,8 @@ def under_lightning(folder, level, dtype, strategy="ddp"):
 
 CASES = {
     "Accelerate with DDP": (accelerated, "O2", F16),
-    "Accelerate with FSDP2": (accelerated, "O1", F16, True),
-    "Accelerate with FSDP2 at O2": (sharded_at_o2,),
+    "Accelerate with FSDP2": (accelerated, "O2", F16, True),
+    "Accelerate with FSDP2 at O3": (sharded_at_o3,),
     "the Trainer": (under_the_trainer, "O2", BF16),
     "Lightning": (under_lightning, "O2", F16),
 }

@@ -9,7 +9,7 @@ from kit import BF16, F16, F32
 
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
 from ampfx.kernels.step import _samples
-from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, Settings, Weights
+from ampfx.kernels.step._batches import Gradients, Mode, Rule, Settings, Weights
 
 triton = pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget  # noqa: E402
@@ -31,11 +31,11 @@ STREAMING = [
     ("unscale", (Mode.WRITE, F32, F32), 1, 1),
     ("unscale", (Mode.WRITE, F16, F32), 1, 1),
     ("unscale", (Mode.ADD, F16, F32), 2, 1),
-    ("update", (Rule.ADAM, LowBits.NONE, F32, F32), 4, 3),
-    ("update", (Rule.ADAM, LowBits.SPARE, BF16, BF16), 5, 4),
-    ("update", (Rule.ADAM, LowBits.WHOLE, F16, F32), 5, 4),
-    ("update", (Rule.MOMENTUM, LowBits.SPARE, BF16, F32), 4, 3),
-    ("update", (Rule.SGD, LowBits.NONE, F16, F16), 2, 1),
+    ("update", (Rule.ADAM, F32, F32), 4, 3),
+    ("update", (Rule.ADAM, BF16, BF16), 4, 3),
+    ("update", (Rule.ADAM, F16, F32), 4, 3),
+    ("update", (Rule.MOMENTUM, BF16, F32), 3, 2),
+    ("update", (Rule.SGD, F16, F16), 2, 1),
 ]
 
 
@@ -116,7 +116,7 @@ def test_streaming_kernels_use_128_bit_accesses_and_do_not_spill(
     assert [spilled_bytes(kernel, tmp_path) for kernel in kernels.values()] == [0, 0]
 
 
-@pytest.mark.parametrize("storage", [(LowBits.NONE, F32, F32), (LowBits.SPARE, BF16, BF16)], ids=str)
+@pytest.mark.parametrize("storage", [(F32, F32), (BF16, BF16)], ids=str)
 def test_the_8_bit_update_uses_128_bit_accesses_and_does_not_spill(compile_launches, storage, tmp_path):
     kernel = compile_launches("update", (Rule.ADAM_8BIT, *storage))["update"]
     assert sum(width >= 128 for width in unmasked_widths(kernel, "load")) >= 2
@@ -154,6 +154,6 @@ def test_launches_do_not_grow_with_tensors_or_groups(count, monkeypatch):
     monkeypatch.setattr(_triton, "launch", lambda program, *args, **options: launches.append(program.__name__))
     tensors = [torch.zeros(3) for _ in range(count)]
     _triton.unscale(Gradients(Mode.READ, tensors, tensors), torch.ones(()))
-    batch = Weights(Rule.ADAM, LowBits.NONE, tensors, tensors, [], tensors, tensors, tensors, list(range(count)))
+    batch = Weights(Rule.ADAM, tensors, tensors, tensors, tensors, tensors, list(range(count)))
     _triton.update(batch, [Settings(lr=0.1)] * count, torch.zeros((), dtype=torch.float64))
     assert launches == ["unscale", "sum_blocks", "advance", "update"]

@@ -102,7 +102,7 @@ def test_it_may_be_part_of_the_model_or_hold_a_transformed_part():
     assert_matches(parallel(around), plain, x)
 
 
-def test_frequencies_are_read_from_their_masters():
+def test_frequencies_keep_their_bits():
     plain = Net(lambda m, t: m.a((t @ m.basis).sin()), a=nn.Linear(4, 4), basis=nn.Parameter(torch.randn(1, 4)))
     assert_matches(parallel(on_gpu(plain, "O2")), plain, torch.tensor([[999.3], [417.7], [733.1], [861.9]]))
 

@@ -47,7 +47,7 @@ def with_batchnorm():
     [
         ("O0", "f", "f", "fffff", "f"),
         ("O1", "f", "f", "hhhhf", "f"),
-        ("O2", "h", "f", "hhhhf", "f"),
+        ("O2", "f", "f", "hhhhf", "f"),
         ("O3", "h", "h", "hhhhh", "h"),
     ],
 )
@@ -84,7 +84,7 @@ def test_o0_is_fp32_bit_for_bit_and_keeps_the_authors_own_casts():
     [(None, BF16), ("bf16", BF16), ("torch.bfloat16", BF16), ("float16", F16), ("FP16", F16), ("half", F16)],
 )
 def test_spellings(level, dtype, want):
-    assert ampfx.transform(nn.Linear(1, 1), level, dtype=dtype)[0].weight.dtype is want
+    assert ampfx.transform(nn.Linear(1, 1), level, dtype=dtype, master_weights=False)[0].weight.dtype is want
 
 
 def test_the_model_keeps_its_identity_classes_parameters_keys_and_signature():
@@ -140,7 +140,7 @@ def blocks():
     ],
 )  # fmt: skip
 def test_keep_fp32(keep, kept, capture):
-    model, _ = ampfx.transform(blocks(), "O2", keep_fp32=keep, capture=capture)
+    model, _ = ampfx.transform(blocks(), "O2", keep_fp32=keep, master_weights=False, capture=capture)
     rows = [row for row in ampfx.explain(model, X).rows if row.op == "linear"]
     assert {row.module for row in rows if row.dtype == "fp32" and "keep_fp32" in row.reason} == kept
     assert {
@@ -198,7 +198,7 @@ def test_layer_norm_at_o3_still_sums_its_weights_gradient_in_fp32(capture):
 @pytest.mark.parametrize(("level", "keep", "masters"), [("O2", False, None), ("O2", None, False), ("O3", True, True)])
 def test_batchnorm_and_master_options_override_the_level(level, keep, masters):
     model, scaler = ampfx.transform(with_batchnorm(), level, keep_batchnorm_fp32=keep, master_weights=masters)
-    assert model[1].weight.dtype is model[1].running_mean.dtype is (BF16 if keep is False else F32)
+    assert (model[1].weight.dtype, model[1].running_mean.dtype) == (F32, BF16 if keep is False else F32)
     assert model.state_dict()["0.weight"].dtype is (BF16 if masters is False else F32)
     assert not step(model, scaler, torch.optim.SGD(model.parameters()), X).skipped
 
@@ -350,7 +350,8 @@ def test_a_surrounding_autocast_has_no_effect_inside(level, capture):
         ({"deny": [nn.Linear]}, "keep_fp32 for modules"),
         ({"deny": [len]}, "intercept"),
         ({"allow": ["exp"], "deny": [torch.exp]}, "both name exp"),
-        ({"level": "O1", "master_weights": True}, "needs half weights"),
+        ({"level": "O1", "keep_batchnorm_fp32": False}, "needs half activations"),
+        ({"disable_passes": ["fast_linear"]}, "but got 'fast_linear'"),
         ({"keep_batchnorm_fp32": "False"}, "must be True or False"),
         ({"output_dtype": torch.int32}, "floating dtype or None"),
         ({"scaler": torch.amp.GradScaler("cpu")}, "ampfx.Scaler"),
@@ -379,10 +380,10 @@ def test_what_is_not_a_module_is_refused(function, thing):
         function(thing)
 
 
-def test_lazy_weights_work_at_o1_and_are_refused_at_o2():
+def test_lazy_weights_work_at_o2_and_are_refused_at_o3():
     with pytest.raises(ampfx.AmpfxError, match="Run one batch"):
-        ampfx.transform(nn.LazyLinear(2), "O2")
-    model, _ = ampfx.transform(nn.Sequential(nn.LazyLinear(2)))
+        ampfx.transform(nn.LazyLinear(2), "O3")
+    model, _ = ampfx.transform(nn.Sequential(nn.LazyLinear(2)), "O2")
     assert half_share(lambda: model(X)) == 1
 
 
@@ -408,7 +409,7 @@ def test_a_weight_beyond_fp16_stays_fp32_and_warns():
     model = nn.Linear(2, 2)
     nn.init.constant_(model.bias, 1e6)
     with pytest.warns(UserWarning, match=r"bias \(beyond fp16's range\)"):
-        ampfx.transform(model, "O2", dtype=F16)
+        ampfx.transform(model, "O3", dtype=F16)
     assert (model.weight.dtype, model.bias.tolist()) == (F16, [1e6, 1e6])
 
 

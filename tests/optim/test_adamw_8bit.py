@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import BF16, F16, F32, error, every_mode, mixed, step, weights
+from kit import BF16, F16, F32, error, every_storage, mixed, step, weights
 from torch import nn
 from watching import waits_in
 
@@ -84,7 +84,7 @@ def test_no_update_explodes_beside_a_huge_gradient_and_unused_rows_stay():
     assert not got[16:].any()
 
 
-@every_mode
+@every_storage
 def test_it_trains_on_the_fused_path_and_resumes_bit_for_bit_without_attach(mode):
     def start():
         torch.manual_seed(0)
@@ -102,7 +102,7 @@ def test_it_trains_on_the_fused_path_and_resumes_bit_for_bit_without_attach(mode
     assert not [note for note in ampfx.explain(run[0], x).notes if "general path" in note]
 
 
-def test_updates_too_small_for_half_reach_the_masters():
+def test_updates_too_small_for_half_reach_the_weights():
     plain, x = net(), torch.randn(16, 40)
     model, scaler = mixed(copy.deepcopy(plain), ("O2", BF16))
     before, ours, theirs = (

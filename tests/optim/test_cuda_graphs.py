@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from kit import BF16, F16, every_mode, mixed, mlp, over, step, weights
+from kit import BF16, F16, every_storage, mixed, mlp, over, step, weights
 from null_gpu import launch
 from null_gpu.replay import RecordedGraph
 
@@ -46,6 +46,7 @@ def accumulating(model, scaler, optimizer, x):
 
 
 def without_the_scaler(model, scaler, optimizer, x):
+    scaler.attach(optimizer)
     optimizer.zero_grad()
     model(x).square().mean().backward()
     optimizer.step()
@@ -94,14 +95,14 @@ def assert_replays_match(*args):
         assert graphed.train(numbers, in_graph=in_graph) == plain.train(numbers, in_graph=False)
 
 
-@every_mode
+@every_storage
 def test_replays_are_ordinary_steps(mode):
     assert_replays_match(mode, with_backward)
 
 
 @pytest.mark.parametrize(
     ("mode", "loop"),
-    [(("O2", F16), as_with_gradscaler), (("O2", F16), accumulating), (("O2", BF16), without_the_scaler)],
+    [(("O2", F16), as_with_gradscaler), (("half", F16), accumulating), (("half", BF16), without_the_scaler)],
 )
 def test_other_loops(mode, loop):
     assert_replays_match(mode, loop, lambda params, lr: torch.optim.SGD(params, lr, momentum=0.9))
@@ -114,7 +115,7 @@ def test_a_learning_rate_on_the_device_is_fused_and_equals_a_number():
     assert not on_device.scaler._general_paths()
 
 
-@over([("O2", BF16), ("O2", F16)])
+@over([("O2", BF16), ("half", F16)])
 def test_loads_and_edits_between_replays_reach_the_graph(mode):
     histories = []
     for in_graph in (True, False):

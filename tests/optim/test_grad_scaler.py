@@ -149,11 +149,11 @@ def test_a_skipped_step_is_false():
         scaler.update()
 
 
-def test_in_a_loop_with_backward_a_skipped_step_stays_true():
+def test_a_skipped_step_is_false_in_a_loop_with_backward_too():
     (model, optimizer), scaler = fresh(), ampfx.Scaler()
     scaler.backward(loss_of(model) * INF)
     result = scaler.step(optimizer)
-    assert result
+    assert not result
     assert result.skipped
 
 

@@ -69,7 +69,7 @@ class FailsAt(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@over([("O1", F16), ("O2", F16), ("O2", BF16)])
+@over([("O1", F16), ("half", F16), ("half", BF16)])
 @pytest.mark.parametrize("make", [torch.optim.Adam, torch.optim.Adagrad])
 def test_a_step_that_runs_out_of_memory_anywhere_is_taken_whole_or_not_at_all(make, mode):
     plain = nn.Linear(8, 4)
@@ -117,7 +117,9 @@ def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
     def stepped(is_interrupted):
         torch.manual_seed(0)
         model = mlp()
-        model, scaler = ampfx.transform(model, "O2", dtype=F16, keep_fp32=["2"], scaler=ampfx.Scaler(init_scale=8))
+        model, scaler = ampfx.transform(
+            model, "O2", master_weights=False, dtype=F16, keep_fp32=["2"], scaler=ampfx.Scaler(init_scale=8)
+        )
         optimizer, update = torch.optim.Adam(model.parameters()), DeviceKernels.update
         if not is_interrupted:
             step(model, scaler, optimizer, X)

@@ -11,6 +11,7 @@ from kit import (
     Net,
     error,
     every_mode,
+    every_storage,
     falls_back,
     fp16_modes,
     grads,
@@ -66,7 +67,7 @@ def test_plain_backward_and_step_keep_master_weights_at_o2():
     same_as_fp32(run, ("O2", BF16))
 
 
-@every_mode
+@every_storage
 def test_accumulation_over_many_batches(mode):
     def run(prepare):
         model, scaler = prepare(mlp())
@@ -77,7 +78,7 @@ def test_accumulation_over_many_batches(mode):
     same_as_fp32(run, mode, tolerance=0.02, growth_interval=50)
 
 
-@every_mode
+@every_storage
 def test_torch_clipping_sees_true_gradients(mode):
     def run(prepare):
         model, scaler = prepare(mlp())
@@ -87,7 +88,7 @@ def test_torch_clipping_sees_true_gradients(mode):
     same_as_fp32(run, mode, init_scale=1024.0)
 
 
-@every_mode
+@every_storage
 def test_gradients_outside_the_model_are_true_too(mode):
     def run(prepare):
         model, scaler = prepare(mlp())
@@ -98,7 +99,7 @@ def test_gradients_outside_the_model_are_true_too(mode):
     same_as_fp32(run, mode, init_scale=1024.0)
 
 
-@every_mode
+@every_storage
 def test_step_and_scheduler_before_any_backward(mode):
     model, scaler = mixed(mlp(), mode)
     before, optimizer = weights(model), torch.optim.SGD(model.parameters(), 0.1)
@@ -130,7 +131,7 @@ def test_endless_nan_stops_with_weights_intact(mode):
     assert torch.equal(weights(model), before)
 
 
-@every_mode
+@every_storage
 def test_resume_is_bit_exact(mode):
     def fresh():
         model, scaler = mixed(mlp(), mode, growth_interval=2)
@@ -157,7 +158,7 @@ def test_transform_loses_no_bit_of_the_weights(mode):
     assert torch.equal(weights(mixed(model, mode)[0]), before)
 
 
-@every_mode
+@every_storage
 def test_weights_edited_by_hand_are_used(mode):
     def run(prepare):
         model, scaler = prepare(mlp())
@@ -172,7 +173,7 @@ def test_weights_edited_by_hand_are_used(mode):
     same_as_fp32(run, mode)
 
 
-@every_mode
+@every_storage
 def test_copies_are_independent_and_still_transformed(mode):
     model, x, file = mixed(mlp(), mode)[0], torch.randn(3, 8), io.BytesIO()
     want = model(x).detach()
@@ -184,7 +185,7 @@ def test_copies_are_independent_and_still_transformed(mode):
     assert all(torch.equal(twin(x), want) for twin in copies)
 
 
-@every_mode
+@every_storage
 def test_eval_and_hooks_added_after_the_first_call(mode):
     model = mixed(Net(lambda m, x: nn.functional.dropout(m.a(x), 0.5, m.training), a=nn.Linear(8, 64)), mode)[0]
     x = torch.randn(4, 8)
@@ -208,7 +209,7 @@ def test_outer_torch_compile_keeps_the_casts():
     assert half_share(lambda: model(x)) == 1
 
 
-@every_mode
+@every_storage
 @pytest.mark.parametrize("style", ["backward", "grad_scaler", "create_graph"])
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
 def test_gradient_penalty(mode, style):
@@ -229,7 +230,7 @@ def test_gradient_penalty(mode, style):
     same_as_fp32(run, mode)
 
 
-@every_mode
+@every_storage
 @pytest.mark.parametrize(
     "make", [lambda p: torch.optim.LBFGS(p, 0.5, max_iter=8), lambda p: torch.optim.SGD(p, 0.1)], ids=["LBFGS", "SGD"]
 )
@@ -251,7 +252,7 @@ def test_closures(make, mode):
     same_as_fp32(run, mode)
 
 
-@every_mode
+@every_storage
 def test_an_overflow_inside_lbfgs_undoes_the_whole_step(mode):
     model, scaler = mixed(nn.Linear(8, 4), mode)
     optimizer, x, factors = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3), torch.randn(16, 8), []
@@ -370,27 +371,6 @@ def test_an_ema_in_a_plain_model_that_reads_the_state_dict(mode):
     same_as_fp32(run, mode)
 
 
-@pytest.mark.parametrize(
-    "update",
-    [
-        lambda model: [p.sub_(1e-4 * p.grad) for p in model.parameters()],
-        pytest.param(
-            lambda model: torch._foreach_lerp_(list(model.parameters()), [p + 1 for p in model.parameters()], 0.001),
-            marks=pytest.mark.cpu,  # CUDA's kernel leaves the weights' versions alone, as a write through .data does.
-        ),
-    ],
-    ids=["by hand", "as an EMA does"],
-)
-def test_updates_outside_an_optimizer_warn_at_o2(update):
-    model, scaler = mixed(mlp(), ("O2", BF16))
-    with pytest.warns(UserWarning, match="outside an optimizer") as caught:
-        for _ in range(8):
-            scaler.backward(model(torch.ones(8)).sum())
-            with torch.no_grad():
-                update(model)
-    assert len(caught) == 1
-
-
 def test_clamping_after_each_step_and_loading_weights_do_not_warn():
     model, scaler = mixed(mlp(), ("O2", BF16))
     optimizer, saved = torch.optim.SGD(model.parameters(), 0.1), model.state_dict()
@@ -414,7 +394,7 @@ def test_plain_accumulation_in_bf16_is_summed_in_fp32():
     same_as_fp32(run, ("O2", BF16), tolerance=0.01)
 
 
-@every_mode
+@every_storage
 @falls_back
 @pytest.mark.parametrize("how", ["plain", "checkpoint", "reentrant"])
 def test_non_finite_values_never_stay_in_batchnorm_statistics(mode, how):

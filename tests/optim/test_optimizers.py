@@ -1,13 +1,12 @@
-"""Given the same gradients, every optimizer must move the master weights as torch moves fp32 weights."""
+"""Given the same gradients, every optimizer must move the weights as torch does."""
 
-import contextlib
 import copy
 import functools
 import itertools
 
 import pytest
 import torch
-from kit import BF16, F16, F32, MODES, error, every_mode, mixed, mlp, needs_sparse_ops, over, step, weights
+from kit import BF16, F16, F32, HALF_WEIGHTS, error, every_storage, mixed, mlp, needs_sparse_ops, over, step, weights
 from torch import nn, optim
 
 import ampfx
@@ -15,7 +14,8 @@ from ampfx.optim._paths import why_general_path
 
 pytestmark = pytest.mark.each_device
 
-STORAGES = over([("O1", BF16), ("O2", BF16), ("O2", F16)])
+STORAGES = over([("O2", BF16), *HALF_WEIGHTS])
+HALF = HALF_WEIGHTS[0]
 
 
 def combinations(kind, **choices):
@@ -75,10 +75,11 @@ def label(make):
     return f"{make.func.__name__}{make.keywords}" if isinstance(make, functools.partial) else make.__name__
 
 
-def train(model, make, take_step):
+def train(model, make, take_step, prepare=lambda optimizer: None):
     """Feeds gradients that both half types hold exactly; one weight sometimes has none."""
     first, *others = model.parameters()
     optimizer = make([{"params": [first]}, {"params": others, "lr": 0.003}], lr=0.01)
+    prepare(optimizer)
     scheduler, generator = optim.lr_scheduler.StepLR(optimizer, 2, 0.5), torch.Generator("cpu").manual_seed(1)
     for number in range(5):
         optimizer.zero_grad()
@@ -92,21 +93,37 @@ def train(model, make, take_step):
 
 def check_against_torch(make, mode, plain_step=False):
     plain = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Linear(7, 3)).to(memory_format=torch.channels_last)
-    model, scaler = ampfx.transform(copy.deepcopy(plain), mode[0], dtype=mode[1])
+    model, scaler = mixed(copy.deepcopy(plain), mode)
+    starts, ends = [], []
+
+    def in_ampfx(optimizer):
+        starts.append(copy.deepcopy(model.state_dict()))
+        optimizer.step() if plain_step else scaler.step(optimizer, max_grad_norm=2.0)
+        ends.append(copy.deepcopy(model.state_dict()))
 
     def in_torch(optimizer):
+        """Each step starts from the other run's weights, and must end at them or at a half number next to them."""
+        plain.load_state_dict(starts.pop(0))
         if not plain_step:
             nn.utils.clip_grad_norm_(plain.parameters(), 2.0)
         if optimizer.defaults.get("fused"):  # torch's fused kernels take the layouts to be equal.
             plain[0].weight.grad = plain[0].weight.grad.contiguous(memory_format=torch.channels_last)
         optimizer.step()
+        spacing = torch.finfo(mode[1]).eps if mode in HALF_WEIGHTS else 1e-5
+        torch.testing.assert_close(ends.pop(0), plain.state_dict(), rtol=spacing, atol=2e-7, check_dtype=False)
 
-    want = train(plain, make, in_torch)
-    got = train(model, make, (lambda o: o.step()) if plain_step else lambda o: scaler.step(o, max_grad_norm=2.0))
-    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=1e-5, atol=2e-7)
-    states = (each.state_dict()["state"] for each in (got, want))
-    torch.testing.assert_close(*states, rtol=1e-5, atol=2e-7, check_device=False)  # A fused step counts on the device.
-    assert got.state_dict()["param_groups"] == want.state_dict()["param_groups"]
+    got, want = train(model, make, in_ampfx, scaler.attach), train(plain, make, in_torch)
+    saved, expected = got.state_dict(), want.state_dict()
+    if mode in HALF_WEIGHTS:  # The rounding has its own count, if the optimizer has none that it can use.
+        saved["param_groups"][0].pop("rounding_steps", None)
+        if isinstance(got, optim.SGD):
+            states = {
+                key: {name: state[name] for name in state.keys() - {"step"}} for key, state in saved["state"].items()
+            }
+            saved["state"] = {key: state for key, state in states.items() if state}
+    # A fused step counts on the device.
+    torch.testing.assert_close(saved["state"], expected["state"], rtol=1e-5, atol=2e-7, check_device=False)
+    assert saved["param_groups"] == expected["param_groups"]
     assert all(
         a is b for a, b in zip(model.parameters(), (p for g in got.param_groups for p in g["params"]), strict=True)
     )
@@ -126,24 +143,16 @@ def test_the_general_path_agrees_with_torch(make, mode):
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.RMSprop, Halving, Wrapper], ids=label)
-def test_a_plain_step_at_o2_agrees_with_torch(make):
-    assert check_against_torch(make, ("O2", BF16), plain_step=True).state
+def test_a_plain_step_of_half_weights_agrees_with_torch(make):
+    assert check_against_torch(make, HALF, plain_step=True).state
 
 
-def test_muon_steps_on_fp32_masters():
-    plain = nn.Linear(8, 8, bias=False)
-    model, scaler = mixed(copy.deepcopy(plain), ("O2", BF16))
-    plain.weight.grad, model.weight.grad = torch.eye(8), torch.eye(8).bfloat16()
-    optim.Muon(plain.parameters(), lr=1e-5).step()
-    scaler.step(optim.Muon(model.parameters(), lr=1e-5))
-    assert torch.equal(weights(model), weights(plain))
-
-
-@every_mode
+@every_storage
 @needs_sparse_ops
 @pytest.mark.parametrize("make", [optim.SparseAdam, optim.SGD, optim.Adagrad], ids=label)
 def test_sparse_gradients(make, mode):
     plain, ids = nn.Embedding(6, 4, sparse=True), torch.tensor([1, 1, 1, 4])
+    nn.init.zeros_(plain.weight)
     model, scaler = mixed(copy.deepcopy(plain), mode)
     ours, theirs = make(model.parameters(), lr=1e-3), make(plain.parameters(), lr=1e-3)
     for _ in range(2):
@@ -153,11 +162,11 @@ def test_sparse_gradients(make, mode):
             plain(ids).sum().backward()
         assert scaler.step(ours).grad_norm == pytest.approx(plain.weight.grad.to_dense().norm().item())
         theirs.step()
-    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert error(weights(model), weights(plain)) < (2 * torch.finfo(mode[1]).eps if mode in HALF_WEIGHTS else 1e-6)
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.RMSprop], ids=label)
-@every_mode
+@every_storage
 def test_hooks_run_in_order_and_see_true_gradients_and_new_weights(make, mode):
     model, scaler = mixed(nn.Linear(1, 1, bias=False), mode)
     optimizer, seen, before = make(model.parameters(), 0.1), [], model.weight.item()
@@ -175,7 +184,7 @@ def test_hooks_run_in_order_and_see_true_gradients_and_new_weights(make, mode):
 @pytest.mark.parametrize("make", [optim.AdamW, optim.RMSprop], ids=label)
 @pytest.mark.parametrize("factor", [1.0, float("inf")])
 def test_a_step_counts_for_schedulers_even_if_skipped(make, factor):
-    model, scaler = mixed(mlp(), ("O2", BF16), capture=False)
+    model, scaler = mixed(mlp(), HALF, capture=False)
     optimizer = make(model.parameters(), 0.5)
     scheduler = optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     step(model, scaler, optimizer, torch.ones(8) * factor)
@@ -183,7 +192,7 @@ def test_a_step_counts_for_schedulers_even_if_skipped(make, factor):
     assert scheduler.get_last_lr() == [0.25]
 
 
-@every_mode
+@every_storage
 @pytest.mark.parametrize("make", [optim.AdamW, functools.partial(optim.SGD, momentum=0.9), optim.RMSprop], ids=label)
 def test_a_skipped_step_changes_no_weight_and_no_state(make, mode, device):
     model, scaler = mixed(mlp(), mode)
@@ -209,7 +218,7 @@ def test_a_step_that_raises_leaves_the_weights_and_the_optimizer_usable():
             if type(self).fails:
                 raise KeyboardInterrupt
 
-    model, scaler = mixed(mlp(), ("O2", BF16))
+    model, scaler = mixed(mlp(), HALF)
     optimizer, before = Fails(model.parameters(), 0.1), weights(model)
     with pytest.raises(KeyboardInterrupt):
         step(model, scaler, optimizer, torch.ones(8))
@@ -223,31 +232,25 @@ def test_a_step_that_raises_leaves_the_weights_and_the_optimizer_usable():
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.Adagrad], ids=label)
 def test_state_that_was_rounded_to_bf16_on_loading_is_widened_with_a_warning(make):
-    model, scaler = mixed(mlp(), ("O2", BF16), capture=False)
+    model, scaler = mixed(mlp(), HALF, capture=False)
     optimizer, twin = make(model.parameters()), make(model.parameters())
     step(model, scaler, optimizer, torch.ones(8))
     twin.load_state_dict(copy.deepcopy(optimizer.state_dict()))
-    start, moves = copy.deepcopy(model.state_dict()), []
-    for each in (optimizer, twin):
-        model.load_state_dict(start)
-        before = weights(model)
-        with pytest.warns(UserWarning, match="Training goes on") if each is twin else contextlib.nullcontext():
-            step(model, scaler, each, torch.ones(8))
-        moves.append(weights(model) - before)
+    with pytest.warns(UserWarning, match="Training goes on"):
+        scaler.attach(twin)
     assert {value.dtype for state in twin.state.values() for value in state.values()} == {torch.float32}
-    assert error(*moves) < 0.01
+    torch.testing.assert_close(twin.state_dict()["state"], optimizer.state_dict()["state"], rtol=2**-8, atol=0)
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.Adagrad], ids=label)
 def test_state_that_was_rounded_to_fp16_on_loading_is_refused_and_attach_prevents_it(make):
-    model, scaler = mixed(mlp(), MODES[3], capture=False)
+    model, scaler = mixed(mlp(), HALF_WEIGHTS[1], capture=False)
     optimizer = make(model.parameters())
     step(model, scaler, optimizer, torch.ones(8))
     saved, before, loaded = copy.deepcopy(optimizer.state_dict()), weights(model), make(model.parameters())
     loaded.load_state_dict(saved)
-    for take_step in (loaded.step, lambda: scaler.step(loaded)):
-        with pytest.raises(ampfx.AmpfxError, match=r"scaler\.attach\(optimizer\) before"):
-            take_step()
+    with pytest.raises(ampfx.AmpfxError, match=r"scaler\.attach\(optimizer\) before"):
+        scaler.step(loaded)
     assert torch.equal(weights(model), before)
     with pytest.raises(ampfx.AmpfxError, match="load again"):
         scaler.attach(loaded)
@@ -271,26 +274,16 @@ def test_state_in_another_layout_is_followed_and_a_wrong_shape_is_refused():
         scaler.step(optimizer)
 
 
-def test_the_global_hook_leaves_other_optimizers_alone():
-    kept, weight = mixed(mlp(), ("O2", BF16)), nn.Parameter(torch.ones(2, dtype=BF16))
-    optimizer, weight.grad = optim.Adam([weight]), torch.ones(2, dtype=BF16)
-    optimizer.step()
-    assert kept[0][0].weight.dtype is optimizer.state[weight]["exp_avg"].dtype is BF16
-    assert not optimizer._optimizer_step_pre_hooks
-
-
 @pytest.mark.parametrize("make", [optim.Adam, optim.RMSprop], ids=label)
-def test_without_masters_state_is_still_fp32_but_small_updates_round_away(make):
+def test_the_state_of_half_weights_is_fp32(make):
     model, scaler = ampfx.transform(nn.Linear(1, 1, bias=False), "O3", dtype=F16)
-    nn.init.ones_(model.weight)
     optimizer = make(model.parameters(), 1e-5)
     step(model, scaler, optimizer, torch.ones(1))
-    assert model.state_dict()["weight"].item() == 1
     assert {value.dtype for value in optimizer.state[model.weight].values()} == {F32}
 
 
 def test_backward_notices_that_a_fused_step_changed_its_weights():
-    model, scaler = mixed(mlp(), ("O2", BF16))
+    model, scaler = mixed(mlp(), HALF)
     loss = model(torch.ones(8)).sum()
     scaler.backward(loss, retain_graph=True)
     scaler.step(optim.SGD(model.parameters(), 0.1))

@@ -1,10 +1,10 @@
-"""Optimizers of other libraries work at O2, or are refused with the way to do it."""
+"""Optimizers of other libraries work at O2 and on half weights, or are refused with the way to do it."""
 
 import copy
 
 import pytest
 import torch
-from kit import BF16, Fp32Scaler, error, mlp, weights
+from kit import BF16, F16, Fp32Scaler, error, mlp, weights
 
 import ampfx
 from ampfx import amp
@@ -48,23 +48,31 @@ def train(model, scaler, optimizer, steps):
             scaler.step(optimizer)
 
 
+@pytest.mark.parametrize("masters", [True, False], ids=["fp32", "half"])
 @pytest.mark.parametrize("is_apex", [False, True], ids=["scaler", "amp"])
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_it_follows_fp32(make, is_apex):
-    plain = mlp()
+def test_it_follows_fp32(make, is_apex, masters):
+    plain, options = mlp().half().float(), {"dtype": BF16 if masters else F16, "master_weights": masters}
     before, model = weights(plain), copy.deepcopy(plain)
     train(plain, Fp32Scaler(), make(plain), 13)
     optimizer = make(model)
     if is_apex:
-        amp.initialize(model, optimizer, opt_level="O2", verbosity=0)
-    train(model, amp if is_apex else ampfx.transform(model, "O2", dtype=BF16, capture=False)[1], optimizer, 13)
+        amp.initialize(model, optimizer, opt_level="O2", loss_scale=8, verbosity=0, **options)
+    train(
+        model,
+        amp
+        if is_apex
+        else ampfx.transform(model, "O2", scaler=ampfx.Scaler(init_scale=8), capture=False, **options)[1],
+        optimizer,
+        13,
+    )
     assert error(weights(model) - before, weights(plain) - before) < 0.1
 
 
 @pytest.mark.parametrize("name", ["adafactorbv", "lookahead_adamw"])
 def test_it_resumes_bit_for_bit(name):
     runs = [
-        (*ampfx.transform(model := mlp(), "O2", dtype=BF16, capture=False), OPTIMIZERS[name](model)) for _ in range(2)
+        (*ampfx.transform(model := mlp(), "O3", dtype=BF16, capture=False), OPTIMIZERS[name](model)) for _ in range(2)
     ]
     train(*runs[0], 7)
     runs[1][1].attach(runs[1][2])
@@ -76,8 +84,8 @@ def test_it_resumes_bit_for_bit(name):
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
-def test_a_second_order_optimizer_is_sent_to_o1():
-    model, scaler = ampfx.transform(mlp(), "O2", dtype=BF16, capture=False)
+def test_a_second_order_optimizer_is_sent_to_master_weights():
+    model, scaler = ampfx.transform(mlp(), "O3", dtype=BF16, capture=False)
     scaler.backward(model(X).square().mean(), create_graph=True)
-    with pytest.raises(ampfx.AmpfxError, match='Use "O1"'):
+    with pytest.raises(ampfx.AmpfxError, match="Use master_weights=True"):
         scaler.step(from_timm("adahessian")(model))

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import datetime
-import gc
 import os
 import sys
 import traceback
@@ -12,7 +11,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from kit import BF16, F16, Net, error, flat, grads, weights
+from kit import BF16, F16, Net, error, flat, grads, level_options, weights
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP  # noqa: N817
 
@@ -20,7 +19,7 @@ import ampfx
 
 pytestmark = pytest.mark.skipif(not dist.is_available() or sys.platform != "linux", reason="needs gloo on Linux")
 INF = float("inf")
-LEVELS = [("O0", BF16), ("O1", BF16), ("O1", F16), ("O2", BF16), ("O2", F16), ("O3", BF16)]
+LEVELS = [("O0", BF16), ("O1", BF16), ("O1", F16), ("O2", BF16), ("O2", F16), ("half", F16), ("O3", BF16)]
 CASES = {}
 
 
@@ -39,7 +38,7 @@ def build(seed=0):
 
 def prepared(model, level, dtype, **options):
     scaler = ampfx.Scaler(init_scale=64, growth_interval=2, **options) if dtype is F16 else None
-    return ampfx.transform(model, level, dtype=dtype, scaler=scaler)
+    return ampfx.transform(model, **level_options(level), dtype=dtype, scaler=scaler)
 
 
 def batch(*numbers):
@@ -76,7 +75,7 @@ def assert_like_one_process(history, change, level, dtype, make):
     assert [entry[:2] for entry in history] == [entry[:2] for entry in want]
     assert [entry[0] for entry in history] == [False, True, False, False]
     assert [entry[2] for entry in history] == pytest.approx([entry[2] for entry in want], rel=0.01)
-    assert error(change, weights(model) - before) < (0.1 if level == "O3" else 0.02)
+    assert error(change, weights(model) - before) < (0.1 if level == "O3" or (level, dtype) == ("half", BF16) else 0.02)
     assert_same_on_all_ranks((history, change))
 
 
@@ -91,14 +90,14 @@ def adadelta(params):
 @case(
     *[(*mode, "no_sync", "backward", "sgd") for mode in LEVELS],
     *[
-        ("O2", dtype, *how)
-        for dtype in (BF16, F16)
+        (level, dtype, *how)
+        for level, dtype in (("O2", BF16), ("half", BF16), ("half", F16))
         for how in (("sync", "backward", "adadelta"), ("no_sync", "scale", "sgd"), ("bucket_view", "backward", "sgd"))
     ],
     ("O1", F16, "bucket_view", "scale", "adadelta"),
 )
 def ddp(rank, level, dtype, how, style, optimizer):
-    model, scaler = prepared(build(seed=rank), level, dtype)  # DDP must hand rank 0's masters to all.
+    model, scaler = prepared(build(seed=rank), level, dtype)
     before, make = weights(prepared(build(), level, dtype)[0]), globals()[optimizer]
     wrapper = DDP(model, gradient_as_bucket_view=how == "bucket_view")
 
@@ -109,7 +108,7 @@ def ddp(rank, level, dtype, how, style, optimizer):
     assert_like_one_process(history, weights(model) - before, level, dtype, make)
 
 
-@case(("O1", F16), ("O2", F16), ("O2", BF16))
+@case(("O2", F16), ("half", F16), ("half", BF16))
 def ddp_with_unused_weights(rank, level, dtype):
     torch.manual_seed(0)
     plain = Net(lambda m, x, which: m.layers[which](x).sum(), layers=nn.ModuleList(nn.Linear(8, 1) for _ in range(4)))
@@ -125,23 +124,25 @@ def ddp_with_unused_weights(rank, level, dtype):
 
 @case()
 def ddp_with_plain_backward_and_step_in_bf16(rank):
-    model, _ = prepared(build(), "O2", BF16)
-    wrapper, optimizer, before = DDP(model), torch.optim.RMSprop(model.parameters(), 1e-6), weights(model)
+    model, scaler = prepared(build(), "half", BF16)
+    wrapper, optimizer, before = DDP(model), torch.optim.RMSprop(model.parameters(), 1e-5), weights(model)
+    scaler.attach(optimizer)
+    torch.manual_seed(rank)
     for number in range(3):
         optimizer.zero_grad()
         for part in range(6):
             wrapper(batch(number, part, rank)).square().mean().backward()
         optimizer.step()
-    assert (weights(model) != before).all()
+    assert (weights(model) != before).any()
     with pytest.warns(UserWarning, match="summed in half"):
         sum(wrapper(batch(rank)).sum() for _ in range(33)).backward()
     assert_same_on_all_ranks(weights(model))
 
 
 @case(("wrapper",), ("inner",))
-def o1_after_ddp_has_wrapped_the_model(rank, which):
+def o2_after_ddp_has_wrapped_the_model(rank, which):
     wrapper = DDP(build())
-    _, scaler = prepared(wrapper if which == "wrapper" else wrapper.module, "O1", F16)
+    _, scaler = prepared(wrapper if which == "wrapper" else wrapper.module, "O2", F16)
     scaler.backward(wrapper(batch(rank)).sum())
     assert_same_on_all_ranks(grads(wrapper))
     assert ampfx.explain(wrapper, batch(rank)).rows[0].dtype == "fp16"
@@ -180,7 +181,7 @@ def adam(params):
 )  # fmt: skip
 def fsdp(rank, dtype, when, how, style, optimizer):
     model, make = sharded(build()) if when == "after" else build(), globals()[optimizer]
-    model, scaler = prepared(model, "O1", dtype)
+    model, scaler = prepared(model, "O2", dtype)
     if when != "after":
         sharded(model, dtype if when == "policy" else None)
 
@@ -189,10 +190,10 @@ def fsdp(rank, dtype, when, how, style, optimizer):
         return contextlib.nullcontext()
 
     history = train(model, scaler, make(model.parameters()), [rank], pause, style)
-    assert_like_one_process(history, whole(model) - weights(build()), "O1", dtype, make)
+    assert_like_one_process(history, whole(model) - weights(build()), "O2", dtype, make)
 
 
-@case(("O2", BF16, "adam"), ("O2", F16, "sgd"), ("O1", F16, "adam"))
+@case(("O2", BF16, "adam"), ("half", F16, "sgd"), ("O1", F16, "adam"))
 def zero_redundancy(rank, level, dtype, name):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -205,11 +206,10 @@ def zero_redundancy(rank, level, dtype, name):
     before, wrapper, optimizer = weights(model), DDP(model), make(model.parameters())
     history = train(wrapper, scaler, optimizer, [rank], lambda paused: contextlib.nullcontext())
     assert_like_one_process(history, weights(model) - before, level, dtype, globals()[name])
-    if level == "O2":
+    if level == "half":
+        params = prepared(build(), level, dtype)[0][0].parameters()
         with pytest.raises(ampfx.AmpfxError, match="buckets"):
-            ZeroRedundancyOptimizer(
-                prepared(build(), level, dtype)[0][0].parameters(), torch.optim.SGD, parameters_as_bucket_view=True
-            ).step()
+            scaler.step(ZeroRedundancyOptimizer(params, torch.optim.SGD, parameters_as_bucket_view=True))
     optimizer.consolidate_state_dict()
     saved = [optimizer.state_dict() if rank == 0 else None]
     dist.broadcast_object_list(saved)
@@ -240,7 +240,7 @@ def wide():
     return nn.Sequential(nn.Linear(8, 523), nn.GELU(), nn.Linear(523, 67))
 
 
-@case(("ddp", "O2", BF16), ("fsdp", "O1", F16))
+@case(("ddp", "O2", BF16), ("ddp", "half", F16), ("fsdp", "O2", F16))
 def adamw_8bit(rank, wrapper, level, dtype):
     from torch.distributed.checkpoint import state_dict as checkpoints
 
@@ -273,7 +273,7 @@ def adamw_8bit(rank, wrapper, level, dtype):
     assert run(*first, [rank]).isfinite().all()
 
 
-@case(("ddp", "O2"), ("unused", "O1"), ("fsdp", "O1"))
+@case(("ddp", "O2"), ("unused", "O1"), ("fsdp", "O2"))
 def lazy_logits_and_recomputation(rank, wrapper, level):
     def forward(m, x):
         logits = m.layers(x)
@@ -330,37 +330,42 @@ def fsdp_when_one_shard_overflows(rank, optimizer):
     assert scaler.get_scale() == 32
 
 
-@case(("O2",), ("O3",))
+@case(("half",), ("O3",))
 def what_cannot_be_right_is_refused(rank, level):
-    wrapper = DDP(build())
-    for model in (wrapper, wrapper.module, wrapper.module[0]):
-        with pytest.raises(ampfx.AmpfxError, match="Call transform first, and then wrap"):
-            ampfx.transform(model, level)
+    wrapper, options = DDP(build()), level_options(level)
+    with pytest.raises(ampfx.AmpfxError, match="Call transform first, and then wrap"):
+        ampfx.transform(wrapper, **options)
     assert torch.equal(weights(wrapper), weights(build()))
-    wrapper = DDP(ampfx.transform(build(), level)[0])
-    with pytest.raises(ampfx.AmpfxError, match="deepcopy"):
-        ampfx.restore(wrapper)
+    for part in (lambda wrapper: wrapper.module, lambda wrapper: wrapper.module[0]):
+        ampfx.transform(part(wrapper := DDP(build())), **options)
+        with pytest.raises(ampfx.AmpfxError, match="Call transform first, and then wrap"):
+            wrapper(batch(rank))
+    wrapper = DDP(ampfx.transform(build(), **options)[0])
+    wrapper(batch(rank)).sum().backward()
+    for model in (wrapper, wrapper.module):
+        with pytest.raises(ampfx.AmpfxError, match="deepcopy"):
+            ampfx.restore(model)
     assert ampfx.restore(copy.deepcopy(wrapper.module))[0].weight.dtype is torch.float32
-    with pytest.raises(ampfx.AmpfxError, match='Use "O1"'):
-        ampfx.transform(sharded(build()), level)
-    with pytest.raises(ampfx.AmpfxError, match='Use "O1"'):
-        sharded(ampfx.transform(build(), level)[0])(batch(rank))
+    with pytest.raises(ampfx.AmpfxError, match='Use "O2"'):
+        ampfx.transform(sharded(build()), **options)
+    with pytest.raises(ampfx.AmpfxError, match='Use "O2"'):
+        sharded(ampfx.transform(build(), **options)[0])(batch(rank))
 
 
 @case()
-def a_wrapper_that_gc_freeze_hides_is_found(rank):
-    wrapper = DDP(build())
-    gc.freeze()
-    with pytest.raises(ampfx.AmpfxError, match="Call transform first, and then wrap"):
-        ampfx.transform(wrapper.module, "O2")
-    assert gc.get_freeze_count() > 0
+def gradients_are_still_averaged_after_fp32_weights(rank):
+    model, scaler = prepared(build(), "half", BF16)
+    wrapper = DDP(model)
+    with ampfx.fp32_weights(model), torch.no_grad():
+        model[0].weight.mul_(0.999)
+    scaler.backward(wrapper(batch(rank)).sum())
+    assert_same_on_all_ranks((weights(model), grads(model)))
 
 
 def run_all(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    gc.freeze()  # Each transform looks through the heap for DDP wrappers.
     results = {}
     for number, (name, (function, setting)) in enumerate(CASES.items()):
         # A group for each case, so that one that fails on one rank does not spoil the rest.

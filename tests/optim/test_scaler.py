@@ -13,9 +13,10 @@ from kit import (
     F32,
     Net,
     error,
-    every_mode,
+    every_storage,
     fp16_modes,
     grads,
+    level_options,
     mixed,
     mlp,
     same_as_fp32,
@@ -106,10 +107,12 @@ def test_it_matches_grad_scaler_step_for_step():
     torch.testing.assert_close(got[0], want[0], rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("mode", [("O1", F16), ("O2", F16), ("O2", BF16)], ids=str)
+@pytest.mark.parametrize("mode", [("O1", F16), ("half", F16), ("half", BF16)], ids=str)
 def test_each_gradient_is_unscaled_once_in_any_order_of_calls(mode):
     model, x = nn.Linear(2, 1, bias=False), torch.tensor([0.5, 0.25])
-    model, scaler = ampfx.transform(model, mode[0], dtype=mode[1], scaler=ampfx.Scaler(init_scale=64), capture=False)
+    model, scaler = ampfx.transform(
+        model, **level_options(mode[0]), dtype=mode[1], scaler=ampfx.Scaler(init_scale=64), capture=False
+    )
     optimizer, other = torch.optim.SGD(model.parameters(), 0.0), nn.Parameter(torch.ones(1))
     other_optimizer = torch.optim.SGD([other], 0.0)
 
@@ -175,7 +178,7 @@ def test_scale_takes_several_outputs():
     assert (first.grad.item(), second.grad.item()) == (2, 3)
 
 
-@every_mode
+@every_storage
 def test_backward_takes_torchs_keywords(mode):
     def run(prepare):
         model, scaler = prepare(mlp())
@@ -223,7 +226,7 @@ def test_gradients_are_true_after_a_backward_that_raised(mode):
 
 @pytest.mark.parametrize(("dtype", "want"), [(BF16, [BF16, F32]), (F16, [F32, F32])])
 def test_the_dtype_of_a_half_weights_gradient(dtype, want):
-    model, scaler = mixed(mlp(), ("O2", dtype))
+    model, scaler = mixed(mlp(), ("half", dtype))
     optimizer = torch.optim.SGD(model.parameters())
     for _ in range(4):
         optimizer.zero_grad()
@@ -233,7 +236,7 @@ def test_the_dtype_of_a_half_weights_gradient(dtype, want):
 
 
 @pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.RMSprop])
-@every_mode
+@every_storage
 def test_the_norm_is_reported_before_clipping(mode, make):
     model, scaler = mixed(mlp(), mode)
     optimizer = make(model.parameters(), 0.01)
@@ -243,9 +246,9 @@ def test_the_norm_is_reported_before_clipping(mode, make):
     assert (result.skipped, result.grad_norm) == (False, pytest.approx(want, rel=1e-5))
 
 
-@every_mode
+@every_storage
 def test_a_non_finite_loss_is_named_as_the_cause(mode, device):
-    model, scaler = ampfx.transform(mlp(), mode[0], dtype=mode[1], scaler=ampfx.Scaler(max_skipped=3))
+    model, scaler = ampfx.transform(mlp(), **level_options(mode[0]), dtype=mode[1], scaler=ampfx.Scaler(max_skipped=3))
     optimizer, x = torch.optim.Adam(model.parameters()), torch.full((2, 8), NAN)
     assert [step(model, scaler, optimizer, x).skipped for _ in range(2)] == [True, True]
     with pytest.raises(ampfx.NonFiniteError, match=r"3 steps in a row.*The loss itself is not finite"):

@@ -4,14 +4,14 @@ import copy
 
 import pytest
 import torch
-from kit import BF16, F16, F32, every_mode, mixed, over
+from kit import BF16, F16, F32, every_storage, mixed, over
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ampfx
 from ampfx.kernels.step import _samples
-from ampfx.kernels.step._batches import LowBits, Mode, Rule, ScaleRule
+from ampfx.kernels.step._batches import Mode, Rule, ScaleRule
 from ampfx.optim._monitor import Outcome, StepMonitor
 from ampfx.optim._step_graph import Shape, step_graph
 from ampfx.optim._step_passes import fuse_step, lower_step
@@ -29,7 +29,7 @@ def operations(graph):
 def test_the_passes_fuse_the_reference_and_lower_it():
     graph = step_graph(SHAPE)
     assert [name for _, name in operations(graph)] == [
-        "multiply", "accumulate", "sum_squares", "clip", "read_masters", "apply_rule", "write_weights", "update_scale",
+        "multiply", "accumulate", "sum_squares", "clip", "apply_rule", "write_weights", "update_scale",
     ]  # fmt: skip
     fuse_step(graph)
     assert operations(graph) == [("call_function", name) for name in ("unscale", "update", "update_scale")]
@@ -40,7 +40,7 @@ def test_the_passes_fuse_the_reference_and_lower_it():
 @pytest.mark.parametrize("poison", [0.0, float("inf")])
 def test_the_graph_computes_the_same_at_each_stage(poison):
     gradients, factor = _samples._inputs("unscale", (Mode.WRITE, F16, F32), CPU, poison)
-    batch, settings, _ = _samples._inputs("update", (Rule.ADAM, LowBits.WHOLE, F16, F32), CPU, 0.0)
+    batch, settings, _ = _samples._inputs("update", (Rule.ADAM, F16, F32), CPU, 0.0)
     batch.grads = gradients.targets
     graph, results = step_graph(SHAPE), []
     for stage in (lambda graph: None, fuse_step, lower_step):
@@ -50,13 +50,13 @@ def test_the_graph_computes_the_same_at_each_stage(poison):
         *_, scale = graph(
             [own_gradients], [factor], lambda parts: parts[0].sum(), [own_batch], settings, scale, rule, None
         )
-        results.append((own_batch.low_bits, own_batch.first_moments, own_batch.steps, scale))
+        results.append((own_batch.weights, own_batch.first_moments, own_batch.steps, scale))
     torch.testing.assert_close(results[1:], results[:1] * 2)
     assert results[0][3][0] == (4 if poison else 16)
-    assert torch.equal(results[0][0][0], batch.low_bits[0]) == bool(poison)
+    assert torch.equal(results[0][0][0], batch.weights[0]) == bool(poison)
 
 
-@every_mode
+@every_storage
 @pytest.mark.filterwarnings("ignore:ampfx. under an outer")
 @pytest.mark.parametrize("style", ["backward", "scale"])
 def test_a_fused_step_reads_nothing_from_the_device(mode, style):
@@ -72,7 +72,7 @@ def test_a_fused_step_reads_nothing_from_the_device(mode, style):
                 scaler.backward(loss) if style == "backward" else scaler.scale(loss).backward()
             result = scaler.step(optimizer, max_grad_norm=1.0)
             scaler.update()
-        assert model[0].weight.dtype is (mode[1] if mode[0] == "O2" else F32)
+        assert model[0].weight.dtype is (mode[1] if mode[0] == "half" else F32)
         assert len(optimizer.state) == 6
         with pytest.raises(RuntimeError, match="_local_scalar_dense"):
             _ = result.skipped
@@ -135,7 +135,7 @@ def test_outcomes_that_arrive_late_are_counted_in_order():
 
 
 @pytest.mark.cuda
-@every_mode
+@every_storage
 def test_a_fused_step_does_not_synchronise_a_gpu(mode):
     model, scaler = mixed(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).cuda(), mode)
     optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(4, 8, device="cuda")

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from kit import MODES, Fp32Scaler, error, every_mode, mixed, mlp, over, step, weights
+from kit import HALF_WEIGHTS, MODES, Fp32Scaler, error, every_mode, mixed, mlp, over, step, weights
 from torch import nn
 from watching import null_gpu_only, two_gpus, waits_in
 
@@ -40,6 +40,26 @@ def test_it_trains_through_triton_and_never_waits(mode):
     model, one_more = trains_as_on_the_cpu(mode)
     assert waits_in(one_more) == 0
     assert implementations(model) == {"Triton"}
+
+
+@over(HALF_WEIGHTS)
+@pytest.mark.filterwarnings("ignore:ampfx. the Triton kernel for .* The slower foreach kernel")
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_half_weights_are_rounded_as_on_the_cpu_and_never_wait(has_triton, mode, triton_is, monkeypatch):
+    if not has_triton:
+        triton_is("missing")
+        monkeypatch.setattr(_foreach, "CHUNK", 150)
+    plain, found = mlp(), []
+    for device in ("cpu", "cuda"):
+        model, scaler = mixed(copy.deepcopy(plain).to(device), mode)
+        before, optimizer = weights(model), torch.optim.SGD(model.parameters(), 2.0**-14)
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
+        scaler.step(optimizer)
+        found.append((weights(model) - before).cpu())
+    assert found[0].any()
+    assert torch.equal(*found)
+    assert waits_in(lambda: scaler.step(optimizer)) == 0
 
 
 @two_gpus

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from kit import BF16, F16, error, every_mode, grads, mixed, mlp, over, step, weights
+from kit import BF16, F16, error, every_storage, grads, mixed, mlp, over, step, weights
 
 import ampfx
 from ampfx.optim import _update_plan
@@ -22,7 +22,7 @@ def trained(mode, steps=2):
     return model, scaler, optimizer
 
 
-@every_mode
+@every_storage
 def test_tensors_are_validated_once(mode, monkeypatch):
     model, scaler, optimizer = trained(mode, steps=1)
     monkeypatch.setattr(_update_plan, "_why_not_tensors", lambda operands: pytest.fail("it planned again"))
@@ -51,7 +51,7 @@ CHANGES = {
 }
 
 
-@over([("O1", F16), ("O2", BF16), ("O2", F16)])
+@over([("O1", F16), ("O2", BF16)])
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_under_the_plan_is_noticed(change, mode):
     results = []
@@ -79,7 +79,7 @@ def out_of_memory(*args, **kwargs):
     raise torch.OutOfMemoryError("out of memory")
 
 
-@over([("O1", F16), ("O2", F16)])
+@over([("O1", F16), ("half", F16)])
 @pytest.mark.parametrize("fault", ["state of another shape", "no memory for state"])
 def test_a_step_that_is_refused_changes_nothing_and_can_be_taken_again(fault, mode, monkeypatch):
     results = []

@@ -170,9 +170,9 @@ def _changed_options(root: torch.nn.Module, level: str) -> dict[str, Any]:
     if not given["capture"]:
         options["capture"] = False
     own = state.model.options
-    if own.level == level and own.half_weights:
-        defaults = {"keep_batchnorm_fp32": level == "O2", "master_weights": level == "O2"}
-        options |= {name: not default for name, default in defaults.items() if getattr(own, name) is not default}
+    if own.level == level:
+        names = "keep_batchnorm_fp32", "master_weights"
+        options |= {name: getattr(own, name) for name in names if getattr(own, name) is (level == "O3")}
     return options
 
 

@@ -18,9 +18,9 @@ from ampfx.inspection._model_copy import model_states_of
 from ampfx.inspection._rows import Row
 from ampfx.inspection._sample import state_kept
 from ampfx.inspection.diagnose._probe import Numbers, Probe, Reading, measure
-from ampfx.masters._master_weight import set_grad
 from ampfx.model._outputs import reachable_tensors
 from ampfx.model._transform import transform
+from ampfx.optim._half_weights import set_grad
 from ampfx.optim._leaves import leaves_of
 from ampfx.optim._scaler import Scaler
 from ampfx.rules._modes import only_scope

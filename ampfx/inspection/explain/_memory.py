@@ -18,10 +18,11 @@ from ampfx.capture._call import UncapturedOp
 from ampfx.capture._saved_activations import SavedCounter
 from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._rows import module_pattern
-from ampfx.masters._master_weight import master_of
 from ampfx.model._model_state import ModelState
 from ampfx.model._outputs import reachable_tensors
 from ampfx.optim._coded_state import coded_bytes
+from ampfx.optim._fp32_shadow import steps_weights_apart
+from ampfx.optim._optimizer_state import half_weights_of
 from ampfx.optim._update_plan import has_8bit_moments
 from ampfx.passes._node_info import info
 from ampfx.rules._catalog import Op
@@ -37,6 +38,7 @@ class Memory:
 
     weights: int
     masters: int
+    """The fp32 copies of half weights that an optimizer on the general path holds at once, during its step."""
     gradients: int
     optimizer: int
     """The state of the optimizers that the scaler knows, and AdamW's for the weights that they lack."""
@@ -49,6 +51,8 @@ class Memory:
 
     def lines(self) -> list[str]:
         parts = {name: getattr(self, name) for name in ("weights", "masters", "gradients", "optimizer", "activations")}
+        if not self.masters:
+            del parts["masters"]
         titles = {"": parts, "saved most by: ": self.modules, "would save: ": self.savings}
         return [
             title + ", ".join(f"{name or '(model)'} {size_text(size)}" for name, size in sizes.items())
@@ -119,7 +123,7 @@ class MemoryRecorder(Recorder):
         }
         return Memory(
             weights=sum(map(_bytes_of, params)),
-            masters=sum(map(_master_bytes, trained)),
+            masters=max((_master_bytes(each) for each, _ in model.scaler._general_paths()), default=0),
             gradients=sum(map(_bytes_of, trained)),
             optimizer=sum(states.values()),
             activations=round(sum(by_module.values())),
@@ -132,10 +136,9 @@ def _bytes_of(tensor: torch.Tensor) -> int:
     return local_part(tensor).numel() * tensor.itemsize
 
 
-def _master_bytes(param: torch.Tensor) -> int:
-    """A bf16 weight lacks 16 bits of its master, and an fp16 one has all of it beside it."""
-    master = master_of(param)
-    return 0 if master is None or not master.exact else param.numel() * (2 if param.dtype is torch.bfloat16 else 4)
+def _master_bytes(optimizer: Any) -> int:
+    sizes = [2 * _bytes_of(param) for param in half_weights_of(optimizer)]
+    return max(sizes, default=0) if steps_weights_apart(optimizer) else sum(sizes)
 
 
 def _state_bytes(param: torch.Tensor, optimizers: list[Any]) -> int:

@@ -13,7 +13,7 @@ from ampfx.optim._scaler import Scaler
 _WORK = {
     "seed": "scaled backward",
     "unscale": "unscale, overflow check and norm",
-    "update": "clip and update, with master and half weights",
+    "update": "clip and update",
     "update_scale": "scale update",
 }
 

@@ -13,8 +13,7 @@ import torch
 
 from ampfx import _hardware
 from ampfx._dtypes import BF16, CASTABLE, FP32
-from ampfx._torch.modes import no_dispatch_modes, no_grad_no_modes, transforms_ops
-from ampfx._torch.modules import rnn_weights
+from ampfx._torch.modes import no_dispatch_modes, transforms_ops
 from ampfx._torch.ops import copy_all, cudnn_flatten_weights, cudnn_runs_rnns
 from ampfx._torch.tensors import is_plain_memory, storage_id
 
@@ -42,20 +41,6 @@ def with_flat_weights(name: str, dtype: torch.dtype, args: tuple[Any, ...]) -> t
         return args
     layout = _layout_of(name, weights, dtype, layers, is_bidirectional)
     return args if layout is None else (*args[:at], list(_Flatten.apply(layout, dtype, *weights)), *args[at + 1 :])
-
-
-@no_grad_no_modes
-def flatten_parameters(rnn: torch.nn.RNNBase) -> None:
-    """`rnn.flatten_parameters()`, for bf16 too."""
-    rnn.flatten_parameters()
-    weights = rnn_weights(rnn)
-    if not all(isinstance(weight, torch.nn.Parameter) and weight.dtype is BF16 for weight in weights):
-        return
-    if len(set(map(id, weights))) == len(weights) and not _share_a_buffer(weights):
-        layout = _layout_of(rnn.mode.lower(), weights, BF16, rnn.num_layers, bool(rnn.bidirectional))
-        if layout is not None:
-            for weight, part in zip(weights, _flattened(layout, BF16, weights), strict=True):
-                weight.data = part
 
 
 def _share_a_buffer(weights: Sequence[torch.Tensor]) -> bool:

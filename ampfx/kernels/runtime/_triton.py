@@ -37,10 +37,10 @@ def widen(stored: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(value: tl.tensor, TYPE: tl.constexpr, TIES_AWAY: tl.constexpr) -> tl.tensor:
+def narrow(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     if tl.int16 == TYPE:
         bits = value.to(tl.int32, bitcast=True)
-        rounded = bits + (0x8000 if TIES_AWAY else 0x7FFF + ((bits >> 16) & 1))
+        rounded = bits + 0x7FFF + ((bits >> 16) & 1)
         return tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, rounded >> 16).to(tl.int16)
     else:
         return value.to(TYPE)

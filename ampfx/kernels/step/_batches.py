@@ -27,14 +27,6 @@ class Rule(enum.IntEnum):
     ADAM_8BIT = 3
 
 
-class LowBits(enum.IntEnum):
-    """How the bits that a half weight lacks are kept."""
-
-    NONE = 0
-    SPARE = 1  # int16: with a bf16 weight, exactly one fp32 number
-    WHOLE = 2  # fp32: the master itself, valid while it still rounds to the weight
-
-
 class Settings(NamedTuple):
     """One parameter group's numbers, in the order in which the kernels read them."""
 
@@ -102,13 +94,12 @@ class Weights:
     """
 
     rule: Rule
-    low_bits_kind: LowBits
     weights: list[torch.Tensor] = dataclasses.field(default_factory=list)
     grads: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    low_bits: list[torch.Tensor] = dataclasses.field(default_factory=list)
     first_moments: list[torch.Tensor] = dataclasses.field(default_factory=list)
     second_moments: list[torch.Tensor] = dataclasses.field(default_factory=list)
     steps: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    """The count of each weight's steps: for Adam, and for the rounding of a half weight."""
     groups: list[int] = dataclasses.field(default_factory=list)
     """Each weight's index in the list of `Settings`."""
     scales: list[torch.Tensor] = dataclasses.field(default_factory=list)
@@ -117,15 +108,15 @@ class Weights:
     @property
     def columns(self) -> tuple[list[torch.Tensor], ...]:
         """In the order of the kernels' table."""
-        return self.weights, self.grads, self.low_bits, self.first_moments, self.second_moments, self.steps, self.scales
+        return self.weights, self.grads, self.first_moments, self.second_moments, self.steps, self.scales
 
     @property
     def device(self) -> torch.device:
         return self.weights[0].device
 
     @property
-    def variant(self) -> tuple[Rule, LowBits, torch.dtype, torch.dtype]:
-        return self.rule, self.low_bits_kind, self.weights[0].dtype, self.grads[0].dtype
+    def variant(self) -> tuple[Rule, torch.dtype, torch.dtype]:
+        return self.rule, self.weights[0].dtype, self.grads[0].dtype
 
 
 class Kernels(Protocol):
@@ -142,7 +133,7 @@ class Kernels(Protocol):
         """Apply the factor, and return each result's sum of squares in float64."""
 
     def update(self, batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
-        """Clip, apply the rule in fp32, and write master and weight; nothing if `total` is not finite."""
+        """Clip, apply the rule in fp32, and round a half weight stochastically; nothing if `total` is not finite."""
 
     def update_scale(self, scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
         """The next state of the loss scale."""

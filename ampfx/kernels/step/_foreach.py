@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,8 @@ from ampfx._hardware import widest_dtype
 from ampfx._torch.ops import add_to_all, copy_all, fused_adamw, fused_sgd, multiply_all, norm_of_each
 from ampfx.kernels.step import _reference
 from ampfx.kernels.step._batches import Gradients, Mode, Rule, Settings, Weights
-from ampfx.kernels.step._master_bits import join, store
+from ampfx.kernels.step._rounding import hashed, round_with
+from ampfx.kernels.step._table import upload
 
 CHUNK = 1 << 25
 """Elements that are worked on at once, which bounds the fp32 temporaries."""
@@ -74,28 +76,34 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
 def _update_chunk(
     batch: Weights, chunk: list[int], group: Settings, factor: torch.Tensor, found_inf: torch.Tensor | None
 ) -> None:
-    weights, low_parts = _as_rows(batch.weights, chunk), _as_rows(batch.low_bits, chunk)
+    weights = _as_rows(batch.weights, chunk)
     sizes, is_half = list(map(len, weights)), weights[0].dtype is not FP32
-    masters: Sequence[torch.Tensor] = weights
+    wide: Sequence[torch.Tensor] = weights
     if is_half:  # There are no foreach ops on bits, so those work on one joined tensor.
-        weight, low_bits = torch.cat(weights), torch.cat(low_parts) if low_parts else None
-        master = join(weight, low_bits)
-        masters = master.split(sizes)
+        joined = torch.cat(weights).float()
+        wide = joined.split(sizes)
     grads = torch.cat(_as_rows(batch.grads, chunk)).float().mul_(factor).split(sizes)
     if group.l2:
-        add_to_all(grads, masters, alpha=group.l2)
+        add_to_all(grads, wide, alpha=group.l2)
     first, second = _as_rows(batch.first_moments, chunk), _as_rows(batch.second_moments, chunk)
     if batch.rule is Rule.ADAM:
         decay = (1 - group.decay) / group.lr if group.lr else 0.0
         numbers = {"beta1": group.beta1, "beta2": group.beta2, "eps": group.eps, "weight_decay": decay}
         steps = [batch.steps[at] for at in chunk]
-        fused_adamw(masters, grads, first, second, [], steps, lr=group.lr, found_inf=found_inf, **numbers)
+        fused_adamw(wide, grads, first, second, [], steps, lr=group.lr, found_inf=found_inf, **numbers)
     else:
         momentum = group.beta1 if batch.rule is Rule.MOMENTUM else 0.0
         options = {"momentum": momentum, "nesterov": bool(group.nesterov), "found_inf": found_inf}
-        fused_sgd(masters, grads, first, lr=group.lr, **options)
-    if is_half:  # After a skipped step this writes back what was read.
-        store(master, weight, low_bits)
-        copy_all(weights, weight.split(sizes))
-        if low_bits is not None:
-            copy_all(low_parts, low_bits.split(sizes))
+        fused_sgd(wide, grads, first, lr=group.lr, **options)
+    if is_half:  # After a skipped step this writes back what was read, which needs no rounding.
+        noise = _noise(sizes, torch.stack([batch.steps[at] for at in chunk]))
+        copy_all(weights, round_with(joined, noise, weights[0].dtype).split(sizes))
+
+
+def _noise(sizes: list[int], steps: torch.Tensor) -> torch.Tensor:
+    """For tensors that lie end to end, each with its own places and its own count of steps."""
+    counts = upload(array.array("q", sizes), steps.device)
+    starts, steps = (
+        each.int().repeat_interleave(counts, output_size=sum(sizes)) for each in (counts.cumsum(0) - counts, steps)
+    )
+    return hashed(torch.arange(sum(sizes), dtype=torch.int32, device=steps.device) - starts, steps)

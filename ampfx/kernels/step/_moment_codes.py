@@ -7,8 +7,7 @@ Each row of a weight is cut into groups of `GROUP` elements, and each group has 
 - The first moment is kept as its ratio to that root, in a linear code. That ratio is Adam's update, so each element's
   update has the same precision whatever the size of its gradients, and none can explode.
 
-Both are rounded stochastically, since a step changes them by less than a code. The noise is a hash of the step and the
-element's place, so replicas and resumed runs agree.
+Both are rounded stochastically, with the noise of `_rounding`, since a step changes them by less than a code.
 """
 
 from __future__ import annotations
@@ -19,6 +18,7 @@ import torch
 import torch.nn.functional as F
 
 from ampfx._dtypes import FP32
+from ampfx.kernels.step._rounding import hashed
 
 GROUP = 128
 SCALES = 3
@@ -26,8 +26,6 @@ LARGEST_RATIO, LARGEST_ROOT, SMALLEST_ROOT = range(SCALES)
 MOST_RATIO, TOP_CODE = 127, 255
 WIDEST_RANGE = 20 << 23
 """In a float's bits: a root is kept as no less than 2**-20 of its group's largest, which only damps its update."""
-PLACE_FACTOR, STEP_FACTOR, FIRST_MIX, SECOND_MIX = -0x61C8864F, -0x7A143589, 0x7FEB352D, -0x7B935975
-"""As int32. The last two are those of Chris Wellons's lowbias32, which is in the public domain."""
 
 
 class Codes(NamedTuple):
@@ -72,11 +70,8 @@ def decode(codes: Codes) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _noise(like: torch.Tensor, step: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two numbers from 0 to 1 for each element."""
-    bits = torch.arange(like.numel(), device=like.device).int() * PLACE_FACTOR + step.int() * STEP_FACTOR
-    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * FIRST_MIX
-    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * SECOND_MIX
-    high = (bits >> 16) & 0xFFFF
-    one, other = (_grouped(each.view(like.shape)).float() * 2.0**-16 for each in (high, (bits ^ high) & 0xFFFF))
+    bits = hashed(torch.arange(like.numel(), device=like.device), step).view(like.shape)
+    one, other = (_grouped(each & 0xFFFF).float() * 2.0**-16 for each in (bits >> 16, bits))
     return one, other
 
 

@@ -49,10 +49,10 @@ def unscale(batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _update_program(rule: int, low_bits: int, weight: torch.dtype, grad: torch.dtype) -> Any:
+def _update_program(rule: int, weight: torch.dtype, grad: torch.dtype) -> Any:
     if rule == Rule.ADAM_8BIT:
-        return _numba_8bit.update(int(low_bits), kind_of(weight), kind_of(grad))
-    return programs.update(int(rule), int(low_bits), kind_of(weight), kind_of(grad))
+        return _numba_8bit.update(kind_of(weight), kind_of(grad))
+    return programs.update(int(rule), kind_of(weight), kind_of(grad))
 
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:

@@ -32,20 +32,16 @@ from ampfx.kernels.runtime._numba_jobs import (
 from ampfx.kernels.step import _table
 from ampfx.kernels.step._batches import CLIP_EPS
 from ampfx.kernels.step._moment_codes import (
-    FIRST_MIX,
     GROUP,
     LARGEST_RATIO,
     LARGEST_ROOT,
     MOST_RATIO,
-    PLACE_FACTOR,
     SCALES,
-    SECOND_MIX,
     SMALLEST_ROOT,
-    STEP_FACTOR,
     TOP_CODE,
     WIDEST_RANGE,
 )
-from ampfx.kernels.step._numba_programs import BLOCK, from_bits, load, load_master, store_master, to_bits
+from ampfx.kernels.step._numba_programs import BLOCK, from_bits, hashed, load, store_weight, to_bits
 
 _GROUPS = BLOCK // GROUP
 f32, i32 = np.float32, np.int32
@@ -55,20 +51,6 @@ f32, i32 = np.float32, np.int32
 def _one_group(typing: Any) -> Any:
     """Room on the stack, which the compiler knows that no tensor overlaps."""
     return types.CPointer(types.float32)(), lambda context, builder, *_: alloca_once(builder, ir.FloatType(), GROUP)
-
-
-@intrinsic
-def _hashed(typing: Any, place: Any, step: Any) -> Any:
-    """Numba would widen this arithmetic to 64 bits, which AVX2 cannot multiply."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        number = ir.IntType(32)
-        bits = builder.add(builder.mul(args[0], number(PLACE_FACTOR)), builder.mul(args[1], number(STEP_FACTOR)))
-        for shift, factor in ((16, FIRST_MIX), (15, SECOND_MIX), (16, 1)):
-            bits = builder.mul(builder.xor(bits, builder.lshr(bits, number(shift))), number(factor))
-        return bits
-
-    return types.int32(types.int32, types.int32), generate
 
 
 @inlined
@@ -94,7 +76,7 @@ def _encode(
     pitch = _pitch(top, bottom)
     inverse, largest = f32(1) / f32(pitch), i32(0)
     for at in range(count):
-        bits, noise = to_bits(roots[at]), _hashed(i32(start + at), i32(step))
+        bits, noise = to_bits(roots[at]), hashed(i32(start + at), i32(step))
         rungs = i32(f32(i32(top - max(bits, bottom))) * inverse + f32(i32((noise >> 16) & 0xFFFF)) * f32(2.0**-16))
         code = i32(0) if bits == 0 else i32(TOP_CODE - min(rungs, i32(TOP_CODE - 1)))
         ratio = firsts[at] / _root(code, top, pitch)
@@ -109,7 +91,7 @@ def _encode(
 
 
 @functools.cache
-def update(rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
+def update(weight_kind: int, grad_kind: int) -> Any:
     """Extras: settings, total. The serial call, which comes last, counts the step."""
 
     def program(job: Any) -> None:
@@ -132,11 +114,7 @@ def update(rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
             beta1, beta2 = settings[_table.BETA1], settings[_table.BETA2]
             step = np.float64(f32s(cells[_table.STEP * rows])[0]) + 1
             lr, correction2 = f32(settings[_table.LR] / (1 - beta1**step)), f32(1 / math.sqrt(1 - beta2**step))
-            weight, grad, low_bits = (
-                cells[_table.WEIGHT * rows],
-                cells[_table.GRAD * rows],
-                cells[_table.LOW_BITS * rows],
-            )
+            weight, grad = cells[_table.WEIGHT * rows], cells[_table.GRAD * rows]
             width, earliest = cells[_table.WIDTH * rows], (block - cells[_table.FIRST_BLOCK * rows]) * _GROUPS
             in_row = (width + GROUP - 1) // GROUP
             for group in range(earliest, min(earliest + _GROUPS, cells[_table.SIZE * rows])):
@@ -151,14 +129,14 @@ def update(rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
                     root = _root(i32(second[at]), top, pitch)
                     firsts[at], seconds[at] = f32(first[at]) * unit * root, root * root
                 for at in range(count):
-                    master = load_master(weight, low_bits, start + at, rest_kind, weight_kind)
+                    w = load(weight, start + at, weight_kind)
                     g = load(grad, start + at, grad_kind) * clip
-                    g = g + l2 * master if l2 != 0 else g
+                    g = g + l2 * w if l2 != 0 else g
                     m = firsts[at] + (g - firsts[at]) * f32(1 - beta1)
                     root = np.sqrt(seconds[at] * f32(beta2) + f32(1 - beta2) * g * g)
                     firsts[at], seconds[at] = m, root
-                    master = master * decay - lr * (m / (root * correction2 + eps))
-                    store_master(weight, low_bits, start + at, master, rest_kind, weight_kind)
+                    w = w * decay - lr * (m / (root * correction2 + eps))
+                    store_weight(weight, start + at, w, i32(step), weight_kind)
                 _encode(firsts, seconds, noises, first, second, scales, count, start, np.int64(step))
 
-    return compiled(program, rest_kind, weight_kind, grad_kind)
+    return compiled(program, weight_kind, grad_kind)

@@ -29,7 +29,16 @@ from ampfx.kernels.runtime._numba_jobs import (
     inlined,
     take_block,
 )
-from ampfx.kernels.step._batches import CLEAN_STEPS, CLIP_EPS, INVERSE, SCALE, LowBits, Mode, Rule
+from ampfx.kernels.step._batches import CLEAN_STEPS, CLIP_EPS, INVERSE, SCALE, Mode, Rule
+from ampfx.kernels.step._rounding import (
+    BF16_LACKS,
+    FIRST_MIX,
+    FP16_LACKS,
+    FP16_SMALLEST_NORMAL,
+    PLACE_FACTOR,
+    SECOND_MIX,
+    STEP_FACTOR,
+)
 from ampfx.kernels.step._table import (
     BETA1,
     BETA2,
@@ -40,7 +49,6 @@ from ampfx.kernels.step._table import (
     GRAD,
     GROUP,
     L2,
-    LOW_BITS,
     LR,
     MAX_NORM,
     NESTEROV,
@@ -57,7 +65,6 @@ from ampfx.kernels.step._table import (
 BLOCK = 1 << 14  # 64 KiB of fp32: long enough to hide the set-up, short enough to share out evenly.
 
 _READ, _ADD, _SGD, _ADAM = int(Mode.READ), int(Mode.ADD), int(Rule.SGD), int(Rule.ADAM)
-_SPARE, _WHOLE = int(LowBits.SPARE), int(LowBits.WHOLE)
 
 f32, i32, i16 = np.float32, np.int32, np.int16
 
@@ -102,17 +109,31 @@ def _add_in_any_order(typing: Any, one: Any, other: Any) -> Any:
     return types.float32(types.float32, types.float32), generate
 
 
+@intrinsic
+def hashed(typing: Any, place: Any, step: Any) -> Any:
+    """`_rounding.hashed`. Numba would widen this arithmetic to 64 bits, which AVX2 cannot multiply."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        number = ir.IntType(32)
+        bits = builder.add(builder.mul(args[0], number(PLACE_FACTOR)), builder.mul(args[1], number(STEP_FACTOR)))
+        for shift, factor in ((16, FIRST_MIX), (15, SECOND_MIX), (16, 1)):
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, number(shift))), number(factor))
+        return bits
+
+    return types.int32(types.int32, types.int32), generate
+
+
 @inlined
 def _widen(bits: Any, kind: int) -> Any:
     return _from_fp16(bits) if kind == AS_FP16 else from_bits(i32(i32(bits) << 16))
 
 
 @inlined
-def _narrow(value: Any, kind: int, ties_away: bool) -> Any:
+def _narrow(value: Any, kind: int) -> Any:
     if kind == AS_FP16:
         return _to_fp16(value)
     bits = to_bits(value)
-    rounded = i32(bits + (0x8000 if ties_away else 0x7FFF + ((bits >> 16) & 1)))
+    rounded = i32(bits + 0x7FFF + ((bits >> 16) & 1))
     return i16(0x7FC0) if value != value else i16(rounded >> 16)
 
 
@@ -122,33 +143,25 @@ def load(address: int, at: int, kind: int) -> Any:
 
 
 @inlined
-def _store(address: int, at: int, value: Any, kind: int, ties_away: bool) -> None:
+def _store(address: int, at: int, value: Any, kind: int) -> None:
     if kind == AS_FP32:
         f32s(address)[at] = value
     else:
-        i16s(address)[at] = _narrow(value, kind, ties_away)
+        i16s(address)[at] = _narrow(value, kind)
 
 
 @inlined
-def load_master(weight: int, low_bits: int, at: int, rest_kind: int, weight_kind: int) -> Any:
-    master = load(weight, at, weight_kind)
-    if rest_kind == _SPARE:
-        high, low = i32(i16s(weight)[at]), i32(i16s(low_bits)[at])
-        ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
-        master = from_bits(i32((high << 16) + (low if ordinary else i32(0))))
-    elif rest_kind == _WHOLE:
-        kept = f32s(low_bits)[at]
-        master = kept if _widen(_narrow(kept, weight_kind, False), weight_kind) == master else master
-    return master
-
-
-@inlined
-def store_master(weight: int, low_bits: int, at: int, master: Any, rest_kind: int, weight_kind: int) -> None:
-    _store(weight, at, master, weight_kind, rest_kind == _SPARE)
-    if rest_kind == _SPARE:
-        i16s(low_bits)[at] = i16(to_bits(master))
-    elif rest_kind == _WHOLE:
-        f32s(low_bits)[at] = master
+def store_weight(address: int, at: int, value: Any, step: Any, kind: int) -> None:
+    """A half weight is rounded as in `_rounding`."""
+    if kind == AS_FP32:
+        f32s(address)[at] = value
+    elif kind == AS_FP16:
+        shift = np.copysign(f32(FP16_SMALLEST_NORMAL), value) if abs(value) < f32(FP16_SMALLEST_NORMAL) else f32(0)
+        bits = i32(to_bits(value + shift) + i32(hashed(i32(at), step) & FP16_LACKS))
+        i16s(address)[at] = _to_fp16(value if value != value else from_bits(i32(bits & ~FP16_LACKS)) - shift)
+    else:
+        bits = i32(to_bits(value) + i32(hashed(i32(at), step) & BF16_LACKS))
+        i16s(address)[at] = i16(0x7FC0) if value != value else i16(bits >> 16)
 
 
 @inlined
@@ -206,7 +219,7 @@ def unscale(mode: int, source_kind: int, target_kind: int) -> Any:
                     value *= factor
                     if mode == _ADD:
                         value += load(target, at, target_kind)
-                    _store(target, at, value, target_kind, False)
+                    _store(target, at, value, target_kind)
                 squares = _add_in_any_order(squares, value * value)
             wide = np.float64(squares)
             if not math.isfinite(wide):  # Either a value is not finite, or only its square is too large for fp32.
@@ -219,15 +232,16 @@ def unscale(mode: int, source_kind: int, target_kind: int) -> Any:
 
 
 @functools.cache
-def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
+def update(rule: int, weight_kind: int, grad_kind: int) -> Any:
     """Extras: settings, total. The serial call, which comes last, counts the step."""
+    counts = rule == _ADAM or weight_kind != AS_FP32
 
     def program(job: Any) -> None:
         cells, rows, total = i64s(job[CELLS]), job[ROWS], f64s(job[FIRST_EXTRA + 1])[0]
         if not math.isfinite(total):
             return
         if job[SERIAL]:
-            for row in range(rows if rule == _ADAM else 0):
+            for row in range(rows if counts else 0):
                 f32s(cells[STEP * rows + row])[0] += f32(1)
             return
         while True:
@@ -245,16 +259,16 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
                 f32(1 - group[BETA2]),
             )
             lr, correction2 = f32(group[LR]), f32(1)
+            step = np.float64(f32s(cells[STEP * rows + row])[0]) + 1 if counts else 0.0
             if rule == _ADAM:
-                step = np.float64(f32s(cells[STEP * rows + row])[0]) + 1
                 lr = f32(group[LR] / (1 - group[BETA1] ** step))
                 correction2 = f32(1 / math.sqrt(1 - group[BETA2] ** step))
-            weight, grad, low_bits = cells[WEIGHT * rows + row], cells[GRAD * rows + row], cells[LOW_BITS * rows + row]
+            weight, grad = cells[WEIGHT * rows + row], cells[GRAD * rows + row]
             first, second = f32s(cells[FIRST_MOMENT * rows + row]), f32s(cells[SECOND_MOMENT * rows + row])
             for at in range(start, end):
-                master = load_master(weight, low_bits, at, rest_kind, weight_kind)
+                w = load(weight, at, weight_kind)
                 g = load(grad, at, grad_kind) * clip
-                g = g + l2 * master if l2 != 0 else g
+                g = g + l2 * w if l2 != 0 else g
                 if rule == _ADAM:
                     m = first[at] + (g - first[at]) * gain1
                     v = second[at] * beta2 + gain2 * g * g
@@ -264,9 +278,9 @@ def update(rule: int, rest_kind: int, weight_kind: int, grad_kind: int) -> Any:
                     m = first[at] * beta1 + g
                     first[at] = m
                     g = g + beta1 * m if nesterov else m
-                store_master(weight, low_bits, at, master * decay - lr * g, rest_kind, weight_kind)
+                store_weight(weight, at, w * decay - lr * g, i32(step), weight_kind)
 
-    return compiled(program, rule, rest_kind, weight_kind, grad_kind)
+    return compiled(program, rule, weight_kind, grad_kind)
 
 
 @functools.cache

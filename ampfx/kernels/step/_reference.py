@@ -23,14 +23,14 @@ from ampfx.kernels.step._batches import (
     Weights,
     memory_order,
 )
-from ampfx.kernels.step._master_bits import join, store
 from ampfx.kernels.step._moment_codes import Codes, decode, encode
+from ampfx.kernels.step._rounding import rounded_like
 
 
 class Stepped(NamedTuple):
     """A weight's values after the rule, before anything is written."""
 
-    master: torch.Tensor
+    weight: torch.Tensor
     first_moment: torch.Tensor | None = None
     second_moment: torch.Tensor | None = None
     scales: torch.Tensor | None = None
@@ -77,23 +77,17 @@ def clip(batch: Weights, settings: list[Settings], total: torch.Tensor) -> list[
     return [grad.float() * factors[group] for grad, group in zip(batch.grads, batch.groups, strict=True)]
 
 
-def read_masters(batch: Weights) -> list[torch.Tensor]:
-    return [join(weight, batch.low_bits[at] if batch.low_bits else None) for at, weight in enumerate(batch.weights)]
-
-
-def apply_rule(
-    batch: Weights, settings: list[Settings], masters: list[torch.Tensor], grads: list[torch.Tensor]
-) -> list[Stepped]:
+def apply_rule(batch: Weights, settings: list[Settings], grads: list[torch.Tensor]) -> list[Stepped]:
     results = []
-    for at, (master, clipped) in enumerate(zip(masters, grads, strict=True)):
+    for at, (weight, clipped) in enumerate(zip(map(torch.Tensor.float, batch.weights), grads, strict=True)):
         group = settings[batch.groups[at]]
-        grad = clipped.add(master, alpha=group.l2) if group.l2 else clipped
+        grad = clipped.add(weight, alpha=group.l2) if group.l2 else clipped
         if batch.rule is Rule.SGD:
-            results.append(Stepped(master.add(grad, alpha=-group.lr)))
+            results.append(Stepped(weight.add(grad, alpha=-group.lr)))
         elif batch.rule is Rule.MOMENTUM:
             velocity = grad.add(batch.first_moments[at], alpha=group.beta1)
             direction = grad.add(velocity, alpha=group.beta1) if group.nesterov else velocity
-            results.append(Stepped(master.add(direction, alpha=-group.lr), velocity))
+            results.append(Stepped(weight.add(direction, alpha=-group.lr), velocity))
         else:
             step = batch.steps[at].to(widest_dtype(batch.device)) + 1
             first, second = _moments(batch, at)
@@ -106,7 +100,7 @@ def apply_rule(
                 shape = batch.first_moments[at].shape
                 first, second = (each.permute(memory_order(batch.weights[at])).reshape(shape) for each in state)
                 state = encode(first, second, step)
-            results.append(Stepped(change.add_(master, alpha=group.decay), *state))
+            results.append(Stepped(change.add_(weight, alpha=group.decay), *state))
     return results
 
 
@@ -119,32 +113,25 @@ def _moments(batch: Weights, at: int) -> tuple[torch.Tensor, ...]:
 
 
 def write_weights(batch: Weights, stepped: list[Stepped], total: torch.Tensor) -> None:
-    """Write masters, half weights and optimizer state, unless the step is skipped."""
+    """Write the weights and the optimizer's state, unless the step is skipped."""
     finite = total.isfinite()
     for at, result in enumerate(stepped):
-        old = [column[at] for column in (batch.weights, batch.low_bits) if column]
-        new = [torch.empty_like(tensor) for tensor in old]
-        store(result.master, new[0], new[1] if batch.low_bits else None)
-        for column, moment in (
-            (batch.first_moments, result.first_moment),
-            (batch.second_moments, result.second_moment),
-            (batch.scales, result.scales),
-        ):
-            if moment is not None:
-                old.append(column[at])
-                new.append(moment)
-        for target, value in zip(old, new, strict=True):
-            target.copy_(torch.where(finite, value, target))
+        if batch.weights[at].dtype in HALF:
+            result = result._replace(weight=rounded_like(batch.weights[at], result.weight, batch.steps[at] + 1))
+        columns = batch.weights, batch.first_moments, batch.second_moments, batch.scales
+        for column, value in zip(columns, result, strict=True):
+            if value is not None:
+                column[at].copy_(torch.where(finite, value, column[at]))
         if batch.steps:
             batch.steps[at].add_(finite)
 
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
     for at in range(len(batch.weights)):  # One weight at a time, so that the temporaries stay small.
-        weights, grads, low_bits, first, second, steps, scales = (column[at : at + 1] for column in batch.columns)
+        weights, grads, first, second, steps, scales = (column[at : at + 1] for column in batch.columns)
         groups = batch.groups[at : at + 1]
-        one = Weights(batch.rule, batch.low_bits_kind, weights, grads, low_bits, first, second, steps, groups, scales)
-        write_weights(one, apply_rule(one, settings, read_masters(one), clip(one, settings, total)), total)
+        one = Weights(batch.rule, weights, grads, first, second, steps, groups, scales)
+        write_weights(one, apply_rule(one, settings, clip(one, settings, total)), total)
 
 
 def update_scale(scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:

@@ -13,8 +13,7 @@ import torch
 from ampfx._dtypes import FP32
 from ampfx._hardware import widest_dtype
 from ampfx.kernels.step import _reference
-from ampfx.kernels.step._batches import Gradients, Kernels, LowBits, Mode, Rule, ScaleRule, Settings, Weights
-from ampfx.kernels.step._master_bits import join, store
+from ampfx.kernels.step._batches import Gradients, Kernels, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._moment_codes import encode
 
 _SIZES = (4099, 3)  # Whole blocks, a tail, and a second tensor.
@@ -32,16 +31,16 @@ def check(kernels: Kernels, operation: str, variant: tuple[Any, ...], device: to
             tolerance = max(torch.finfo(expected.dtype).eps, 1e-5)
             if not torch.allclose(got, expected, rtol=tolerance, atol=1e-6, equal_nan=True):
                 raise ArithmeticError("its result differs from the reference's")
-        if variant[:1] == (Rule.ADAM_8BIT,):
-            _check_codes(inputs[0], expected_inputs[0])
+        if operation == "update":
+            _check_rounding(inputs[0], expected_inputs[0])
 
 
-def _check_codes(got: Weights, want: Weights) -> None:
-    """A rounding that differs in the last place may move a code, and with it a scale."""
-    for name in ("first_moments", "second_moments", "scales"):
+def _check_rounding(got: Weights, want: Weights) -> None:
+    """Most roundings must agree. An fp32 value that differs in its last place may move a weight, a code or a scale."""
+    for name in ("weights", "first_moments", "second_moments", "scales") if got.scales else ("weights",):
         one, other = (torch.cat([each.flatten().float() for each in getattr(batch, name)]) for batch in (got, want))
         if torch.isclose(one, other, rtol=1e-4).float().mean() < 0.97:
-            raise ArithmeticError("its 8-bit moments differ from the reference's")
+            raise ArithmeticError(f"it rounds its {name.replace('_', ' ')} otherwise than the reference")
 
 
 def _values(
@@ -63,18 +62,15 @@ def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, pois
         sources[0][1500] += poison
         in_place = mode is not Mode.ADD and source_dtype is target_dtype
         return Gradients(mode, sources, sources if in_place else _values(device, 2, target_dtype)), scale[1]
-    rule, low_bits, weight_dtype, grad_dtype = variant
+    rule, weight_dtype, grad_dtype = variant
     sizes = list(map(math.prod, _CODED_SHAPES)) if rule is Rule.ADAM_8BIT else _SIZES
     values = functools.partial(_values, device, sizes=sizes)
-    batch = Weights(rule, low_bits, values(1, weight_dtype), values(2, grad_dtype), groups=[0, 1])
-    if low_bits is not LowBits.NONE:
-        batch.low_bits = values(0, torch.int16 if low_bits is LowBits.SPARE else FP32)
-        for master, weight, low in zip(values(1), batch.weights, batch.low_bits, strict=True):
-            store(master, weight, low)
+    batch = Weights(rule, values(1, weight_dtype), values(2, grad_dtype), groups=[0, 1])
     if rule is not Rule.SGD:
         batch.first_moments = values(3)
     if rule >= Rule.ADAM:
         batch.second_moments = [value.abs() + 0.1 for value in values(4)]
+    if rule >= Rule.ADAM or weight_dtype is not FP32:
         batch.steps = [torch.full((), 2.0, dtype=FP32, device=device) for _ in sizes]
     if rule is Rule.ADAM_8BIT:
         moments = zip(batch.first_moments, batch.second_moments, _CODED_SHAPES, strict=True)
@@ -91,10 +87,5 @@ def _inputs(operation: str, variant: tuple[Any, ...], device: torch.device, pois
 def _results(kernels: Kernels, operation: str, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
     result, batch = getattr(kernels, operation)(*inputs), inputs[0]
     if isinstance(batch, Weights):
-        masters = (
-            [join(*pair) for pair in zip(batch.weights, batch.low_bits, strict=True)]
-            if batch.low_bits
-            else batch.weights
-        )
-        return [*masters, *batch.steps, *([] if batch.scales else batch.first_moments + batch.second_moments)]
+        return [*batch.weights, *batch.steps, *([] if batch.scales else batch.first_moments + batch.second_moments)]
     return [result, *batch.targets] if isinstance(batch, Gradients) else [result]

@@ -54,7 +54,7 @@ def unscale(batch: Gradients, factor: torch.Tensor) -> torch.Tensor:
 
 def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> None:
     device = batch.device
-    rule, low_bits, weight_dtype, grad_dtype = batch.variant
+    rule, weight_dtype, grad_dtype = batch.variant
     table = weight_table(batch, UPDATE_BLOCK)
     coefficients = torch.empty(table.rows * programs.COEFFICIENTS.value, dtype=FP32, device=device)
     launch(
@@ -67,6 +67,7 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
         coefficients,
         table.rows,
         int(Rule.ADAM if rule is Rule.ADAM_8BIT else rule),
+        bool(batch.steps),
         one_warp=True,
     )
     program, rules = (_triton_8bit.update, ()) if rule is Rule.ADAM_8BIT else (programs.update, (int(rule),))
@@ -80,7 +81,6 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
         total,
         table.rows,
         *rules,
-        int(low_bits),
         _STORED_AS[weight_dtype],
         _STORED_AS[grad_dtype],
         UPDATE_BLOCK,

@@ -22,18 +22,16 @@ from ampfx.kernels.step._triton_programs import (
     GAIN2,
     GRAD,
     L2,
-    LOW_BITS,
     LR,
     SECOND_MOMENT,
     SIGN,
     SIZE,
-    STEP,
     WEIGHT,
+    hashed,
     is_finite,
     load,
-    load_master,
+    round_with,
     store,
-    store_master,
 )
 
 GROUP_SCALES, WIDTH = tl.constexpr(_table.GROUP_SCALES), tl.constexpr(_table.WIDTH)
@@ -41,9 +39,6 @@ GROUP, SCALES, MOST_RATIO, TOP_CODE, WIDEST_RANGE = map(
     tl.constexpr, (codes.GROUP, codes.SCALES, codes.MOST_RATIO, codes.TOP_CODE, codes.WIDEST_RANGE)
 )
 LARGEST_RATIO, LARGEST_ROOT, SMALLEST_ROOT = map(tl.constexpr, range(codes.SCALES))
-PLACE_FACTOR, STEP_FACTOR, FIRST_MIX, SECOND_MIX = map(
-    tl.constexpr, (codes.PLACE_FACTOR, codes.STEP_FACTOR, codes.FIRST_MIX, codes.SECOND_MIX)
-)
 
 
 @triton.jit
@@ -52,11 +47,8 @@ def _roots(code: tl.tensor, top: tl.tensor, pitch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _encode(m: tl.tensor, root: tl.tensor, at: tl.tensor, step: tl.tensor) -> tuple[tl.tensor, ...]:
+def _encode(m: tl.tensor, root: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
     """The two codes and the three scales."""
-    noise = at.to(tl.int32) * PLACE_FACTOR + step * STEP_FACTOR
-    noise = (noise ^ ((noise >> 16) & 0xFFFF)) * FIRST_MIX
-    noise = (noise ^ ((noise >> 15) & 0x1FFFF)) * SECOND_MIX
     high = (noise >> 16) & 0xFFFF
     bits = root.to(tl.int32, bitcast=True)
     top = tl.max(bits, 1, keep_dims=True)
@@ -68,7 +60,7 @@ def _encode(m: tl.tensor, root: tl.tensor, at: tl.tensor, step: tl.tensor) -> tu
     ratios = tl.where(bits == 0, 0.0, m) / tl.where(bits == 0, 1.0, _roots(second, top, pitch))
     ratio = tl.max(tl.abs(ratios), 1, keep_dims=True)
     gain = tl.where(ratio > 2.0**-100, MOST_RATIO / tl.maximum(ratio, 2.0**-100), 0.0)
-    first = tl.floor(ratios * gain + ((noise ^ high) & 0xFFFF).to(tl.float32) * (1 / 65536)).to(tl.int32)
+    first = tl.floor(ratios * gain + (noise & 0xFFFF).to(tl.float32) * (1 / 65536)).to(tl.int32)
     return tl.maximum(tl.minimum(first, MOST_RATIO), -MOST_RATIO).to(tl.int8), second.to(tl.uint8), ratio, top, bottom
 
 
@@ -79,7 +71,6 @@ def _update_groups(
     group: tl.tensor,
     width: tl.tensor,
     numbers: tl.tensor,
-    REST_KIND: tl.constexpr,
     WEIGHT_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -89,7 +80,7 @@ def _update_groups(
     in_row, exists = tl.cdiv(width, GROUP).to(tl.int32), group < tl.load(row + SIZE * rows)
     column = (group % in_row).to(tl.int64) * GROUP + tl.arange(0, GROUP)[None, :]
     at, mask = (group // in_row) * width + column, exists & (column < width)
-    weight, low_bits = tl.load(row + WEIGHT * rows), tl.load(row + LOW_BITS * rows)
+    weight = tl.load(row + WEIGHT * rows)
     first, second = tl.load(row + FIRST_MOMENT * rows), tl.load(row + SECOND_MOMENT * rows)
     scales = tl.load(row + GROUP_SCALES * rows).to(tl.pointer_type(tl.int32)) + group.to(tl.int64) * SCALES
 
@@ -99,18 +90,20 @@ def _update_groups(
     root = _roots(load(second, at, mask, tl.uint8, ALIGNED).to(tl.int32), top, pitch)
     m = load(first, at, mask, tl.int8, ALIGNED).to(tl.float32) * unit * root
 
-    master = load_master(weight, low_bits, at, mask, REST_KIND, WEIGHT_TYPE, ALIGNED)
+    w = widen(load(weight, at, mask, WEIGHT_TYPE, ALIGNED))
     g = widen(load(tl.load(row + GRAD * rows), at, mask, GRAD_TYPE, ALIGNED)) * tl.load(numbers + SIGN)
     l2 = tl.load(numbers + L2)
-    g = tl.where(l2 != 0, g + l2 * master, g)
+    g = tl.where(l2 != 0, g + l2 * w, g)
     m += (g - m) * tl.load(numbers + GAIN1)
     root = tl.sqrt_rn(root * root * tl.load(numbers + BETA2) + tl.load(numbers + GAIN2) * g * g)
     change = tl.div_rn(m, root * tl.load(numbers + CORRECTION2) + tl.load(numbers + EPS))
-    master = master * tl.load(numbers + DECAY) - tl.load(numbers + LR) * change
-    store_master(weight, low_bits, at, mask, master, REST_KIND, WEIGHT_TYPE, ALIGNED)
+    w = w * tl.load(numbers + DECAY) - tl.load(numbers + LR) * change
+    noise = hashed(at, numbers)
+    if tl.float32 != WEIGHT_TYPE:
+        w = round_with(w, noise, WEIGHT_TYPE)
+    store(weight, at, mask, w, ALIGNED)
 
-    step = tl.load(tl.load(row + STEP * rows).to(tl.pointer_type(tl.float32))).to(tl.int32)  # `advance` has counted it.
-    ratio_codes, root_codes, ratio, top, bottom = _encode(m, root, at, step)
+    ratio_codes, root_codes, ratio, top, bottom = _encode(m, root, noise)
     tl.debug_barrier()  # Several threads read each scale, and one writes it.
     store(first, at, mask, ratio_codes, ALIGNED)
     store(second, at, mask, root_codes, ALIGNED)
@@ -126,7 +119,6 @@ def update(
     coefficients: tl.tensor,
     total: tl.tensor,
     rows: tl.int32,
-    REST_KIND: tl.constexpr,
     WEIGHT_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -142,6 +134,6 @@ def update(
         for column in tl.static_range(WEIGHT, SECOND_MOMENT + 1):
             offsets |= tl.load(row + column * rows)
         if offsets % 16 == 0:
-            _update_groups(row, rows, group, width, numbers, REST_KIND, WEIGHT_TYPE, GRAD_TYPE, True)
+            _update_groups(row, rows, group, width, numbers, WEIGHT_TYPE, GRAD_TYPE, True)
         else:
-            _update_groups(row, rows, group, width, numbers, REST_KIND, WEIGHT_TYPE, GRAD_TYPE, False)
+            _update_groups(row, rows, group, width, numbers, WEIGHT_TYPE, GRAD_TYPE, False)

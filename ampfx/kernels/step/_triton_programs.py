@@ -9,25 +9,28 @@ import triton
 import triton.language as tl
 
 from ampfx.kernels.runtime._triton import narrow, widen
-from ampfx.kernels.step import _batches, _table
-from ampfx.kernels.step._batches import LowBits, Mode, Rule
+from ampfx.kernels.step import _batches, _rounding, _table
+from ampfx.kernels.step._batches import Mode, Rule
 
 READ, ADD = tl.constexpr(int(Mode.READ)), tl.constexpr(int(Mode.ADD))
 SGD, ADAM = tl.constexpr(int(Rule.SGD)), tl.constexpr(int(Rule.ADAM))
-SPARE, WHOLE = tl.constexpr(int(LowBits.SPARE)), tl.constexpr(int(LowBits.WHOLE))
+PLACE_FACTOR, STEP_FACTOR, FIRST_MIX, SECOND_MIX = map(
+    tl.constexpr, (_rounding.PLACE_FACTOR, _rounding.STEP_FACTOR, _rounding.FIRST_MIX, _rounding.SECOND_MIX)
+)
+BF16_LACKS, FP16_LACKS, FP16_SMALLEST_NORMAL = map(
+    tl.constexpr, (_rounding.BF16_LACKS, _rounding.FP16_LACKS, _rounding.FP16_SMALLEST_NORMAL)
+)
 SCALE, INVERSE, CLEAN_STEPS = map(tl.constexpr, (_batches.SCALE, _batches.INVERSE, _batches.CLEAN_STEPS))
 SIZE, FIRST_BLOCK, SOURCE, TARGET = map(tl.constexpr, (_table.SIZE, _table.FIRST_BLOCK, _table.SOURCE, _table.TARGET))
-WEIGHT, GRAD, LOW_BITS, STEP, GROUP = map(
-    tl.constexpr, (_table.WEIGHT, _table.GRAD, _table.LOW_BITS, _table.STEP, _table.GROUP)
-)
+WEIGHT, GRAD, STEP, GROUP = map(tl.constexpr, (_table.WEIGHT, _table.GRAD, _table.STEP, _table.GROUP))
 FIRST_MOMENT, SECOND_MOMENT = map(tl.constexpr, (_table.FIRST_MOMENT, _table.SECOND_MOMENT))
 LR, SIGN, L2, DECAY, BETA1, BETA2, EPS, NESTEROV, MAX_NORM = map(tl.constexpr, range(_table.SETTINGS))
 SETTINGS = tl.constexpr(_table.SETTINGS)
 CLIP_EPS = tl.constexpr(_batches.CLIP_EPS)
 
 # A row of coefficients starts like a row of settings, with the bias correction in LR and the clip factor in SIGN.
-GAIN1, GAIN2, CORRECTION2 = map(tl.constexpr, range(_table.SETTINGS, _table.SETTINGS + 3))
-COEFFICIENTS = tl.constexpr(_table.SETTINGS + 3)
+GAIN1, GAIN2, CORRECTION2, COUNT = map(tl.constexpr, range(_table.SETTINGS, _table.SETTINGS + 4))
+COEFFICIENTS = tl.constexpr(_table.SETTINGS + 4)
 
 
 @triton.jit
@@ -56,44 +59,25 @@ def store(address: tl.tensor, at: tl.tensor, mask: tl.tensor, value: tl.tensor, 
 
 
 @triton.jit
-def load_master(
-    weight: tl.tensor,
-    low_bits: tl.tensor,
-    at: tl.tensor,
-    mask: tl.tensor,
-    REST_KIND: tl.constexpr,
-    WEIGHT_TYPE: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> tl.tensor:
-    stored = load(weight, at, mask, WEIGHT_TYPE, ALIGNED)
-    master = widen(stored)
-    if REST_KIND == SPARE:
-        high = stored.to(tl.int32)
-        ordinary = ((high & 0x7FFF) != 0) & ((high & 0x7F80) != 0x7F80)
-        low = tl.where(ordinary, load(low_bits, at, mask, tl.int16, ALIGNED).to(tl.int32), 0)
-        master = ((high << 16) + low).to(tl.float32, bitcast=True)
-    elif REST_KIND == WHOLE:
-        kept = load(low_bits, at, mask, tl.float32, ALIGNED)
-        master = tl.where(widen(narrow(kept, WEIGHT_TYPE, False)) == master, kept, master)
-    return master
+def hashed(at: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    """`_rounding.hashed`, for the step in a row of coefficients."""
+    bits = at.to(tl.int32) * PLACE_FACTOR + tl.load(numbers + COUNT).to(tl.int32) * STEP_FACTOR
+    bits = (bits ^ ((bits >> 16) & 0xFFFF)) * FIRST_MIX
+    bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * SECOND_MIX
+    return bits ^ ((bits >> 16) & 0xFFFF)
 
 
 @triton.jit
-def store_master(
-    weight: tl.tensor,
-    low_bits: tl.tensor,
-    at: tl.tensor,
-    mask: tl.tensor,
-    master: tl.tensor,
-    REST_KIND: tl.constexpr,
-    WEIGHT_TYPE: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> None:
-    store(weight, at, mask, narrow(master, WEIGHT_TYPE, REST_KIND == SPARE), ALIGNED)
-    if REST_KIND == SPARE:
-        store(low_bits, at, mask, master.to(tl.int32, bitcast=True).to(tl.int16), ALIGNED)
-    elif REST_KIND == WHOLE:
-        store(low_bits, at, mask, master, ALIGNED)
+def round_with(value: tl.tensor, noise: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """`_rounding.round_with`."""
+    if tl.int16 == TYPE:
+        bits = (value.to(tl.int32, bitcast=True) + (noise & BF16_LACKS)) >> 16
+        return tl.where(value != value, 0x7FC0, bits).to(tl.int16)
+    else:
+        shift = tl.where(value < 0, -FP16_SMALLEST_NORMAL, FP16_SMALLEST_NORMAL)
+        shift = tl.where(tl.abs(value) < FP16_SMALLEST_NORMAL, shift, 0.0)
+        bits = ((value + shift).to(tl.int32, bitcast=True) + (noise & FP16_LACKS)) & (-1 - FP16_LACKS)
+        return tl.where(value != value, value, bits.to(tl.float32, bitcast=True) - shift).to(TYPE)
 
 
 @triton.jit(do_not_specialize=["size"])
@@ -119,7 +103,7 @@ def _unscale_block(
         value *= tl.load(factor)
         if MODE == ADD:
             value += widen(load(target, at, mask, TARGET_TYPE, ALIGNED))
-        store(target, at, mask, narrow(value, TARGET_TYPE, False), ALIGNED)
+        store(target, at, mask, narrow(value, TARGET_TYPE), ALIGNED)
     squares = tl.sum(value * value).to(tl.float64)
     if not is_finite(squares):  # Either a value is not finite, or only its square is too large for fp32.
         squares = tl.sum(value.to(tl.float64) * value.to(tl.float64))
@@ -180,6 +164,7 @@ def advance(
     coefficients: tl.tensor,
     rows: tl.int32,
     RULE: tl.constexpr,
+    COUNTS: tl.constexpr,
 ) -> None:
     """Count one tensor's step, and work out its coefficients in float64."""
     squares = tl.load(total)
@@ -192,10 +177,12 @@ def advance(
         clip = tl.minimum(tl.load(group + MAX_NORM) / (tl.sqrt(squares) + CLIP_EPS), 1.0)
         tl.store(result + SIGN, (clip * tl.load(group + SIGN)).to(tl.float32))
         lr = tl.load(group + LR)
-        if RULE == ADAM:
+        if COUNTS:
             # One thread makes a scalar atomic and shares its result. With a load and a store, the others would race it.
             counter = tl.load(cells + STEP * rows + row).to(tl.pointer_type(tl.float32))
             step = tl.atomic_add(counter, 1.0).to(tl.float64) + 1.0
+            tl.store(result + COUNT, step.to(tl.float32))
+        if RULE == ADAM:
             beta1, beta2 = tl.load(group + BETA1), tl.load(group + BETA2)
             lr = lr / (1.0 - tl.exp(tl.log(beta1) * step))
             tl.store(result + GAIN1, (1.0 - beta1).to(tl.float32))
@@ -208,22 +195,25 @@ def advance(
 def _update_block(
     weight: tl.tensor,
     grad: tl.tensor,
-    low_bits: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
+    start: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
     numbers: tl.tensor,
     RULE: tl.constexpr,
-    REST_KIND: tl.constexpr,
     WEIGHT_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    master = load_master(weight, low_bits, at, mask, REST_KIND, WEIGHT_TYPE, ALIGNED)
+    # With the start in the addresses, the offsets are 32 bits wide. Wider ones spill registers.
+    weight += start * (WEIGHT_TYPE.primitive_bitwidth // 8)
+    grad += start * (GRAD_TYPE.primitive_bitwidth // 8)
+    first, second = first + start * 4, second + start * 4
+    w = widen(load(weight, at, mask, WEIGHT_TYPE, ALIGNED))
     g = widen(load(grad, at, mask, GRAD_TYPE, ALIGNED)) * tl.load(numbers + SIGN)
     l2 = tl.load(numbers + L2)
-    g = tl.where(l2 != 0, g + l2 * master, g)
+    g = tl.where(l2 != 0, g + l2 * w, g)
     if RULE == ADAM:
         m = load(first, at, mask, tl.float32, ALIGNED)
         m += (g - m) * tl.load(numbers + GAIN1)
@@ -236,8 +226,10 @@ def _update_block(
         m = load(first, at, mask, tl.float32, ALIGNED) * momentum + g
         store(first, at, mask, m, ALIGNED)
         g = tl.where(tl.load(numbers + NESTEROV) != 0, g + momentum * m, m)
-    master = master * tl.load(numbers + DECAY) - tl.load(numbers + LR) * g
-    store_master(weight, low_bits, at, mask, master, REST_KIND, WEIGHT_TYPE, ALIGNED)
+    w = w * tl.load(numbers + DECAY) - tl.load(numbers + LR) * g
+    if tl.float32 != WEIGHT_TYPE:
+        w = round_with(w, hashed(start.to(tl.int32) + at, numbers), WEIGHT_TYPE)
+    store(weight, at, mask, w, ALIGNED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -248,7 +240,6 @@ def update(
     total: tl.tensor,
     rows: tl.int32,
     RULE: tl.constexpr,
-    REST_KIND: tl.constexpr,
     WEIGHT_TYPE: tl.constexpr,
     GRAD_TYPE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -259,33 +250,14 @@ def update(
         row, numbers = cells + owner, coefficients + owner * COEFFICIENTS
         size = tl.load(row + SIZE * rows)
         start = (block - tl.load(row + FIRST_BLOCK * rows)) * BLOCK
-        weight, grad, low_bits = (
-            tl.load(row + WEIGHT * rows),
-            tl.load(row + GRAD * rows),
-            tl.load(row + LOW_BITS * rows),
-        )
+        weight, grad = tl.load(row + WEIGHT * rows), tl.load(row + GRAD * rows)
         first, second = tl.load(row + FIRST_MOMENT * rows), tl.load(row + SECOND_MOMENT * rows)
-        at = start + tl.arange(0, BLOCK)
-        if (start + BLOCK <= size) & ((weight | grad | low_bits | first | second) % 16 == 0):
-            _update_block(
-                weight, grad, low_bits, first, second, at, None, numbers, RULE, REST_KIND, WEIGHT_TYPE, GRAD_TYPE, True
-            )
+        at = tl.arange(0, BLOCK)
+        if (start + BLOCK <= size) & ((weight | grad | first | second) % 16 == 0):
+            _update_block(weight, grad, first, second, start, at, None, numbers, RULE, WEIGHT_TYPE, GRAD_TYPE, True)
         else:
-            _update_block(
-                weight,
-                grad,
-                low_bits,
-                first,
-                second,
-                at,
-                at < size,
-                numbers,
-                RULE,
-                REST_KIND,
-                WEIGHT_TYPE,
-                GRAD_TYPE,
-                False,
-            )
+            mask = at < tl.minimum(size - start, BLOCK).to(tl.int32)
+            _update_block(weight, grad, first, second, start, at, mask, numbers, RULE, WEIGHT_TYPE, GRAD_TYPE, False)
 
 
 @triton.jit

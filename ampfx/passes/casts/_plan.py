@@ -34,21 +34,6 @@ from ampfx.rules._decide import Decision, cast_target, decide
 
 
 def plan(graph: GraphModule) -> None:
-    for node in graph.graph.find_nodes(op="placeholder"):
-        if _reads_master(node):
-            info(node).reads_master, info(node).value = True, retyped(info(node).value, FP32)
-    _plan(graph)
-
-
-def _reads_master(node: Node) -> bool:
-    """Here, or in a checkpoint that it is passed to."""
-    inner = (
-        inner for found in filter(None, map(checkpointed, node.users)) for inner, outer in found[1] if outer is node
-    )
-    return info(node).reads_master or any(map(_reads_master, inner))
-
-
-def _plan(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
         own = info(node)
         if not node.op.startswith("call"):
@@ -58,11 +43,11 @@ def _plan(graph: GraphModule) -> None:
             body, pairs = found
             for placeholder, argument in pairs:
                 info(placeholder).value = planned(argument)
-            _plan(body)
+            plan(body)
             own.value = planned(body.graph.output_node().args[0])
         elif is_opaque(node):
             for subgraph in subgraphs_of(node):
-                _plan(subgraph)
+                plan(subgraph)
         else:
             args, kwargs = planned(node.args), planned(node.kwargs)
             own.decision = _narrowed(node) or decide(

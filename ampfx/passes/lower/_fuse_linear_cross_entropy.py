@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx._dtypes import FP32, HALF, short_name
+from ampfx._dtypes import HALF, short_name
 from ampfx._torch.fx import save_for_backward
 from ampfx.kernels.layers.linear_cross_entropy import Head, linear_cross_entropy
 from ampfx.passes._aliases import is_written
@@ -24,6 +24,7 @@ from ampfx.passes._node_info import info, is_added_cast, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
+    before_cast_to_half,
     both_ways,
     changes_dtype_only,
     is_dense_float,
@@ -117,20 +118,17 @@ def _layer_of(chain: list[Node]) -> _Layer | None:
     if own.decision.dtype not in HALF or own.decision.fp32_inside or not may_rewrite(node, NAME):
         return None
     head = Head(is_emulated=is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)))
-    layer = _Layer(node, hidden, _uncast(weight), name_of(node) == "matmul", bias and _uncast(bias), head)
+    layer = _Layer(
+        node, hidden, before_cast_to_half(weight), name_of(node) == "matmul", bias and before_cast_to_half(bias), head
+    )
     for logits, added in both_ways(chain[1], "add") if bias is None and len(chain) > 1 else ():
         if logits is node and is_dense_float(added) and len(node.users) == 1 and not info(chain[1]).pinned:
-            layer.bias, layer.nodes = _uncast(added), 2
+            layer.bias, layer.nodes = before_cast_to_half(added), 2
     if layer.bias is None:
         return layer
     ones = planned(layer.bias).ndim - 1
     is_by_class = ones < planned(node).ndim and shape_of(layer.bias) == (1,) * ones + (shape_of(node)[-1],)
     return layer if is_by_class else None
-
-
-def _uncast(node: Node) -> Node:
-    """An fp32 weight gets its gradient in fp32, and its cast need not be kept."""
-    return node.all_input_nodes[0] if is_added_cast(node) and planned(node.args[0]).dtype is FP32 else node
 
 
 def _follow(chain: list[Node], head: Head) -> list[_Step] | None:

@@ -19,7 +19,7 @@ from ampfx.passes._aliases import written_by
 from ampfx.passes._node_info import info, is_view, tensor_inputs
 from ampfx.passes._origins import is_constant_filter
 from ampfx.passes._patterns import is_number
-from ampfx.passes.protect._pins import pin, read_masters
+from ampfx.passes.protect._pins import pin
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
@@ -57,7 +57,6 @@ def protect_cancellation(graph: GraphModule) -> None:
             for part in _cancelling(found, sums):
                 if not is_view(part):
                     pin(part, _REASON)
-                    read_masters(part)
 
 
 def _is_sum(node: Node) -> bool:

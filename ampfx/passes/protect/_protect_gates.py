@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import LONG_CHAIN
 from ampfx.passes._node_info import info, is_view, tensor_inputs
 from ampfx.passes._patterns import is_number
-from ampfx.passes.protect._pins import pin, read_masters
+from ampfx.passes.protect._pins import pin
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 from ampfx.rules._marks import Feed
@@ -45,7 +45,6 @@ def protect_gates(graph: GraphModule) -> None:
         exact.update(gates.intersection(node.all_input_nodes))
         if node.op.startswith("call") and not is_view(node):
             pin(node, _REASON)
-            read_masters(node)
 
 
 def _is_gate(node: Node, gates: set[Node]) -> bool:

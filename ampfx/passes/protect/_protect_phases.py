@@ -5,9 +5,7 @@ bf16 spaces numbers near 1,000 by 4, which is most of a turn.
     angle = t @ basis * 6.28     # half     ->     angle = t @ basis * 6.28     # fp32
     sin(angle)                                     sin(angle)
 
-A matmul is included only if it reads data directly, as in Fourier features. A half weight that is a frequency
-is read from its master: rounded to bf16, a frequency of 200 is off by up to half a radian at t = 1. So are
-learned coordinates that a tiny matrix transforms.
+A matmul is included only if it reads data directly, as in Fourier features.
 """
 
 from __future__ import annotations
@@ -15,11 +13,9 @@ from __future__ import annotations
 from torch.fx import GraphModule, Node
 
 from ampfx.passes._node_info import info, is_float, is_view, tensor_inputs
-from ampfx.passes._origins import origin_of
-from ampfx.passes.protect._pins import pin, read_masters
+from ampfx.passes.protect._pins import pin
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
-from ampfx.rules._provenance import Origin
 
 _REACH = 6  # Ops to go back through; further would climb a residual stream.
 _REASON = "it forms the argument of a periodic function"
@@ -32,18 +28,14 @@ def protect_phases(graph: GraphModule) -> None:
         left = reach.get(node, 0)
         if own.op.name in _lists.PERIODIC:
             left = _REACH
-            read_masters(node)
-        elif own.op.kind is Kind.ALLOW and not left and origin_of(node) is Origin.GEOMETRY:
-            read_masters(node)
-            continue
         elif left and own.op.kind is Kind.ALLOW:
             if any(is_float(info(n).value) and not info(n).depends_on_parameter for n in tensor_inputs(node)):
                 pin(node, _REASON)
-                read_masters(node)
             continue
-        elif left and (own.op.kind in (Kind.PROMOTE, Kind.CAST) or own.op.name in _lists.REPARAMETRIZING):
+        elif left and (
+            own.op.kind in (Kind.PROMOTE, Kind.CAST) or own.op.name in (*_lists.REPARAMETRIZING, "embedding")
+        ):
             pin(node, _REASON)
-            read_masters(node)
             left -= 1
         elif not is_view(node):
             continue

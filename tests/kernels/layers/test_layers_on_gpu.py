@@ -102,9 +102,6 @@ def test_an_rnn_gets_its_weights_in_one_buffer(name, is_packed, level):
         model(x.cuda())
     ((only,),) = seen
     assert only[0] is BF16
-    if level == "O2":  # They are the model's own, so nothing is copied, and no bit was lost in flattening them.
-        assert only[1] == model.rnn.weight_hh_l0.untyped_storage().data_ptr()
-        torch.testing.assert_close(model.cpu().state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.usefixtures("cudnn")

@@ -10,9 +10,9 @@ from kit import BF16, F16, F32, error, mlp, step, weights
 
 import ampfx
 from ampfx.kernels.step import _samples, _select
-from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule, ScaleRule, Settings, Weights
-from ampfx.kernels.step._master_bits import join, split, store
+from ampfx.kernels.step._batches import Gradients, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._moment_codes import Codes, decode
+from ampfx.kernels.step._rounding import rounded_like
 from ampfx.optim import _step_passes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on inf and NaN in the interpreter.
@@ -120,10 +120,7 @@ def test_a_batch_of_empty_tensors_alone(case):
     assert kernels.unscale(Gradients(Mode.WRITE, grads, grads), scalar(1, device)).tolist() == [0, 0]
 
 
-STORAGE = [
-    (LowBits.NONE, F32, F32), (LowBits.SPARE, BF16, BF16), (LowBits.SPARE, BF16, F32), (LowBits.WHOLE, F16, F32),
-    (LowBits.WHOLE, F16, F16), (LowBits.WHOLE, BF16, BF16), (LowBits.NONE, BF16, BF16), (LowBits.NONE, F16, F16),
-]  # fmt: skip
+STORAGE = [(F32, F32), (BF16, BF16), (BF16, F32), (F16, F32), (F16, F16)]
 UPDATES = [(Rule.ADAM, *storage) for storage in STORAGE] + [
     (rule, *storage) for rule in (Rule.SGD, Rule.MOMENTUM) for storage in (STORAGE[0], STORAGE[1], STORAGE[3])
 ]
@@ -133,93 +130,110 @@ SETTINGS = [
 ]
 
 
-def weight_batch(tensors, rule, low_bits, weight_dtype, grad_dtype):
-    batch = Weights(rule, low_bits, tensors.like(weight_dtype), tensors.like(grad_dtype))
+def weight_batch(tensors, rule, weight_dtype, grad_dtype):
+    batch = Weights(rule, tensors.like(weight_dtype), tensors.like(grad_dtype))
     batch.groups = [at % 2 for at in range(len(batch.weights))]
-    if low_bits is not LowBits.NONE:
-        batch.low_bits = tensors.like(torch.int16 if low_bits is LowBits.SPARE else F32)
-        for master, weight, low in zip(tensors.like(F32), batch.weights, batch.low_bits, strict=True):
-            store(master, weight, low)
     if rule is not Rule.SGD:
         batch.first_moments = tensors.like(F32)
     if rule is Rule.ADAM:
         batch.second_moments = tensors.like(F32, lambda size: torch.rand(size) + 0.01)
+    if rule is Rule.ADAM or weight_dtype is not F32:
         batch.steps = [scalar(at * 30, tensors.device) for at in range(len(batch.weights))]
     return batch
-
-
-def master_at(batch, at):
-    return join(batch.weights[at], batch.low_bits[at] if batch.low_bits else None)
 
 
 def in_float64(batch, at, norm):
     group = (SETTINGS[batch.groups[at]])._replace(
         decay=SETTINGS[batch.groups[at]].decay if batch.rule is Rule.ADAM else 1
     )
-    master = master_at(batch, at).double()
-    grad = batch.grads[at].double() * group.sign * min(1, group.max_norm / (norm + 1e-6)) + group.l2 * master
+    value = batch.weights[at].double()
+    grad = batch.grads[at].double() * group.sign * min(1, group.max_norm / (norm + 1e-6)) + group.l2 * value
     if batch.rule is Rule.SGD:
-        return [master - group.lr * grad]
+        return [value - group.lr * grad]
     if batch.rule is Rule.MOMENTUM:
         velocity = group.beta1 * batch.first_moments[at].double() + grad
-        return [master - group.lr * (grad + group.beta1 * velocity if group.nesterov else velocity), velocity]
+        return [value - group.lr * (grad + group.beta1 * velocity if group.nesterov else velocity), velocity]
     count = batch.steps[at].item() + 1
     first = group.beta1 * batch.first_moments[at].double() + (1 - group.beta1) * grad
     second = group.beta2 * batch.second_moments[at].double() + (1 - group.beta2) * grad**2
     change = first / (1 - group.beta1**count) / ((second / (1 - group.beta2**count)).sqrt() + group.eps)
-    return [master * group.decay - group.lr * change, first, second, torch.tensor(count, device=master.device)]
+    return [value * group.decay - group.lr * change, first, second, torch.tensor(count, device=value.device)]
 
 
-@pytest.mark.parametrize(("rule", "low_bits", "weight_dtype", "grad_dtype"), UPDATES, ids=name)
-def test_update(case, rule, low_bits, weight_dtype, grad_dtype):
+@pytest.mark.parametrize(("rule", "weight_dtype", "grad_dtype"), UPDATES, ids=name)
+def test_update(case, rule, weight_dtype, grad_dtype):
     kernels, device = case
     tensors = Tensors(*case)
-    batch = weight_batch(tensors, rule, low_bits, weight_dtype, grad_dtype)
+    batch = weight_batch(tensors, rule, weight_dtype, grad_dtype)
     want = [in_float64(batch, at, norm=5.0) for at in range(len(batch.weights))]
     settings = SETTINGS if rule is Rule.ADAM else [group._replace(decay=1.0) for group in SETTINGS]
     kernels.update(batch, settings, scalar(25, device, torch.float64))
-    for at, (master, *state) in enumerate(want):
-        rounding = torch.finfo(weight_dtype).eps / 2 if low_bits is LowBits.NONE else 0
-        torch.testing.assert_close(master_at(batch, at).double(), master, rtol=1e-6 + rounding, atol=1e-6)
-        if low_bits is not LowBits.NONE:  # The weight is the master, correctly rounded.
-            got = master_at(batch, at)
-            assert torch.equal(
-                batch.weights[at], split(got)[0] if low_bits is LowBits.SPARE else batch.low_bits[at].to(weight_dtype)
-            )
+    for at, (value, *state) in enumerate(want):
+        weight = batch.weights[at]
+        spacing = 0 if weight_dtype is F32 else torch.finfo(weight_dtype).eps
+        torch.testing.assert_close(weight.double(), value, rtol=1e-6 + spacing, atol=1e-6)
+        if weight_dtype is not F32:  # Every kernel has the same noise, so only the last place of fp32 can differ.
+            assert batch.steps[at] == at * 30 + 1
+            assert (weight != rounded_like(weight, value.float(), batch.steps[at])).sum() <= weight.numel() / 200
         for column, expected in zip((batch.first_moments, batch.second_moments, batch.steps), state, strict=False):
             torch.testing.assert_close(column[at].double(), expected.double(), rtol=1e-6, atol=1e-6)
     tensors.check_guards()
 
 
 @pytest.mark.parametrize("total", [INF, NAN])
-@pytest.mark.parametrize("variant", [UPDATES[1], UPDATES[3], UPDATES[-3]], ids=lambda v: f"{name(v[0])}-{name(v[2])}")
+@pytest.mark.parametrize("variant", [UPDATES[1], UPDATES[3], UPDATES[-3]], ids=lambda v: f"{name(v[0])}-{name(v[1])}")
 def test_a_flagged_update_writes_nothing(case, variant, total):
     kernels, device = case
     tensors = Tensors(*case)
     batch = weight_batch(tensors, *variant)
     batch.grads[3].fill_(total)
-    written = [*batch.weights, *batch.low_bits, *batch.first_moments, *batch.second_moments, *batch.steps]
+    written = [*batch.weights, *batch.first_moments, *batch.second_moments, *batch.steps]
     before = [tensor.clone() for tensor in written]
     kernels.update(batch, SETTINGS, scalar(total, device, torch.float64))
     assert all(map(torch.equal, written, before))
 
 
-@pytest.mark.parametrize(("low_bits", "dtype"), [(LowBits.SPARE, BF16), (LowBits.WHOLE, F16)], ids=name)
-def test_an_edit_by_hand_wins_over_old_low_bits(case, low_bits, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "start", "spacing"),
+    [
+        (BF16, 1.0, 2.0**-7),
+        (BF16, -1.5, 2.0**-7),
+        (F16, 1.0, 2.0**-10),
+        (F16, -(2.0**-20), 2.0**-24),
+        (F16, 0.0, 2.0**-24),
+    ],
+    ids=name,
+)
+def test_updates_below_the_spacing_of_half_add_up(case, dtype, start, spacing):
     kernels, device = case
-    batch = weight_batch(Tensors(*case), Rule.SGD, low_bits, dtype, F32)
-    batch.weights[5].zero_(), batch.weights[6].fill_(3.0), batch.weights[7].fill_(INF)
-    kernels.update(batch, [Settings(lr=0.0)] * 2, scalar(1, device, torch.float64))
-    assert (master_at(batch, 5) == 0).all()
-    assert (batch.weights[6] == 3).all()
-    assert (batch.weights[7] == INF).all()
+    weight = torch.full((2048,), start, dtype=dtype, device=device)
+    grad, count = torch.full((2048,), -spacing / 8, device=device), scalar(0, device)
+    for _ in range(24):
+        batch = Weights(Rule.SGD, [weight], [grad], steps=[count], groups=[0])
+        kernels.update(batch, [Settings(lr=1.0)], scalar(1, device, torch.float64))
+    moved = (weight.double() - start) / spacing
+    # Each element makes 24 independent trials with a chance of 1/8.
+    assert moved.mean().item() == pytest.approx(3, abs=0.15)
+    assert moved.var().item() == pytest.approx(24 * 7 / 64, rel=0.15)
 
 
-def test_nan_does_not_round_to_a_number(case):
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=name)
+def test_a_weight_that_the_rule_leaves_alone_is_not_rounded(case, dtype):
+    kernels, device = case
+    every = torch.arange(-(2**15), 2**15, 7, device=device).to(torch.int16).view(dtype)
+    before = every[every.isfinite()]
+    batch = Weights(Rule.SGD, [before.clone()], [torch.zeros_like(before)], steps=[scalar(0, device)], groups=[0])
+    kernels.update(batch, [Settings(lr=1.0)], scalar(0, device, torch.float64))
+    assert torch.equal(batch.weights[0], before)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=name)
+def test_nan_does_not_round_to_a_number(case, dtype):
     kernels, device = case
     nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32, device=device).view(F32)
-    batch = Weights(Rule.SGD, LowBits.SPARE, [torch.ones(3, dtype=BF16, device=device)], [nans], groups=[0])
-    batch.low_bits = [torch.zeros(3, dtype=torch.int16, device=device)]
+    batch = Weights(
+        Rule.SGD, [torch.ones(3, dtype=dtype, device=device)], [nans], steps=[scalar(0, device)], groups=[0]
+    )
     kernels.update(batch, [Settings(lr=1.0)], scalar(0, device, torch.float64))
     assert batch.weights[0].isnan().all()
 
@@ -286,10 +300,10 @@ def test_the_8_bit_update_writes_the_references_weights_and_codes(case, storage)
     _samples.check(kernels, "update", variant, torch.device(device))
     batch, settings, total = _samples._inputs("update", variant, torch.device(device), 0.0)
     first, second = (
-        each.double().flatten() for each in decode(Codes(*(c[0] for c in batch.columns[3:5]), batch.scales[0]))
+        each.double().flatten() for each in decode(Codes(*(c[0] for c in batch.columns[2:4]), batch.scales[0]))
     )
-    grad, master = batch.grads[0].double() * 1.5 / 3, join(batch.weights[0], (batch.low_bits or [None])[0]).double()
-    grad += 0.1 * master
+    grad, value = batch.grads[0].double() * 1.5 / 3, batch.weights[0].double()
+    grad += 0.1 * value
     kernels.update(batch, settings, total)
     got = decode(Codes(batch.first_moments[0], batch.second_moments[0], batch.scales[0]))
     assert error(got[0].flatten(), 0.9 * first + 0.1 * grad) < 0.02

@@ -9,7 +9,7 @@ import torch
 from kit import BF16, F16, F32
 
 from ampfx.kernels.step import _samples
-from ampfx.kernels.step._batches import Gradients, LowBits, Mode, Rule
+from ampfx.kernels.step._batches import Gradients, Mode, Rule
 
 pytest.importorskip("numba")
 from ampfx.kernels.runtime import _numba_jobs
@@ -36,10 +36,10 @@ def threads():
     [
         ("unscale", (Mode.READ, BF16, BF16), "fadd"),
         ("unscale", (Mode.ADD, F16, F32), "fadd"),
-        ("update", (Rule.ADAM, LowBits.NONE, F32, F32), "fdiv"),
-        ("update", (Rule.ADAM, LowBits.SPARE, BF16, BF16), "fdiv"),
-        ("update", (Rule.ADAM, LowBits.WHOLE, F16, F32), "fdiv"),
-        ("update", (Rule.MOMENTUM, LowBits.SPARE, BF16, F32), "fmul"),
+        ("update", (Rule.ADAM, F32, F32), "fdiv"),
+        ("update", (Rule.ADAM, BF16, BF16), "fdiv"),
+        ("update", (Rule.ADAM, F16, F32), "fdiv"),
+        ("update", (Rule.MOMENTUM, BF16, F32), "fmul"),
     ],
     ids=str,
 )

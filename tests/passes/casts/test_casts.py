@@ -14,8 +14,9 @@ NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def rewritten(forward, level="O2", **options):
-    """The graph's calls in order, with each cast as its dtype."""
+    """The graph's calls in order, with each cast as its dtype. Except at O1 the weights are half, and need none."""
     model = Net(forward, a=linear(), b=linear(), norm=nn.BatchNorm1d(4))
+    options = {"master_weights": level == "O1", **options}
     (graph,) = ampfx.explain(ampfx.transform(model, level, **options)[0], torch.randn(4, 4)).graphs
     calls = [node for node in graph.graph.nodes if node.op.startswith("call")]
     return " ".join(
@@ -28,6 +29,7 @@ def test_a_cast_sits_at_the_op_that_needs_it():
         return m.b(m.a(x).relu()).exp()
 
     assert rewritten(forward) == "bf16 linear relu linear fp32 exp"
+    assert rewritten(forward, master_weights=True) == rewritten(forward, "O1")
     assert rewritten(forward, "O1") == "bf16 bf16 bf16 linear relu bf16 bf16 linear fp32 exp"
     assert rewritten(forward, "O3") == "bf16 linear relu linear exp"
     assert rewritten(forward, "O0") == "linear relu linear exp"

@@ -106,7 +106,7 @@ def test_no_widened_copy_outlives_a_forward_or_a_backward():
         return sum(e.nbytes() for e in run.profiler.kineto_results.events() if e.name() == "[memory]")
 
     plain = nn.Sequential(nn.Linear(512, 512), nn.GRU(512, 512)).requires_grad_(False)
-    model, x = transformed(plain, capture=False)[0], torch.randn(3, 512, requires_grad=True)
+    model, x = transformed(plain, capture=False, master_weights=False)[0], torch.randn(3, 512, requires_grad=True)
     with profile(profile_memory=True) as run:
         out = model(x)[0]
         out.sum().backward(retain_graph=True)
@@ -153,7 +153,7 @@ def test_an_out_argument(capture):
         return out
 
     plain, x = Net(forward, w=nn.Parameter(torch.randn(64, 64), requires_grad=False)), torch.randn(64, 64)
-    assert error(transformed(plain, capture=capture)[0](x), plain(x)) < 0.01
+    assert error(transformed(plain, capture=capture, master_weights=False)[0](x), plain(x)) < 0.01
 
 
 @both_ways
@@ -181,8 +181,3 @@ def test_a_cpu_with_bf16_keeps_torchs_kernels(monkeypatch):
     monkeypatch.setattr(_hardware, "_cpu_has", lambda dtype: dtype is BF16)
     plain, x = model_with("linear")
     assert "aten::addmm" in half_kernels(transformed(plain)[0], x)
-
-
-def test_the_names_of_retired_passes_are_still_taken():
-    retired = ["fast_linear", "fast_convolution", "fast_pooling"]
-    assert "emulate_bf16" in rewrites_that_match_fp32(*model_with("linear"), disable_passes=retired)

@@ -514,7 +514,7 @@ def test_gates_and_attention_weights_stay_half():
 
 @pytest.mark.parametrize("backend", ["aot_eager", INDUCTOR])
 @pytest.mark.parametrize("build", [fourier_features_of_a_timestep, learned_frequencies_in_a_checkpoint])
-def test_a_compiled_graph_reads_frequencies_from_their_masters(build, backend):
+def test_a_compiled_graph_reads_frequencies_in_fp32(build, backend):
     model, inputs = build()
     want = model(*inputs)
     assert error(ampfx.transform(model, "O2", backend=backend)[0](*inputs), want) < 0.02

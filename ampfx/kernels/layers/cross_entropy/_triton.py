@@ -78,7 +78,7 @@ def _write_gradients(logits: tl.tensor, out: tl.tensor, at: tl.tensor, mask: tl.
     label_at, is_ignored, peak, inverse, smoothing, share, factor = numbers
     chances = tl.exp(widen(tl.load(logits + at, mask=mask, other=0)) - peak) * inverse
     values = (chances - tl.where(at == label_at, 1 - smoothing, 0.0) - share) * factor
-    tl.store(out + at, narrow(tl.where(is_ignored, 0.0, values), out.dtype.element_ty, False), mask=mask)
+    tl.store(out + at, narrow(tl.where(is_ignored, 0.0, values), out.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=_NUMBERS, do_not_specialize_on_alignment=_SMALL_TENSORS)

@@ -10,7 +10,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from kit import BF16, F16, F32, MODES, dtypes, every_mode, mixed, mlp, over, same_as_fp32, step, weights
+from kit import (
+    BF16,
+    F16,
+    F32,
+    HALF_WEIGHTS,
+    MODES,
+    dtypes,
+    every_storage,
+    mixed,
+    mlp,
+    over,
+    same_as_fp32,
+    step,
+    weights,
+)
 from torch import nn
 from torch.nn.utils import prune
 
@@ -56,7 +70,7 @@ def go_on(model, scaler, optimizer):
     return model.state_dict(), optimizer.state_dict()["state"], scaler.state_dict()
 
 
-@every_mode
+@every_storage
 @pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.RMSprop])
 @pytest.mark.parametrize("how", ["state_dict", "pickle", "deepcopy"])
 def test_resuming_is_bit_exact(how, make, mode):
@@ -114,7 +128,6 @@ def test_partial_failed_and_assigning_loads(mode):
     torch.testing.assert_close(model.state_dict(), {**before, "0.bias": other["0.bias"]}, rtol=0, atol=0)
     model.load_state_dict(copy.deepcopy(other), assign=True)
     torch.testing.assert_close(model.state_dict(), other, rtol=0, atol=0)
-    assert model[0].weight.dtype is mode[1]
 
 
 @o2
@@ -127,25 +140,8 @@ def test_a_model_built_on_the_meta_device_loads_exactly(mode, device):
 
 
 @o2
-@pytest.mark.filterwarnings("ignore:ampfx. no matmul")
-@pytest.mark.parametrize("change", ["float", "half", "bfloat16", "double", pytest.param("cpu", marks=pytest.mark.cpu)])
-def test_changing_the_dtype_starts_from_the_masters(mode, change):
-    model, scaler = mixed(mlp(), mode)
-    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
-    step(model, scaler, optimizer, X)
-    before = weights(model)
-    getattr(model, change)()
-    assert torch.equal(weights(model), before)
-    assert torch.equal(model[0].weight, model.state_dict()["0.weight"].to(model[0].weight.dtype))
-    step(model, scaler, optimizer, X.double() if change == "double" else X)
-    assert 0 < (weights(model) - before).abs().max() < 1e-4
-    after = weights(model)
-    assert torch.equal(weights(model.to(mode[1])), after.float().double())
-
-
-@o2
 @pytest.mark.parametrize("change", ["prune", "parametrize", "tie"])
-def test_weights_that_are_moved_after_the_transform_keep_their_masters(mode, change, device):
+def test_weights_that_are_moved_after_the_transform_train(mode, change, device):
     def run(prepare):
         model, scaler = prepare(nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)))
         model(X)
@@ -165,23 +161,26 @@ def test_weights_that_are_moved_after_the_transform_keep_their_masters(mode, cha
     same_as_fp32(run, mode)
 
 
-def test_half_at_o1_gets_masters_from_the_scaler():
-    model, scaler = ampfx.transform(mlp())
-    before = weights(model.bfloat16())
-    step(model, scaler, torch.optim.SGD(model.parameters(), 1e-5), X)
-    assert (weights(model) != before).float().mean() > 0.9
-
-
-@o2
+@over([MODES[3], HALF_WEIGHTS[0]])
 @pytest.mark.parametrize("target", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_the_masters_move_with_the_model(mode, target):
+def test_the_model_moves_with_its_gradients(mode, target):
     model, scaler = mixed(tied(), mode)
     step(model, scaler, torch.optim.AdamW(model.parameters()), X.to(model[0].weight.device))
     before = model.state_dict()
     state = model.to(target).state_dict()
-    assert {(value.device.type, value.dtype) for value in state.values()} == {(target, F32), (target, torch.int64)}
+    assert {(value.device.type, value.dtype) for value in state.values()} == {
+        (target, value.dtype) for value in before.values()
+    }
     if target != "meta":
         torch.testing.assert_close(model.cpu().state_dict(), before, rtol=0, atol=0)
+
+
+@o2
+def test_float_makes_half_weights_ordinary_ones(mode):
+    model, scaler = mixed(mlp(), ("half", mode[1]), capture=False)
+    step(model, scaler, torch.optim.AdamW(model.parameters()), X)
+    assert not step(model.float(), scaler, torch.optim.RMSprop(model.parameters()), X).skipped
+    assert {(param.dtype, param.grad.dtype) for param in model.parameters()} == {(F32, F32)}
 
 
 @o2
@@ -195,19 +194,14 @@ def test_safetensors(mode, tmp_path):
 
 
 @o2
-@pytest.mark.parametrize("how", ["restore a copy", "load as float32"])
-def test_save_pretrained_and_back(mode, how, tmp_path, device):
+def test_save_pretrained_and_back(mode, tmp_path, device):
     hf = pytest.importorskip("transformers")
     if device == "cuda":  # transformers loads onto a default device only through it.
         pytest.importorskip("accelerate")
     config = hf.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     model, _ = mixed(hf.GPT2LMHeadModel(config), mode)
-    if how == "restore a copy":
-        ampfx.restore(copy.deepcopy(model)).save_pretrained(tmp_path)
-        loaded = hf.GPT2LMHeadModel.from_pretrained(tmp_path)
-    else:
-        model.save_pretrained(tmp_path)
-        loaded = hf.GPT2LMHeadModel.from_pretrained(tmp_path, dtype=F32)
+    model.save_pretrained(tmp_path)
+    loaded = hf.GPT2LMHeadModel.from_pretrained(tmp_path)
     assert torch.equal(weights(loaded).to(device), weights(model))
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
 
@@ -232,7 +226,7 @@ def test_a_pickle_names_only_what_must_stay():
     }
     assert names == {
         "ampfx Scaler",
-        *(f"ampfx._saved load_{part}" for part in ("model", "site", "master", "entry", "override")),
+        *(f"ampfx._saved load_{part}" for part in ("model", "site", "entry", "override")),
     }
 
 
@@ -244,14 +238,15 @@ def test_the_scaler_state_of_format_1_loads():
 
 
 @pytest.mark.filterwarnings("ignore:ampfx. fp8 has had no effect")
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_the_pickled_model_of_each_format_loads_whole(dtype, version, device):
     saved = torch.load(FIXTURES / f"model_v{version}_{dtype}.pt", weights_only=False)
     model, scaler, optimizer = saved["run"]
     options = state_of(model).model.options
     newer = {1: (False, 1.0, None), 2: (True, 0.96, None), 3: (True, 0.96, "rowwise")}
-    assert (options.lazy_logits, options.activation_memory, options.fp8) == newer[version]
+    assert (options.lazy_logits, options.activation_memory, options.fp8) == newer[min(version, 3)]
+    assert {param.dtype for param in model.parameters()} == {F32}
     for part, state in zip((model, optimizer), saved["states"], strict=True):
         torch.testing.assert_close(
             part.state_dict().get("state", part.state_dict()), state.get("state", state), rtol=0, atol=0
@@ -260,3 +255,19 @@ def test_the_pickled_model_of_each_format_loads_whole(dtype, version, device):
     assert dtypes(model, X) == [("linear", dtype), ("batch_norm", dtype), ("tanh", "fp32"), ("linear", "fp32")]
     assert (model(X).dtype, scaler.get_scale()) == (F32, 12)
     assert not step(model, scaler, optimizer, X).skipped
+
+
+@pytest.mark.parametrize(
+    "name", ["O1 on a half base", "O2 on a half base", "O2 with constants", "O3", "O3 with masters"]
+)
+def test_each_kind_of_weight_in_a_pickle_of_version_3_loads_exactly(name, device):
+    model, state = torch.load(FIXTURES / "storages_v3.pt", weights_only=False)[name]
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, check_dtype=False)
+    model.to(device)
+    kinds = [param.dtype for param in (model[1].weight, model[2].weight)]
+    assert kinds == [BF16 if "base" in name or name == "O3" else F32, BF16 if name == "O3" else F32]
+    starts = dtypes(model, torch.arange(4))[0][1]
+    assert starts == ("fp32" if name in ("O1 on a half base", "O2 with constants") else "bf16")
+    optimizer = torch.optim.AdamW(model.parameters())
+    assert not step(model, state_of(model).model.scaler, optimizer, torch.arange(4)).skipped
+    assert ampfx.restore(through_a_file(model, weights_only=False))(torch.arange(4)).isfinite().all()

@@ -153,6 +153,7 @@ REFERENCES = {
     "_softmax_backward_data": lambda *args: _widened(aten._softmax_backward_data)(*args[:-1], torch.float32),
     "_log_softmax_backward_data": lambda *args: _widened(aten._log_softmax_backward_data)(*args[:-1], torch.float32),
     "_scaled_mm": _scaled_mm,
+    "histc": lambda x, *args: aten.histc(x.float(), *args),
     "embedding_dense_backward": _embedding_backward,
     "_thnn_fused_lstm_cell": _widened(_lstm_cell),
     "_thnn_fused_lstm_cell_backward_impl": _widened(_lstm_cell_backward),

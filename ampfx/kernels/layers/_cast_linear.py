@@ -62,7 +62,8 @@ class _CastLinear(torch.autograd.Function):
         rows = _factor(grad, half, form).reshape(-1, grad.shape[-1])  # (tokens, out_features)
         x_grad = weight_grad = None
         if needs[0]:
-            matrix = matrix if matrix is not None and is_ordinary else _factor(weight, half, form)
+            if matrix is None or not is_ordinary:  # An fp32 kernel can take the weight as it is, and saves two passes.
+                matrix = weight if form.is_emulated else converted(weight, half)
             x_grad = converted(rows @ (matrix.t() if form.is_transposed else matrix), half)
             x_grad, matrix = x_grad.view(*grad.shape[:-1], x_grad.shape[-1]), None
         if needs[1]:

@@ -11,6 +11,7 @@ from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._pages import converted, in_huge_pages
 
 _WIDENED_AT_ONCE = 1 << 18  # Weights, which then stay in a CPU's cache.
+_ROUNDED_AT_ONCE = 1 << 19  # Likewise in half.
 
 
 class Products:
@@ -86,5 +87,7 @@ def _add_product(total: torch.Tensor, one: torch.Tensor, other: torch.Tensor, *,
         total.addmm_(one, other, beta=int(not is_first))
     elif one.is_cuda:
         torch.addmm(total, one, other, out_dtype=FP32, beta=int(not is_first), out=total)
-    else:
-        (total.copy_ if is_first else total.add_)(one @ other)
+    else:  # A CPU's matmul gives half, so that is widened a block of classes at a time.
+        size = max(256, _ROUNDED_AT_ONCE // max(other.shape[1], 1))
+        for part, rows in zip(total.split(size), one.split(size), strict=True):
+            (part.copy_ if is_first else part.add_)(rows @ other)

@@ -28,7 +28,6 @@ pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
 count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 no_function_modes = torch._C.DisableTorchFunction
-no_subclass_functions = torch._C.DisableTorchFunctionSubclass
 symbolic_sizes = torch._C._EnablePythonDispatcher  # Without it, some ops on fake tensors need plain numbers.
 any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 

@@ -28,6 +28,7 @@ from ampfx.passes._pipeline import LOWER, run_passes
 from ampfx.passes.fp8._lower_to_fp8 import ENDS_MODEL
 from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS
 from ampfx.rules._catalog import Kind
+from ampfx.rules._lists import NORMS
 from ampfx.rules._marks import Feed, Feeds, is_wide
 from ampfx.rules._modes import current_scope
 
@@ -101,7 +102,8 @@ def _find_narrowable_weights(graph: GraphModule) -> None:
         value, found = info(node).value, graph_input(node)
         if found is None or not isinstance(value, torch.nn.Parameter) or value.dtype is not FP32:
             continue
-        if any(info(user).op.kind not in (Kind.ALLOW, Kind.DENY, Kind.BATCHNORM) for user in node.users):
+        ops = [info(user).op for user in node.users]
+        if any(op.kind not in (Kind.ALLOW, Kind.DENY, Kind.BATCHNORM) or op.name in NORMS for op in ops):
             narrowable = info(node).is_narrowable = not is_wide(found.value)
             found.guard(functools.partial(_is_narrowable, narrowable), f"it is {'not ' * narrowable}a wide weight")
 

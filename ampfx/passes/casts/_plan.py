@@ -58,13 +58,19 @@ def plan(graph: GraphModule) -> None:
 
 def _narrowed(node: Node) -> Decision | None:
     """The decision for a norm that `narrow_norms` marked."""
-    own, operands = info(node), [planned(n) for n in tensor_inputs(node)]
-    if not own.narrowing or (own.narrowing is Narrowing.IF_INPUT_IS_HALF and operands[0].dtype is not own.policy.half):
+    own = info(node)
+    if not own.narrowing:
         return None
-    # A GPU's layer norm and RMS norm widen by themselves. Its group norm keeps the statistics in half.
-    by_itself = own.op.name != "group_norm" and all(each.is_cuda and each.dtype is own.policy.half for each in operands)
+    half, (x, *affine) = own.policy.half, tensor_inputs(node)
+    if own.narrowing is Narrowing.IF_INPUT_IS_HALF and planned(x).dtype is not half:
+        return None
+    # A GPU's layer norm and RMS norm widen by themselves, given weights of the input's dtype. Casting those saves the
+    # casts of the activations, which only a compiler would fuse. Its group norm keeps the statistics in half.
+    wide = [n for n in affine if planned(n).dtype is not half]
+    fits = planned(x).dtype is half and all(info(n).is_narrowable and not own.policy.compiled for n in wide)
+    by_itself = fits and planned(x).is_cuda and own.op.name != "group_norm"
     own.rewrites += (("narrow_norms", "its result is half"),)
-    return Decision(own.policy.half, "fp32 arithmetic inside", fp32_inside=not by_itself)
+    return Decision(half, "fp32 arithmetic inside", fp32_inside=not by_itself)
 
 
 def _result(node: Node, args: Any, kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from kit import BF16, F16, F32, Net, both_ways, model_matches, over
 from torch import nn
+from watching import assert_matches, events_of, on_gpu
 
 import ampfx
 
@@ -78,3 +79,17 @@ def test_a_table_of_frequencies_is_not_rounded():
         return model, args
 
     model_matches(build, ("O2", BF16), tolerance=1e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("keep_fp32", [[], ["1"]], ids=["narrowed", "kept"])
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_a_gpus_norm_gets_half_weights_in_place_of_fp32_activations(norm, keep_fp32):
+    plain, x = nn.Sequential(nn.Linear(8, 8), norm(8), nn.Linear(8, 8)), torch.randn(6, 8)
+    nn.init.uniform_(plain[1].weight, 0.5, 1.5)
+    model = on_gpu(plain, "O2", keep_fp32=keep_fp32)
+    assert_matches(model, plain, x)
+    calls = [
+        each for each in events_of(lambda: model(x.cuda())) if each.name() in ("aten::layer_norm", "aten::rms_norm")
+    ]
+    assert [each.dtypes()[0] for each in calls] == ["float" if keep_fp32 else "c10::BFloat16"]

@@ -26,9 +26,9 @@ def test_an_embeddings_repeated_rows_are_summed_in_fp32(rows, options):
 
 
 @pytest.mark.parametrize("backend", [INDUCTOR])
-def test_compiled_it_makes_no_fp32_copy_of_a_large_table_at_any_length(backend):
+def test_compiled_it_makes_no_fp32_copy_of_a_large_half_table_at_any_length(backend):
     plain = Net(lambda m, ids: m.table(ids).float(), table=nn.Embedding(200_000, 16, padding_idx=1))
-    model, scaler = mixed(copy.deepcopy(plain), ("O2", BF16))
+    model, scaler = mixed(copy.deepcopy(plain), ("half", BF16))
     compiled = torch.compile(model, backend=backend)
     for repeats in (1000, 700):
         ids = torch.tensor([0, 1, 199_999]).repeat(repeats, 1)

@@ -98,7 +98,10 @@ def test_a_compiled_backward_keeps_the_half_operands_too(layer, backend):
     model(x)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         model(x)
-    assert {t.dtype for t in saved if t.is_floating_point() and t.numel() > 64} == {BF16}
+    weights = {weight.data_ptr() for weight in model.parameters()}  # Keeping those takes no memory.
+    assert {t.dtype for t in saved if t.is_floating_point() and t.numel() > 64 and t.data_ptr() not in weights} == {
+        BF16
+    }
 
 
 def test_no_widened_copy_outlives_a_forward_or_a_backward():

@@ -54,6 +54,11 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
+def multiplies_into_fp32(factor: torch.Tensor) -> bool:
+    """Whether a matmul of this half tensor takes `out_dtype=torch.float32`."""
+    return factor.is_cuda and not (factor.dtype is FP16 and torch.backends.cuda.matmul.allow_fp16_accumulation)
+
+
 def has_fp8(device: torch.device) -> bool:
     """Whether torch's scaled matmul runs on the device's own FP8 units, in NVIDIA's formats."""
     return device.type == "cuda" and torch.version.hip is None and (_capability(device) or ()) >= _FIRST_WITH_FP8

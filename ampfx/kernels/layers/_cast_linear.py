@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ampfx._dtypes import FP16, FP32
+from ampfx._dtypes import FP32
+from ampfx._hardware import multiplies_into_fp32
 from ampfx._torch.autograd import in_forward_mode, only_accumulates, profiled_as, top_saved_tensor_hooks
 from ampfx._torch.modes import count_dispatch_modes
 from ampfx._torch.tensors import is_fake, is_plain
@@ -75,7 +76,7 @@ class _CastLinear(torch.autograd.Function):
 
 def _weight_gradient(ctx: Any, weight: torch.Tensor, one: torch.Tensor, other: torch.Tensor) -> OptionalTensor:
     """`one @ other` in fp32, or None if it has been added to `weight.grad`."""
-    if one.is_cuda and not (one.dtype is FP16 and torch.backends.cuda.matmul.allow_fp16_accumulation):
+    if multiplies_into_fp32(one):
         # A device's backward runs on one thread, so this needs none of the locking of autograd's own sum.
         if not is_plain(one) or not only_accumulates(weight, ctx.next_functions[1][0]):
             return torch.mm(one, other, out_dtype=FP32)

@@ -322,3 +322,10 @@ def test_the_op_passes_opcheck():
     tensors = torch.randn(9, 4).bfloat16(), torch.randn(CLASSES, 4), torch.randn(CLASSES), torch.arange(9), None, None
     options = [True, True, False], -100, True, 0.1, 0.5, 2.0, False
     assert set(torch.library.opcheck(_chunks.losses_and_gradients, (*tensors, *options)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.cuda
+def test_fp16_accumulation_is_allowed(request):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False))
+    assert fuses_and_matches(*(each.cuda() for each in language_model(FUSED["shifted"])), ("O2", F16))

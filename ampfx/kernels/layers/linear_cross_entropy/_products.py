@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ampfx._dtypes import FP32
+from ampfx._hardware import multiplies_into_fp32
 from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._pages import converted, in_huge_pages
 
@@ -85,9 +86,9 @@ def _add_product(total: torch.Tensor, one: torch.Tensor, other: torch.Tensor, *,
     """The first product overwrites what `total` held."""
     if one.dtype is total.dtype:
         total.addmm_(one, other, beta=int(not is_first))
-    elif one.is_cuda:
+    elif multiplies_into_fp32(one):
         torch.addmm(total, one, other, out_dtype=FP32, beta=int(not is_first), out=total)
-    else:  # A CPU's matmul gives half, so that is widened a block of classes at a time.
+    else:  # The matmul gives half, which is widened a block of classes at a time.
         size = max(256, _ROUNDED_AT_ONCE // max(other.shape[1], 1))
         for part, rows in zip(total.split(size), one.split(size), strict=True):
             (part.copy_ if is_first else part.add_)(rows @ other)

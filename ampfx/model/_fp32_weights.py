@@ -31,7 +31,7 @@ def fp32_weights(model: torch.nn.Module) -> Iterator[None]:
     root = root_of(model, "fp32_weights")
     states = [state for state in map(state_of, root.modules()) if state is not None and not state.is_in_fp32_weights]
     with contextlib.ExitStack() as blocks:
-        for owner in dict.fromkeys(state.model for state in states if not state.model.options.master_weights):
+        for owner in dict.fromkeys(state.model for state in states if state.model.has_half_weights):
             blocks.callback(_Widened([state for state in states if state.model is owner]).halve)
         yield
 

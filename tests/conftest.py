@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 
@@ -38,6 +39,16 @@ def seeded():
     torch.manual_seed(0)
     yield
     assert not torch.overrides._get_current_function_mode_stack(), "a scope was left entered"
+
+
+@pytest.fixture
+def with_cudnn_attention(monkeypatch):
+    """As on an H100, where torch ranks it first, and in a process that has built no plan yet."""
+    monkeypatch.setattr("ampfx.kernels.layers.attention._choice._PLANS", collections.defaultdict(set))
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    yield
+    torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 @pytest.fixture

@@ -18,6 +18,9 @@ __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "checkpoint_
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 attention_backend: Callable[..., int] = torch._fused_sdp_choice
+attention_priorities: Callable[[], list[int]] = torch._C._get_sdp_priority_order
+flash_attention: Callable[..., Any] = torch._scaled_dot_product_flash_attention
+efficient_attention: Callable[..., tuple[torch.Tensor, ...]] = torch._scaled_dot_product_efficient_attention
 scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
 grouped_mm = torch._grouped_mm
 

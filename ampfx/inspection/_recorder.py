@@ -17,17 +17,12 @@ from ampfx._torch.autograd import next_node_number
 from ampfx._torch.modes import no_function_modes
 from ampfx._torch.tensors import base_of
 from ampfx.capture._call import RECORDING, UncapturedOp
-from ampfx.inspection._rows import (
-    Row,
-    graph_rows,
-    result_of,
-    uncaptured_attention_row,
-    uncaptured_row,
-    with_attention_kernel,
-)
+from ampfx.inspection._rows import Row, graph_rows, result_of, uncaptured_row
+from ampfx.kernels.layers.attention._choice import CHOICES
 from ampfx.passes._flops import flops_of
 from ampfx.passes._node_info import checkpointed, info, subgraphs_of
 from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._lists import ATTENTION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 
 
@@ -56,14 +51,17 @@ class Recorder:
         """Of the ops on the allow list, by the dtype of their rows."""
         self._names = {id(module): name for name, module in root.named_modules()}
         self._sources: Any = WeakIdKeyDictionary()
+        self._kernels: list[str] = []
+        """Those that attention has chosen since the last row."""
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        token = RECORDING.set(self)
+        token, choices = RECORDING.set(self), CHOICES.set(self._kernels)
         try:
             yield
         finally:
             RECORDING.reset(token)
+            CHOICES.reset(choices)
 
     def sources_of(self, tensor: torch.Tensor) -> tuple[int, ...]:
         if tensor not in self._sources:
@@ -86,7 +84,9 @@ class Recorder:
             if op.in_place and base is not result and base in self._sources:  # A write through a view.
                 self._sources[base] = (*self._sources[base][-3:], len(self.rows))
             self._sources[result] = (len(self.rows),)
-        self.rows.append(dataclasses.replace(row, inputs=inputs))
+        ran_on = [f"it ran on {kernel}" for kernel in self._kernels[-1:] if op.name in ATTENTION]
+        self._kernels.clear()
+        self.rows.append(dataclasses.replace(row, inputs=inputs, reason="; ".join([row.reason, *ran_on])))
 
     def pass_on(self, op: Op, args: Args, result: Any) -> None:
         """For a view, a copy or a cast of ours, which has no row."""
@@ -107,7 +107,7 @@ class Recorder:
             else:
                 if op.kind is Kind.ALLOW:
                     self.count_work(row, op.name, args, kwargs, result)
-                self.add(uncaptured_attention_row(row, ran, args, kwargs), op, self.operands(op, args, kwargs), results)
+                self.add(row, op, self.operands(op, args, kwargs), results)
 
     def count_work(self, row: Row, name: str, args: Args, kwargs: Kwargs, result: Any) -> None:
         for first in floats_in(result)[:1]:
@@ -150,8 +150,7 @@ class _Run(Interpreter):
             recorder.after_checkpoint(first_number, module, args[1:])
             return result
         if node in self._rows:
-            row = with_attention_kernel(self._rows[node], op, args, kwargs)
-            self._waiting[result_of(node)] = row, op, recorder.operands(op, args, kwargs)
+            self._waiting[result_of(node)] = self._rows[node], op, recorder.operands(op, args, kwargs)
         result = getattr(self, node.op)(node.target, args, kwargs)
         for subgraph in subgraphs_of(node):  # Such as the branches of a `torch.cond`, which cannot be followed.
             for inner, row in graph_rows(subgraph, self._base).items():

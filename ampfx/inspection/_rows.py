@@ -13,13 +13,12 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import FP32, HALF, short_name
 from ampfx._sources import Source, source_of
 from ampfx._torch.ops import flex_attention_op
-from ampfx._torch.tensors import base_of, is_plain, tree_leaves, tree_map
+from ampfx._torch.tensors import base_of, tree_leaves
 from ampfx.capture._call import UncapturedOp
-from ampfx.kernels.layers.attention._gpu import kernel_for, scope_arguments
 from ampfx.passes._node_info import info, is_added_cast, is_float, is_opaque, planned, subgraphs_of
-from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._catalog import Kind
 from ampfx.rules._decide import UNTOUCHED
-from ampfx.rules._operands import Args, Kwargs, tensors_in
+from ampfx.rules._operands import Args
 
 _OWN_CAST = "the model's own cast"
 _INDEX = re.compile(r"(?<![^.])[0-9]+(?![^.])")
@@ -67,14 +66,6 @@ def _conversion(value: torch.Tensor, dtype: torch.dtype, *, is_result: bool = Fa
     return f"{what} from {short_name(value.dtype)} to {short_name(dtype)}"
 
 
-def uncaptured_attention_row(row: Row, ran: UncapturedOp, args: Args, kwargs: Kwargs) -> Row:
-    """As `with_attention_kernel`, for the arguments that the model gave an op outside a graph."""
-    if not _is_gpu_attention(ran.op, args, kwargs):
-        return row
-    args, kwargs = tree_map(lambda each: each.to(ran.decision.dtype) if is_float(each) else each, (args, kwargs))
-    return with_attention_kernel(row, ran.op, (), scope_arguments(*args, **kwargs))
-
-
 def _row(module: str, op: str, dtype: str, reason: str, source: Source, casts: int, outside: str | None) -> Row:
     return Row(module, op, dtype, reason, str(source), source.text, casts, outside)
 
@@ -104,18 +95,6 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
             rewrites = tuple(name for name, _ in own.rewrites)
             rows[node] = dataclasses.replace(row, rewrites=rewrites, conversions=conversions)
     return rows
-
-
-def _is_gpu_attention(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    is_attention = op.name == "scaled_dot_product_attention"
-    return is_attention and all(each.is_cuda and is_plain(each) for each in tensors_in(args, kwargs))
-
-
-def with_attention_kernel(row: Row, op: Op, args: Args, kwargs: Kwargs) -> Row:
-    """On a GPU, the kernel depends on the mask that this call was given."""
-    if not _is_gpu_attention(op, args, kwargs):
-        return row
-    return dataclasses.replace(row, reason=f"{row.reason}; it ran on {kernel_for(*args, **kwargs)}")
 
 
 def result_of(node: Node) -> Node:

@@ -18,6 +18,7 @@ from ampfx.passes.casts._narrow_norms import narrow_norms
 from ampfx.passes.casts._plan import plan
 from ampfx.passes.fp8._lower_to_fp8 import lower_to_fp8
 from ampfx.passes.lower._channels_last import channels_last
+from ampfx.passes.lower._choose_attention_kernels import choose_attention_kernels
 from ampfx.passes.lower._compile_flex_attention import compile_flex_attention
 from ampfx.passes.lower._emulate_half import emulate_bf16, emulate_fp16
 from ampfx.passes.lower._fast_activations import fast_activations
@@ -98,6 +99,7 @@ CASTS = (
 LOWER = (
     # Attention's parts must have one reader each, so it is matched before casts are shared.
     Pass(fuse_attention),
+    Pass(choose_attention_kernels, optional=False),
     Pass(simplify_attention),
     Pass(remove_casts),
     Pass(fuse_linear_cross_entropy),

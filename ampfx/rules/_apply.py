@@ -11,7 +11,7 @@ from ampfx._dtypes import CASTABLE, FP32, HALF, fit
 from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.kernels.layers._embedding import embedding_with_fp32_gradient
 from ampfx.kernels.layers._emulation import computed_in_fp32, rounded
-from ampfx.kernels.layers.attention._gpu import SWALLOWS_SCORES
+from ampfx.kernels.layers.attention._masks import SWALLOWS_SCORES
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import Decision, statistics_dtype

@@ -16,7 +16,7 @@ from ampfx._torch.ops import with_globals
 from ampfx._torch.tensors import size_hint
 from ampfx.kernels.layers._cast_linear import Linear
 from ampfx.kernels.layers.attention import attention, multi_head_attention
-from ampfx.kernels.layers.attention._gpu import attention_in_scope
+from ampfx.kernels.layers.attention._gpu import attention_in_scope, gpu_attention, gpu_multi_head_attention
 from ampfx.kernels.layers.convolution._faults import geometry_of, may_fail_twice_derived
 from ampfx.kernels.layers.dropout import DROPOUT, dropout
 from ampfx.rules._apply import on_fp32_kernel
@@ -32,6 +32,10 @@ SUBSTITUTES: dict[Any, tuple[Any, tuple[str, ...]]] = {
     F.scaled_dot_product_attention: (attention, ("fast_dropout", "fast_attention")),
     F.multi_head_attention_forward: (multi_head_attention, ("fast_dropout", "fast_attention")),
 }
+ON_GPU: dict[Any, Any] = {
+    F.scaled_dot_product_attention: gpu_attention,
+    F.multi_head_attention_forward: gpu_multi_head_attention,
+}
 _CPU = torch.device("cpu")
 EMULATIONS = {FP16: "emulate_fp16", BF16: "emulate_bf16"}
 _FEWEST_EMULATED = 2048  # Elements in all operands. Below that, the casts take longer than the slow kernel.
@@ -45,8 +49,9 @@ def substitute(policy: Policy, function: Any, device: torch.device) -> Any:
 
     A checkpoint may run the same code once in the scope and once in a graph. Both ask here, so both draw one mask.
     """
-    if device.type == "cuda" and function is F.scaled_dot_product_attention:
-        return attention_in_scope if policy.eager and policy.allows("simplify_attention") else function
+    if device.type == "cuda" and function in ON_GPU:
+        reads_mask = function is F.scaled_dot_product_attention and policy.eager and policy.allows("simplify_attention")
+        return attention_in_scope if reads_mask else ON_GPU[function]
     ours, rewrites = SUBSTITUTES[function]
     return ours if policy.eager and all(map(policy.allows, rewrites)) and DROPOUT.has_kernels(device) else function
 

@@ -39,7 +39,7 @@ _thread = threading.local()
 def install(*, floats=True):
     """Without `floats`, only integers and masks are computed, which lets a model of any size run."""
     torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # Its stand-in launches nothing to count. A test may turn it on.
     counters.copies.value = 0
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
@@ -90,7 +90,10 @@ def _kernel(op, floats):
             return _on_cpu_alone(op, reference, args, kwargs)
         draws = _drawing_as_cuda() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext()
         with draws:
-            result = original.call_boxed(keys, *_boxed(op, args), **kwargs)
+            if name in _CUDNN_ATTENTION:
+                result = _CUDNN_ATTENTION[name](*args)
+            else:
+                result = original.call_boxed(keys, *_boxed(op, args), **kwargs)
             if floats or not any(each.is_floating_point() for each in _tensors((args, kwargs, result))):
                 return _filled(result, reference, args, kwargs)
         for each in _tensors(result):
@@ -116,6 +119,23 @@ def _kernel(op, floats):
     # Dynamo must no more see this frame than it sees a kernel in C++.
     eval_frame.set_code_exec_strategy(kernel.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     return kernel
+
+
+def _cudnn_attention_results(query, key, value, *_):
+    """What cuDNN's op allocates. Its own host code needs the real library."""
+    batch, heads, length, _ = query.shape
+    is_by_token = query.stride(1) < query.stride(2)
+    shape, order = (batch, heads, length, value.shape[3]), (0, 2, 1, 3) if is_by_token else (0, 1, 2, 3)
+    out = torch.empty_permuted(shape, order, dtype=query.dtype, device=query.device)
+    logsumexp = query.new_empty((batch, heads, length, 1), dtype=torch.float32)
+    seed, offset = (query.new_empty((), dtype=torch.int64) for _ in range(2))
+    return out, logsumexp, None, None, length, key.shape[2], seed, offset, None
+
+
+_CUDNN_ATTENTION = {
+    "_scaled_dot_product_cudnn_attention": _cudnn_attention_results,
+    "_scaled_dot_product_cudnn_attention_backward": lambda _, *others: tuple(map(torch.empty_like, others[:3])),
+}
 
 
 def _product_in_out_dtype(product, *args, out=None, **kwargs):

@@ -27,15 +27,28 @@ def _for_each_head(tensor, query):
     return tensor.float().repeat_interleave(query.shape[1] // tensor.shape[1], 1)
 
 
-def _attention_weights(query, key, bias, is_causal, scale):
+def _scores(query, key, bias, is_causal, scale):
     scores = query.float() @ _for_each_head(key, query).mT * (scale or query.shape[-1] ** -0.5)
     if is_causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    return (scores if bias is None else scores + bias).softmax(-1).nan_to_num(0)
+    return scores if bias is None else scores + bias
+
+
+def _attention_weights(*args):
+    return _scores(*args).softmax(-1).nan_to_num(0)
+
+
+def _is_unaligned(*tensors):
+    """The fused kernels load 16 bytes at once. From other addresses, they fault or give wrong numbers."""
+    return any(step * each.itemsize % 16 for each in tensors for step in (each.storage_offset(), *each.stride()[:-1]))
 
 
 def _attention(query, key, value, bias, is_causal, scale):
     """Dropout is left out, since its mask would have to be drawn again in backward."""
+    if max(query.shape[:2]) > 65535:
+        raise RuntimeError("CUDA error: invalid configuration argument")
+    if _is_unaligned(query, key, value):
+        return [torch.full((*query.shape[:-1], value.shape[-1]), math.nan, device=query.device)]
     return [_attention_weights(query, key, bias, is_causal, scale) @ _for_each_head(value, query)]
 
 
@@ -69,6 +82,22 @@ def _efficient_backward(
     grad, query, key, value, bias, out, lse, seed, offset, p, needs, is_causal=False, *, scale=None
 ):
     return _attention_backward(grad, query, key, value, bias, is_causal, scale)
+
+
+def _cudnn(query, key, value, bias, wants_lse, dropout_p=0.0, is_causal=False, debug=False, *, scale=None):
+    return _attention(query, key, value, bias, is_causal, scale)
+
+
+def _cudnn_backward(grad, query, key, value, out, lse, seed, offset, bias, *others, scale=None):
+    """With the faults that cuDNN 9.19 has on an H100."""
+    if grad is None or _is_unaligned(grad):
+        return [torch.full_like(each, math.nan) for each in (query, key, value)]
+    is_causal = others[-1]
+    grads = _attention_backward(grad, query, key, value, bias, is_causal, scale)[:3]
+    if bias is not None and key.shape[2] % 128 == 64:  # https://github.com/pytorch/pytorch/issues/196678
+        is_low = _scores(query, key, bias, is_causal, scale).logsumexp(-1, keepdim=True) < -88.7
+        grads[0] = grads[0].masked_fill(is_low, math.nan)
+    return grads
 
 
 def _by_sequence(function, query_likes, key_likes, starts_q, starts_k, is_causal, scale):
@@ -140,6 +169,8 @@ REFERENCES = {
     "_scaled_dot_product_flash_attention_backward": _flash_backward,
     "_scaled_dot_product_efficient_attention": _efficient,
     "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
+    "_scaled_dot_product_cudnn_attention": _cudnn,
+    "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
     "_flash_attention_forward": _packed,
     "_flash_attention_backward": _packed_backward,
     "_fused_rms_norm": _rms_norm,

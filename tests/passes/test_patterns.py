@@ -1,5 +1,6 @@
 """Each pattern in the spellings that models use, and the near misses that must be left alone."""
 
+import copy
 import math
 
 import pytest
@@ -27,7 +28,7 @@ from rewrites import (
 from torch import nn
 
 import ampfx
-from ampfx.kernels.layers.attention._gpu import half_bias
+from ampfx.kernels.layers.attention._by_hand import half_bias
 
 
 def cases(fused, left):
@@ -173,10 +174,28 @@ def test_fused_attention_on_torchs_kernel_has_a_second_derivative():
     assert error(grads(model), grads(plain)) < 0.03
 
 
+@needs_kernels
+@pytest.mark.each_device
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_query_whose_keys_a_bias_all_hides_still_trains_itself_and_them(backend):
+    def forward(m, x, keep):
+        q, k, v = torch.unflatten(m.qkv(x), -1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return (q @ k.mT * 0.25 + (1 - keep)[:, None, None] * -1e9).softmax(-1) @ v
+
+    plain, x = Net(forward, qkv=nn.Linear(32, 96)), torch.randn(2, 48, 32)
+    keep = torch.tensor([[1.0], [0.0]]).expand(2, 48)
+    model, scaler = ampfx.transform(copy.deepcopy(plain), "O1", dtype=BF16, backend=backend)
+    scaler.backward(model(x, keep).square().mean())
+    plain(x, keep).square().mean().backward()
+    assert "fuse_attention" in ampfx.explain(model, (x, keep)).rewrites
+    for got, want in zip(model.qkv.weight.grad.chunk(3), plain.qkv.weight.grad.chunk(3), strict=True):
+        assert error(got, want) < 0.02
+
+
 def test_a_bias_for_a_gpu_keeps_the_differences_that_matter():
     bias = torch.stack([ALIBI, torch.full((LENGTH,), -3e38), torch.full((LENGTH,), -math.inf)])
     for dtype in (BF16, F16):
-        rounded = half_bias(bias, dtype).float()
+        rounded = half_bias(bias, bias.amax(-1, keepdim=True), dtype).float()
         torch.testing.assert_close(rounded[:2].softmax(-1), bias[:2].softmax(-1))
         assert rounded[2].isneginf().all()
 

@@ -88,6 +88,8 @@ def _transformed_copy(root: torch.nn.Module, own: Options) -> torch.nn.Module:
         "emulate_bf16",
         "widen_depthwise",
         "fast_attention",
+        "fuse_attention",
+        "simplify_attention",
         "fuse_linear_cross_entropy",
         "fuse_weight_casts",
     }

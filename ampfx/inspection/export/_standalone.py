@@ -19,15 +19,9 @@ from ampfx._torch.fx import call_with_containers, is_bookkeeping, is_grad_mode_s
 from ampfx._torch.ops import traceable_assert
 from ampfx._torch.tensors import tree_leaves
 from ampfx.kernels.layers._embedding import embedding_in_torch_ops, embedding_with_fp32_gradient
-from ampfx.kernels.layers.attention._gpu import half_bias, queries_for_bias
 from ampfx.passes._node_info import checkpointed, info, traced
 from ampfx.rules._operands import Args, Kwargs
-
-_INLINED = {
-    embedding_with_fp32_gradient: embedding_in_torch_ops,
-    half_bias: half_bias,
-    queries_for_bias: queries_for_bias,
-}
+from ampfx.rules._substitutes import ON_GPU
 
 
 class Captured(NamedTuple):
@@ -114,11 +108,12 @@ class _Builder:
             return self.copy(inside[0], args[1:])
         if node.target is operator.getitem and isinstance(args[0], (tuple, list)):
             return args[0][args[1]]  # type: ignore[index]
-        if node.target in _INLINED:
-            return _INLINED[node.target](*self.proxies(args), **self.proxies(kwargs)).node  # type: ignore[operator]
-        if getattr(node.target, "__module__", "").partition(".")[0] == "ampfx":
+        if node.target is embedding_with_fp32_gradient:
+            return embedding_in_torch_ops(*self.proxies(args), **self.proxies(kwargs)).node  # type: ignore[attr-defined]
+        target = info(node).function if node.target in ON_GPU.values() else node.target
+        if getattr(target, "__module__", "").partition(".")[0] == "ampfx":
             raise UsageError(f"export writes torch ops alone, but {info(node).op.name} has no such form. Leave it out.")
-        copy = self.graph.create_node(node.op, node.target, args, kwargs, name=node.name)
+        copy = self.graph.create_node(node.op, target, args, kwargs, name=node.name)
         copy.stack_trace = node.stack_trace
         return copy
 

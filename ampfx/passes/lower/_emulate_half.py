@@ -13,7 +13,8 @@ from torch.fx import GraphModule
 from ampfx._dtypes import BF16, FP16, short_name
 from ampfx._torch.fx import recompute_in_backward
 from ampfx.kernels.layers._cast_linear import cast_linear
-from ampfx.kernels.layers.attention import attention, compiled_attention, differentiable_attention
+from ampfx.kernels.layers.attention import attention, compiled_attention
+from ampfx.kernels.layers.attention._by_hand import attention_by_hand
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import mark
 from ampfx.passes._rewrite import call_instead
@@ -33,7 +34,7 @@ def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
     for node in [node for node in graph.graph.nodes if info(node).decision.dtype is dtype]:
         own = info(node)
         # These widen for themselves.
-        if own.fp8 is not None or node.target in (attention, compiled_attention, differentiable_attention):
+        if own.fp8 is not None or node.target in (attention, compiled_attention, attention_by_hand):
             continue
         if is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)):
             remark = f"computed in fp32 and rounded to {short_name(dtype)}"

@@ -1,7 +1,7 @@
 """Replaces attention that is written out by hand with the fused op, which never holds all the scores.
 
     s = (q @ k.mT * scale).masked_fill(hidden, -inf)
-    y = dropout(softmax(s, -1), p) @ v      ->      y = scaled_dot_product_attention(q, k, v, ~hidden, p, scale=scale)
+    y = dropout(softmax(s, -1), p) @ v      ->      y = attention_by_hand(q, k, v, ~hidden, p, scale=scale)
 
 Both products must have been planned in half. The same model code may run once here and once in the scope, as under a
 reentrant checkpoint, and must draw the same mask. So dropout is fused only on a CPU, where our kernel sees to that.
@@ -18,9 +18,9 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF
-from ampfx._torch.tensors import size_hint
-from ampfx.kernels.layers.attention import ATTENTION, attention, compiled_attention, differentiable_attention
-from ampfx.kernels.layers.attention._gpu import half_bias, has_fused_kernel, queries_for_bias
+from ampfx.kernels.layers.attention import ATTENTION
+from ampfx.kernels.layers.attention._by_hand import attention_by_hand
+from ampfx.kernels.layers.attention._choice import has_fused_kernel
 from ampfx.kernels.layers.attention._masks import HIDES
 from ampfx.passes._aliases import is_written
 from ampfx.passes._node_info import info, planned
@@ -37,7 +37,7 @@ from ampfx.passes._patterns import (
     sole_user,
 )
 from ampfx.passes._rewrite import Rewrite, begin_rewrite
-from ampfx.rules._catalog import op_of
+from ampfx.rules._catalog import Kind, op_of
 
 _NAME = "fuse_attention"
 _STILL_HIDES = -100  # A fill no longer hides a key if a later factor shrinks it to more than this.
@@ -211,8 +211,9 @@ def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool
         return False
     if device.type == "cpu":
         rewrites = ("fast_attention", "fast_dropout") if p else ("fast_attention",)
-        return (policy.eager or policy.compiled) and ATTENTION.has_kernels(device) and all(map(policy.allows, rewrites))
-    if device.type != "cuda" or p:
+        return ATTENTION.has_kernels(device) and all(map(policy.allows, rewrites))
+    # A GPU's fused backward adds with atomics, where the model's own ops gave the same bits each time.
+    if device.type != "cuda" or p or torch.are_deterministic_algorithms_enabled():
         return False
     if masks and all(shape_of(mask)[-1:] != shape_of(softmax)[-1:] for mask in masks):
         return False  # The kernels take no mask that is one number for all keys.
@@ -222,23 +223,9 @@ def _fits(scores: _Scores, softmax: Node, v: Node, last: Node, p: float) -> bool
     return has_fused_kernel(*(each.new_empty(each.shape if each.ndim == 4 else (1, *each.shape)) for each in operands))
 
 
-def _with_dense_rows(rewrite: Rewrite, tensor: Node) -> Node:
-    """A GPU's fused kernels take only tensors whose last dimension is innermost, the mask included."""
-    if planned(tensor).is_cpu or size_hint(planned(tensor).stride(-1)) == 1:
-        return tensor
-    return rewrite.add(torch.Tensor.contiguous, tensor)
-
-
-def _call_sees_to_blind_rows(scores: _Scores, last: Node) -> bool:
-    """Whether that is left until the graph runs, when there is nothing to do if the mask has turned out causal."""
-    is_finite = scores.has_finite_fill or any(isinstance(step, _Bias) for step in scores.steps)
-    return is_finite and info(last).policy.eager and planned(last).is_cuda
-
-
-def _mask(rewrite: Rewrite, scores: _Scores) -> tuple[Node, Node | None, float]:
-    """The queries, the mask and the scale that give the same weights."""
-    q, mask, scale, is_bias = scores.q, None, 1.0, False
-    call, last = rewrite.add, rewrite.last
+def _mask(rewrite: Rewrite, scores: _Scores) -> tuple[Node | None, float]:
+    """The mask and the scale that give the same weights."""
+    mask, scale, is_bias, call = None, 1.0, False, rewrite.add
     for step in scores.steps:
         if isinstance(step, _Scale):
             scale, mask = scale * step.factor, call(torch.mul, mask, step.factor) if is_bias else mask
@@ -249,20 +236,20 @@ def _mask(rewrite: Rewrite, scores: _Scores) -> tuple[Node, Node | None, float]:
             mask, is_bias = bias, True
         else:
             seen = call(torch.logical_not, step.mask) if step.hides_where_true else step.mask
-            # A row that is all filled gives each key the same weight, and no score a gradient.
-            if step.value > -math.inf and not _call_sees_to_blind_rows(scores, last):
-                blind = call(torch.logical_not, call(torch.any, seen, -1, True))
-                q, seen = call(torch.Tensor.masked_fill, q, blind, 0), call(torch.logical_or, seen, blind)
             if mask is not None:
                 seen = call(torch.where, seen, mask, -math.inf) if is_bias else call(torch.logical_and, mask, seen)
             mask = seen
-    if (
-        is_bias
-        and (info(last).policy.compiled or not planned(last).is_cpu)
-        and not _call_sees_to_blind_rows(scores, last)
-    ):
-        q, mask = call(queries_for_bias, q, mask), call(half_bias, mask, planned(last).dtype)
-    return q, None if mask is None else call(torch.atleast_2d, mask), scale
+    return None if mask is None else call(torch.atleast_2d, mask), scale
+
+
+def _is_learned(bias: Node) -> bool:
+    """Whether a bias holds nothing but numbers of a weight that trains, as a table of relative positions does."""
+    op = info(bias).op
+    if is_written(bias):
+        return False
+    if op.kind is Kind.LOOKUP or op.keeps_numbers or changes_dtype_only(bias):
+        return all(map(_is_learned, filter(is_dense_float, bias.all_input_nodes)))
+    return isinstance(info(bias).value, torch.nn.Parameter) and info(bias).value.requires_grad
 
 
 def _without_unused_keys(rewrite: Rewrite, scores: _Scores, k: Node) -> Node:
@@ -280,27 +267,21 @@ def _without_unused_keys(rewrite: Rewrite, scores: _Scores, k: Node) -> Node:
 
 
 def _fuse(rewrite: Rewrite, scores: _Scores, v: Node, p: float) -> None:
-    last, (q, mask, scale) = rewrite.last, _mask(rewrite, scores)
+    last, q, (mask, scale) = rewrite.last, scores.q, _mask(rewrite, scores)
     k = rewrite.add(torch.Tensor.transpose, scores.k, -1, -2) if scores.k_is_transposed else scores.k
     k = _without_unused_keys(rewrite, scores, k)
     lacks_heads = planned(last).ndim == 3
     tensors = [rewrite.add(torch.Tensor.unsqueeze, each, 0) if lacks_heads else each for each in (q, k, v)]
-    tensors, mask = [_with_dense_rows(rewrite, each) for each in tensors], mask and _with_dense_rows(rewrite, mask)
-    function: Any = differentiable_attention if info(last).policy.eager else F.scaled_dot_product_attention
-    options: dict[str, Any] = {"is_by_hand": True} if _call_sees_to_blind_rows(scores, last) else {}
-    if p:
-        function = attention
-    if info(last).policy.compiled and planned(last).is_cpu:
-        function, options = compiled_attention, {"heads_inside": False}
     result = rewrite.add(
-        function,
+        attention_by_hand,
         *tensors,
         mask,
         p,
         scale=scale,
         remark="it was written out by hand",
         fake=lambda q, k, v, *others, **options: q.new_empty((*q.shape[:-1], v.shape[-1])),
-        **options,
+        is_filled=scores.has_finite_fill,
+        is_learned=all(_is_learned(step.tensor) for step in scores.steps if isinstance(step, _Bias)),
     )
     info(result).op, info(result).decision = op_of(F.scaled_dot_product_attention), info(last).decision
     if lacks_heads:

@@ -2,7 +2,7 @@
 
     mask = arange(n)[:, None] >= arange(n)                  mask = chosen_mask(..., n)    # causal, as last time
     k, v = repeat_kv(k, 8), repeat_kv(v, 8)         ->
-    scaled_dot_product_attention(q, k, v, mask)             gpu_attention(q, k, v, mask, repeats=8)
+    gpu_attention(q, k, v, mask)                            gpu_attention(q, k, v, mask, enable_gqa=True)
 
 While they are traced, libraries build a mask that they would otherwise have checked and left out. The check is made
 again here, when the graph runs. A compiler's graph cannot choose then, so its mask goes only if it is a constant.
@@ -13,25 +13,25 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
 from ampfx._torch.modes import isolated
-from ampfx.kernels.layers.attention import differentiable_attention
-from ampfx.kernels.layers.attention._gpu import chosen_mask, gpu_attention, is_square_mask, takes_grouped_keys
+from ampfx.kernels.layers.attention._by_hand import attention_by_hand
+from ampfx.kernels.layers.attention._gpu import chosen_mask, gpu_attention, is_square_mask
 from ampfx.kernels.layers.attention._masks import Pattern, note_from_graph, pattern_of
-from ampfx.passes._node_info import info, planned, retyped
+from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     add_before,
     arguments,
     changes_dtype_only,
     is_dense_float,
+    mark,
     may_rewrite,
     name_of,
     shape_of,
 )
-from ampfx.passes._rewrite import begin_rewrite, call_instead
+from ampfx.passes._rewrite import begin_rewrite
 from ampfx.passes.lower._mask_builders import Recipe, builder_of, erase_unread, recipe_for
 from ampfx.rules._probe import made_up
 
@@ -51,22 +51,15 @@ def simplify_attention(graph: GraphModule) -> None:
             simpler = _mask_for(recipe, mask, node, dropout_p, masks)
             if simpler is not None:
                 mask, unread = simpler, [*unread, *recipe.steps]
-        elif mask is not None:
-            continue
         if isinstance(mask, Pattern):
             mask, is_causal = None, mask is Pattern.CAUSAL
         if simpler is not None:
             node.args, node.kwargs = (q, k, v, mask, dropout_p, is_causal), options
             remark = "its mask goes if it is causal or hides nothing" if is_eager else "it needs no mask"
-            call_instead(node, _with_run_time_choices(node), _NAME, remark)
-        _keep_keys_grouped(node, options)
+            mark(node, _NAME, remark)
+        _keep_keys_grouped(node, {**options, "enable_gqa": True})
     erase_unread(unread)
     _note_returned_masks(graph.graph.output_node())
-
-
-def _with_run_time_choices(node: Node) -> Any:
-    """The function that takes a mask's pattern and `repeats`. A compiler's graph has settled both."""
-    return gpu_attention if info(node).policy.eager and node.target is F.scaled_dot_product_attention else node.target
 
 
 def _keep_keys_grouped(node: Node, options: dict[str, Any]) -> None:
@@ -74,20 +67,14 @@ def _keep_keys_grouped(node: Node, options: dict[str, Any]) -> None:
     keys, values = _before_repeating(k, q), _before_repeating(v, q)
     if not (keys and values and shape_of(keys[-1])[1] == shape_of(values[-1])[1]):
         return
-    if info(node).policy.eager:
-        options = {**options, "repeats": shape_of(q)[1] // shape_of(keys[-1])[1]}
-    else:
-        fewer = [retyped(planned(chain[-1]), planned(q).dtype) for chain in (keys, values)]
-        if mask is not None or not takes_grouped_keys(planned(q), fewer[0], fewer[1], planned(dropout_p), is_causal):
-            return
-        options = {**options, "enable_gqa": True}
     rewrite = begin_rewrite(_NAME, [node], shared=[*keys[:-1], *values[:-1]])
     if rewrite is not None:
         k, v = (rewrite.cast(chain[-1], planned(q).dtype) for chain in (keys, values))
         args = q, k, v, mask, dropout_p, is_causal
         remark, value = "its keys stay grouped if they can", planned(node)
-        function = _with_run_time_choices(node)
-        rewrite.commit(rewrite.add(function, *args, like=node, remark=remark, fake=lambda *_, **__: value, **options))
+        rewrite.commit(
+            rewrite.add(node.target, *args, like=node, remark=remark, fake=lambda *_, **__: value, **options)
+        )
 
 
 def _note_returned_masks(output: Node) -> None:
@@ -100,7 +87,7 @@ def _note_returned_masks(output: Node) -> None:
 
 
 def _is_gpu_attention(node: Node) -> bool:
-    if node.target not in (F.scaled_dot_product_attention, differentiable_attention) or not may_rewrite(node, _NAME):
+    if node.target not in (gpu_attention, attention_by_hand) or not may_rewrite(node, _NAME):
         return False
     tensors = arguments(node, query=None, key=None, value=None)
     is_plain = all(is_dense_float(each) and planned(each).is_cuda and planned(each).ndim == 4 for each in tensors)

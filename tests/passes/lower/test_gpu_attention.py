@@ -12,7 +12,7 @@ from watching import assert_matches, attention_kernels, levels, on_gpu, waits_in
 
 import ampfx
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("with_cudnn_attention")]
 HEADS, LENGTH = 4, 16
 sdpa = F.scaled_dot_product_attention
 
@@ -302,8 +302,14 @@ def test_a_reentrant_checkpoint_gets_one_kernel_both_times(name):
     assert first == second
 
 
-def test_a_forward_in_a_cuda_graph_keeps_a_mask_that_a_replay_may_change():
-    model = on_gpu(attention_net(lambda m, q, k, v, keep: sdpa(q, k, v, lower_triangle(q) & keep[:, None, None])))
+@pytest.mark.parametrize(
+    "mask",
+    [lambda m, q, keep: lower_triangle(q) & keep[:, None, None], lambda m, q, keep: m.mask],
+    ids=["input", "buffer"],
+)
+def test_a_forward_in_a_cuda_graph_keeps_a_mask_that_a_replay_may_change(mask):
+    buffer = nn.Buffer(torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril())
+    model = on_gpu(attention_net(lambda m, q, k, v, keep: sdpa(q, k, v, mask(m, q, keep)), mask=buffer))
     x, keep = batch().cuda(), torch.ones(2, LENGTH, dtype=torch.bool).cuda()
 
     def captured():
@@ -353,7 +359,7 @@ def test_a_padding_mask_is_read_once_a_call_and_explain_names_the_kernel(checkpo
         plain.model.gradient_checkpointing_enable()
     model, ids = on_gpu(plain, "O2"), IDS.cuda()
     causal = ("causal", 2), "causal, grouped keys"
-    for padding, (kernel, words) in ((0, causal), (5, (("masked", HEADS), "with a mask"))):
+    for padding, (kernel, words) in ((0, causal), (5, (("masked", 2), "with a mask, grouped keys"))):
         keep = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [LENGTH - padding]])).long().cuda()
         assert_matches(model, plain, ids, keep)
         assert attention_kernels(lambda keep=keep: model(ids, keep)) == [kernel] * 2

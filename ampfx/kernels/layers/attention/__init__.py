@@ -12,46 +12,18 @@ import torch.nn.functional as F
 
 from ampfx import _hardware
 from ampfx._dtypes import BF16, CASTABLE, FP32, HALF
-from ampfx._torch.modes import transforms_ops
 from ampfx._torch.ops import with_globals
 from ampfx._torch.tensors import is_plain, size_hint
 from ampfx.kernels.layers._emulation import computed_in_fp32
-from ampfx.kernels.layers.attention._gpu import sdpa_arguments
-from ampfx.kernels.layers.dropout import draw_seed, dropout, is_hashed, survivors
-from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definition
+from ampfx.kernels.layers.attention._definition import definition
+from ampfx.kernels.layers.dropout import draw_seed, dropout, is_hashed
+from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._first_use import sample_tensor
 from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, broadcasts_to
 from ampfx.kernels.runtime._fused_op import Outputs as Outputs
 
 _FEWEST_QUERIES = 16  # With fewer, laying out the keys costs more than the products.
 _FEWEST_FOR_AMX = 768  # Queries. From here torch's kernel works in its largest blocks, which suit a matrix unit.
-
-
-def _definition(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: OptionalTensor,
-    scale: float,
-    causal: bool,
-    p: float,
-    seed: OptionalTensor,
-    heads_inside: bool,
-) -> torch.Tensor:
-    """A query that may see no key gives zeros. `heads_inside` lays the result out as (batch, query, head, width)."""
-    if k.shape[1] != q.shape[1]:
-        k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = q.float() @ k.float().mT * scale
-    if causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1), -math.inf)
-    if mask is not None:
-        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    blind = (scores == -math.inf).all(-1, keepdim=True)
-    chances = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    if seed is not None:
-        chances = chances * survivors(chances.shape, p, seed) * (1 / (1 - p))
-    out = (chances @ v.float()).to(q.dtype)
-    return out.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else out
 
 
 def empty_heads(like: torch.Tensor, width: int, heads_inside: bool) -> torch.Tensor:
@@ -73,7 +45,7 @@ def _takes(q: torch.Tensor, k: Any, v: Any, mask: OptionalTensor, scale: float, 
 
 ATTENTION = FusedOp(
     "attention",
-    _definition,
+    definition,
     outputs=lambda q, k, v, *options: (empty_heads(q, v.shape[3], heads_inside=options[-1]), None),
     samples=_samples,
     takes=_takes,
@@ -120,15 +92,18 @@ def attention(
     """
     tensors = query, key, value, attn_mask
     is_real = all(each is None or is_plain(each) for each in tensors)
-    is_ours = not is_plain(query) if is_compiled else is_real
+    is_traced = is_compiled and not is_plain(query)
+    # torch's backward is wrong for a row whose whole bias is hugely negative, as only an fp32 bias can be.
+    has_wide_bias = attn_mask is not None and attn_mask.dtype is FP32 and query.dtype in HALF and not dropout_p
+    is_ours = is_traced or (is_real and (has_wide_bias or not is_compiled))
     if is_ours and query.device.type in ATTENTION.devices and _is_ordinary(*tensors, is_causal, enable_gqa):
         size = math.prod(map(size_hint, (*query.shape[:-1], key.shape[-2])))
-        if is_compiled:
+        if is_traced and not has_wide_bias:
             is_ours = type(dropout_p) is float and dropout_p < 1 and (dropout_p > 0 or _is_faster(query, key))
-        elif not is_hashed(query, size, dropout_p):
+        elif not (has_wide_bias or is_hashed(query, size, dropout_p)):
             is_ours = heads_inside is not None and not dropout_p and size >= SMALLEST and _is_faster(query, key)
         if is_ours:
-            run = (lambda *args: ATTENTION.library_op(*args)[0]) if is_compiled else ATTENTION
+            run = (lambda *args: ATTENTION.library_op(*args)[0]) if is_traced else ATTENTION
             scale = query.shape[-1] ** -0.5 if scale is None else scale
             options = scale, is_causal, dropout_p, draw_seed() if dropout_p else None, bool(heads_inside)
             if query.ndim == 4:
@@ -161,40 +136,3 @@ multi_head_attention = with_globals(
     scaled_dot_product_attention=functools.partial(attention, heads_inside=False),
     dropout=dropout,
 )
-
-
-class _SecondDerivative(torch.autograd.Function):
-    """An identity on attention's result that, under `create_graph`, takes the gradient around torch's kernel."""
-
-    @staticmethod
-    def forward(ctx: Any, out: torch.Tensor, *args: Any) -> torch.Tensor:
-        ctx.options = args[4:]
-        ctx.save_for_backward(*args[:4])
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[OptionalTensor, ...]:
-        needs = ctx.needs_input_grad[1:]
-        if not torch.is_grad_enabled():
-            return grad, *[None] * len(needs)
-        return None, *gradients_by_definition(_definition, (*ctx.saved_tensors, *ctx.options), needs, grad)
-
-
-def differentiable_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """Attention on any device, with the second and the forward-mode derivative that torch's fused kernels lack.
-
-    It takes the arguments of `sdpa_arguments`, with a scale and without dropout.
-    """
-    call = sdpa_arguments(*args, **kwargs)
-    query, mask = call["query"], call["attn_mask"]
-    tensors: tuple[Any, ...] = query, call["key"], call["value"], mask
-    options: tuple[Any, ...] = call["scale"], call["is_causal"], 0.0, None, False
-    if transforms_ops():
-        return _definition(*tensors, *options)
-    # torch's backward is wrong for a row whose whole bias is hugely negative.
-    if mask is not None and mask.is_floating_point() and query.is_cpu:
-        return ATTENTION(*tensors, *options)
-    out = attention(**call, heads_inside=False)
-    if not out.requires_grad or isinstance(out.grad_fn, torch.autograd.function.BackwardCFunction):
-        return out
-    return _SecondDerivative.apply(out, *tensors, *options)  # type: ignore[no-any-return]

@@ -1,51 +1,36 @@
-"""Gives torch's attention on a GPU the arguments that reach its fastest kernel."""
+"""Runs attention on the GPU kernel that `choose_kernel` names, with operands in the form that it needs."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
-from ampfx._torch.autograd import in_function_forward, in_reentrant_backward
-from ampfx._torch.ops import attention_backend
-from ampfx._torch.tensors import size_hint
+from ampfx._dtypes import HALF
+from ampfx._torch.modes import is_traced_by_compile
+from ampfx._torch.ops import efficient_attention, flash_attention, with_globals
+from ampfx._torch.tensors import is_plain, size_hint
+from ampfx.kernels.layers.attention._choice import (
+    CHOICES,
+    CUDNN,
+    CUDNN_TILE,
+    EFFICIENT,
+    FLASH,
+    Call,
+    choose_kernel,
+    is_replayed_with_dropout,
+)
+from ampfx.kernels.layers.attention._definition import SecondDerivative, in_torch_ops
 from ampfx.kernels.layers.attention._masks import BUILDERS, Mask, Pattern, is_from_graph, read_mask
 
-SWALLOWS_SCORES = -(2.0**28)  # From here on, fp32 numbers are 32 apart.
-_KERNELS = {
-    SDPBackend.FLASH_ATTENTION.value: "flash",
-    SDPBackend.EFFICIENT_ATTENTION.value: "memory-efficient",
-    SDPBackend.CUDNN_ATTENTION.value: "cuDNN",
-}
+_ALIGNMENT = 8  # Half numbers in the 16 bytes that the kernels load at once.
+_MOST_ON_GRID = 65535  # The kernels put batch and heads on the axes of CUDA's grid that end there.
 
 
-def has_fused_kernel(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    """Whether torch can attend without holding the scores, with any mask. The tensors may be fake."""
-    return bool(cuda.can_use_efficient_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, False)))
-
-
-def takes_grouped_keys(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, dropout_p: float, is_causal: bool
-) -> bool:
-    """Whether the flash kernel takes these fewer heads of keys. Other kernels need them repeated."""
-    return bool(cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, dropout_p, is_causal, True)))
-
-
-def half_bias(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """An fp32 bias as a GPU's kernel wants it. Each row is shifted to a peak of 0, where half is finest."""
-    peaks = bias.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
-    return (bias - peaks).to(dtype)
-
-
-def queries_for_bias(query: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-    """The queries, but zero where a row's whole bias is so low that adding it would have rounded the scores away."""
-    return query.masked_fill(bias.detach().amax(-1, keepdim=True) < SWALLOWS_SCORES, 0)
-
-
-def sdpa_arguments(
+def gpu_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -55,40 +40,140 @@ def sdpa_arguments(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    repeats: int = 1,
     is_by_hand: bool = False,
-) -> dict[str, Any]:
-    """The arguments of `F.scaled_dot_product_attention`.
+) -> torch.Tensor:
+    """`F.scaled_dot_product_attention`, whose mask may be a `Pattern`.
 
-    Each head of keys and values stands for `repeats` heads. With `is_by_hand`, the mask is an fp32 bias or stands for a
-    finite fill, so a query that may see no key gives each the same weight.
+    With `is_by_hand` it stands for the model's own ops, so it has a second derivative, and needs no kernel to be on.
     """
-    if is_by_hand and isinstance(attn_mask, torch.Tensor) and attn_mask.is_floating_point():
-        query, attn_mask = queries_for_bias(query, attn_mask), half_bias(attn_mask, query.dtype)
-    elif is_by_hand and isinstance(attn_mask, torch.Tensor):
-        is_blind = ~attn_mask.any(-1, keepdim=True)
-        query, attn_mask = query.masked_fill(is_blind, 0), attn_mask | is_blind
     if isinstance(attn_mask, Pattern):
         attn_mask, is_causal = None, attn_mask is Pattern.CAUSAL
-    if repeats > 1:
-        enable_gqa = attn_mask is None and takes_grouped_keys(query, key, value, dropout_p, is_causal)
-        if not enable_gqa:
-            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    tensors = {"query": query, "key": key, "value": value, "attn_mask": attn_mask}
-    return {**tensors, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+    call = Call(query, key, value, attn_mask, dropout_p, is_causal)
+    if not _is_ordinary(call, enable_gqa):
+        return F.scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)
+    return _attend(call, scale, is_by_hand)
 
 
-def gpu_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
-    """`F.scaled_dot_product_attention`, with the arguments of `sdpa_arguments`."""
-    return F.scaled_dot_product_attention(**sdpa_arguments(*args, **kwargs))
+gpu_multi_head_attention = with_globals(F.multi_head_attention_forward, scaled_dot_product_attention=gpu_attention)
 
 
-def is_replayed_with_dropout(dropout_p: float) -> bool:
-    """Whether a reentrant checkpoint may run this call once in the scope and once in a graph.
+def _is_ordinary(call: Call, enable_gqa: bool) -> bool:
+    """Any other call goes to torch, which runs it or says what is wrong with it."""
+    query, key, value, mask = call[:4]
+    if not all(each is None or is_plain(each) or is_traced_by_compile(each) for each in call[:4]):
+        return False
+    if not (query.dtype in HALF and query.ndim == key.ndim == value.ndim == 4 and query.numel() and key.numel()):
+        return False
+    if query.shape[0] != key.shape[0] or key.shape[:3] != value.shape[:3]:
+        return False
+    has_mask_to_match = mask is None or (2 <= mask.ndim <= 4 and mask.dtype in (torch.bool, query.dtype))
+    return has_mask_to_match and (not call.is_grouped or (enable_gqa and not query.shape[1] % key.shape[1]))
 
-    Each kernel draws its own dropout mask, so both must then choose the same kernel, from the mask's numbers alone.
+
+def _attend(call: Call, scale: float | None, is_by_hand: bool) -> torch.Tensor:
+    for dim in (0, 1):
+        if call.query.shape[dim] > _MOST_ON_GRID:
+            return torch.cat([_attend(half, scale, is_by_hand) for half in _halves(call, dim)], dim)
+    call = Call._make((*map(_aligned, call[:3]), None if call.mask is None else _with_dense_rows(call.mask), *call[4:]))
+    choice, sees_keys = choose_kernel(call), None
+    if choice.kernel is EFFICIENT:
+        call = _ungrouped(call)
+    if (report := CHOICES.get()) is not None:
+        report.append(choice.in_words(call))
+    if choice.kernel is CUDNN:
+        call, sees_keys = _without_blind_queries(call)
+        call = _with_whole_tiles(call) if call.breaks_cudnn else call
+    elif is_by_hand and choice.kernel not in (FLASH, EFFICIENT):
+        return in_torch_ops(*call[:4], scale, call.is_causal)  # type: ignore[arg-type]
+    out = _run(choice.kernel, call, scale)
+    if out.grad_fn is not None and is_plain(out):
+        if choice.kernel is CUDNN:  # The other kernels' backward makes a dense copy itself.
+            out.grad_fn.register_prehook(_aligned_gradients)
+        if is_by_hand:
+            out = SecondDerivative.apply(out, *call[:4], scale, call.is_causal)
+    return out if sees_keys is None else out * sees_keys
+
+
+def _run(kernel: SDPBackend, call: Call, scale: float | None) -> torch.Tensor:
+    """Pinned by calling the kernel's own op: `sdpa_kernel` would change the settings of all threads."""
+    query, key, value, mask, *options = call
+    if kernel is FLASH and not query.shape[3] % _ALIGNMENT:
+        return flash_attention(query, key, value, *options, scale=scale)[0]  # type: ignore[no-any-return]
+    if kernel is EFFICIENT:
+        bias = None if mask is None else _padded_bias(mask, call)
+        has_backward = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in call[:4])
+        # torch 2.11 would keep no logsumexp for a bias that alone trains. https://github.com/pytorch/pytorch/pull/188302
+        return efficient_attention(query, key, value, bias, has_backward, *options, scale=scale)[0]
+    # No kernel was passed over for this one, so it is torch's choice too.
+    return F.scaled_dot_product_attention(*call, scale=scale, enable_gqa=call.is_grouped)
+
+
+def _halves(call: Call, dim: int) -> list[Call]:
+    call = _ungrouped(call) if dim else call
+    mask = None if call.mask is None else call.mask.expand(*call.query.shape[:2], -1, -1)
+    parts = [(None, None) if each is None else each.chunk(2, dim) for each in (*call[:3], mask)]
+    return [Call._make((*tensors, *call[4:])) for tensors in zip(*parts, strict=True)]
+
+
+def _ungrouped(call: Call) -> Call:
+    if not call.is_grouped:
+        return call
+    key, value = (each.repeat_interleave(call.query.shape[1] // each.shape[1], 1) for each in (call.key, call.value))
+    return call._replace(key=key, value=value)
+
+
+def _aligned(heads: torch.Tensor) -> torch.Tensor:
+    """A tensor whose rows are dense, and start on multiples of 16 bytes. cuDNN misreads any other, without an error."""
+    *strides, innermost = heads.stride()
+    is_aligned = not any(each % _ALIGNMENT for each in (heads.storage_offset(), *strides))
+    if innermost == 1 and (is_aligned or heads.shape[3] % _ALIGNMENT):  # torch pads an odd width into a copy anyway.
+        return heads
+    return heads.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+
+
+def _aligned_gradients(grads: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
+    return tuple(None if each is None else _aligned(each) for each in grads)
+
+
+def _with_dense_rows(mask: torch.Tensor) -> torch.Tensor:
+    """A mask that the fused kernels take. A boolean one is made into a new bias anyway, so it may start anywhere."""
+    is_dense = mask.stride(-1) == 1 and (mask.dtype is torch.bool or not mask.storage_offset() % _ALIGNMENT)
+    return mask if is_dense else mask.clone(memory_format=torch.contiguous_format)
+
+
+def _as_bias(mask: torch.Tensor, call: Call) -> torch.Tensor:
+    """An additive mask with an entry for each key."""
+    mask = mask.expand(*mask.shape[:-1], call.key.shape[2])
+    return torch.where(mask, 0.0, call.query.new_full((), -math.inf)) if mask.dtype is torch.bool else mask
+
+
+def _padded_bias(mask: torch.Tensor, call: Call) -> torch.Tensor:
+    """A mask as the memory-efficient kernel reads it: with aligned rows, and in the shape of the scores."""
+    bias, keys = _as_bias(mask, call), call.key.shape[2]
+    *strides, innermost = bias.stride()
+    if innermost != 1 or not all(isinstance(each, int) and not each % _ALIGNMENT for each in strides):
+        bias = F.pad(bias, (0, _ALIGNMENT - keys % _ALIGNMENT))[..., :keys]
+    return bias.expand(*call.query.shape[:3], keys)
+
+
+def _without_blind_queries(call: Call) -> tuple[Call, torch.Tensor | None]:
+    """A call in which each query sees some key, and which queries did so before.
+
+    The others are to give zeros, as in fp32. With torch 2.11, cuDNN lets them attend to all the hidden keys.
     """
-    return bool(dropout_p) and (in_function_forward() or in_reentrant_backward())
+    mask = call.mask
+    if mask is None:
+        return call, None
+    sees_keys = mask.any(-1, keepdim=True) if mask.dtype is torch.bool else mask.amax(-1, keepdim=True) != -math.inf
+    return call._replace(mask=torch.where(sees_keys, mask, mask.dtype is torch.bool)), sees_keys
+
+
+def _with_whole_tiles(call: Call) -> Call:
+    """A call with hidden keys that fill cuDNN's last tile."""
+    extra = CUDNN_TILE // 2
+    bias = _as_bias(call.query.new_zeros(call.query.shape[2], 1) if call.mask is None else call.mask, call)
+    key, value = (F.pad(each, (0, 0, 0, extra)) for each in (call.key, call.value))
+    return call._replace(key=key, value=value, mask=F.pad(bias, (0, extra), value=-math.inf))
 
 
 def chosen_mask(builder: int, dropout_p: float, *inputs: Any) -> Mask:
@@ -104,7 +189,7 @@ def is_square_mask(mask: Any, query: torch.Tensor, key: torch.Tensor) -> bool:
     return shape[-2:] == wanted and (mask.ndim == 2 or shape[-3] == 1 or size_hint(mask.stride(-3)) == 0)
 
 
-def scope_arguments(
+def attention_in_scope(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -112,8 +197,8 @@ def scope_arguments(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Any,
-) -> dict[str, Any]:
-    """As `sdpa_arguments`, for code in no graph, which has made its own choice of mask or none.
+) -> torch.Tensor:
+    """`gpu_attention` for code in no graph, which has made its own choice of mask or none.
 
     The mask is read only if it was a graph that built it, or if a graph must choose the same kernel.
     """
@@ -121,21 +206,4 @@ def scope_arguments(
         is_worth_reading = is_from_graph(attn_mask) or is_replayed_with_dropout(dropout_p)
         if is_worth_reading and is_square_mask(attn_mask, query, key):
             attn_mask = read_mask(attn_mask)
-    return sdpa_arguments(query, key, value, attn_mask, dropout_p, is_causal, **options)
-
-
-def attention_in_scope(*args: Any, **kwargs: Any) -> torch.Tensor:
-    return F.scaled_dot_product_attention(**scope_arguments(*args, **kwargs))
-
-
-def kernel_for(*args: Any, **kwargs: Any) -> str:
-    """In words, the kernel that torch chooses for the arguments of `sdpa_arguments`."""
-    call = sdpa_arguments(*args, **kwargs)
-    name = _KERNELS.get(attention_backend(**call))
-    traits = {
-        "causal": call["is_causal"],
-        "with a mask": call["attn_mask"] is not None,
-        "grouped keys": call["enable_gqa"],
-    }
-    kernel = "torch's math path, which holds all scores" if name is None else f"the {name} kernel"
-    return ", ".join([kernel, *(trait for trait, holds in traits.items() if holds)])
+    return gpu_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)

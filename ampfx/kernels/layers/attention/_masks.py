@@ -21,6 +21,8 @@ from ampfx.kernels.runtime._cuda_graphs import is_capturing
 
 HIDES = -1e4
 """After softmax, a score with this added to it has no weight at all."""
+SWALLOWS_SCORES = -(2.0**28)
+"""A score that this is added to is rounded away: from here on, fp32 numbers are 32 apart."""
 _MOST_REMEMBERED = 1024
 _NUMBERS = itertools.count()
 _call_number = 0
@@ -81,7 +83,7 @@ class MaskBuilder:
 
     def __call__(self, *inputs: Any) -> Mask:
         read = [each for each, reads in zip(inputs, self._reads, strict=True) if reads and torch.is_tensor(each)]
-        if not all(map(is_plain, read)):
+        if not all(map(is_plain, read)) or (read and is_capturing()):  # A replay sees what is written to them later.
             return self.build(*inputs)
         key, writes = tuple(map(_identity, inputs, self._reads)), list(map(_count_writes, read))
         known = self._known.get(key)

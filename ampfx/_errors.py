@@ -48,6 +48,12 @@ def is_library_file(filename: str) -> bool:
     return filename.startswith(_LIBRARY_FOLDERS)
 
 
+def is_users_hook(hook: object) -> bool:
+    """Whether a hook is none of DDP's, FSDP's and ampfx's own."""
+    code = getattr(getattr(hook, "func", hook), "__code__", None)
+    return code is None or not is_library_file(code.co_filename)
+
+
 def is_own_file(filename: str) -> bool:
     return filename.startswith(_LIBRARY_FOLDERS[0])
 

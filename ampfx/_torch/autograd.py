@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable
@@ -28,6 +29,11 @@ def in_forward_mode() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_returns_gradients() -> bool:
+    """Whether the running backward is that of `autograd.grad`, or names its inputs."""
+    return not torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
 
 
 def in_reentrant_backward() -> bool:
@@ -66,7 +72,15 @@ def only_accumulates(leaf: torch.Tensor, node: Any) -> bool:
 
 
 def hooks_of(tensor: torch.Tensor) -> list[Any]:
-    return list((tensor._backward_hooks or {}).values())
+    """Those of `register_hook` and `register_post_accumulate_grad_hook`."""
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [*(before or {}).values(), *(after or {}).values()] if before or after else []
+
+
+def take_over_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The dictionary that `register_hook` will fill, for a new result of an op. Autograd will not call those hooks."""
+    tensor._backward_hooks = collections.OrderedDict()
+    return tensor._backward_hooks
 
 
 @functools.cache

@@ -52,7 +52,11 @@ def save_for_backward(node: torch.fx.Node) -> None:
 
 
 def enables_autocast(node: torch.fx.Node) -> bool:
-    return node.target is torch.amp._enter_autocast and (len(node.args) < 3 or bool(node.args[2]))  # type: ignore[attr-defined]
+    """Whether a node enters a block that casts to half."""
+    if node.target is not torch.amp._enter_autocast:  # type: ignore[attr-defined]
+        return False
+    given = dict(zip(("device_type", "dtype", "enabled"), node.args, strict=False))
+    return bool(given.get("enabled", True)) and given.get("dtype") is not torch.float32
 
 
 def sets_grad_enabled(target: object) -> bool:
@@ -60,7 +64,7 @@ def sets_grad_enabled(target: object) -> bool:
 
 
 def is_bookkeeping(target: object) -> bool:
-    """Whether a node only counts a use of torch's API, or enters or leaves a block with autocast off."""
+    """Whether a node only counts a use of torch's API, or enters or leaves a block that asks for fp32."""
     return target in (torch._C._log_api_usage_once, torch.amp._enter_autocast, torch.amp._exit_autocast)  # type: ignore[attr-defined]
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -113,6 +114,8 @@ class Call:
     """The transformed model, if this is a call of it and not of a part."""
     tensor_hooks: list[Any] = dataclasses.field(default_factory=list)
     """The hooks that were registered on activations, with None for a `retain_grad()`."""
+    results: list[weakref.ref[torch.Tensor]] | None = None
+    """In fp16, what graphs and ops have returned, on any of which a hook may be registered later."""
     first_number: int = dataclasses.field(default_factory=next_node_number)
     """That of its first autograd node."""
     graph_runs: list[GraphRun] = dataclasses.field(default_factory=list)
@@ -133,6 +136,10 @@ class Call:
             matters = decision.dtype in HALF and op.name not in _lists.RECURRENT and not method.is_single_op
             if matters and self.fallback is None and method.not_captured != OUTER_TRACER and self.minds_fallbacks:
                 self.fallback = f"{running_line()} ({self.why_outside(method)})"
+
+    def note_results(self, values: Iterable[Any]) -> None:
+        if self.results is not None:
+            self.results += [weakref.ref(each) for each in values if isinstance(each, torch.Tensor)]
 
     def note_write(self, policy: Policy, op: Op, args: Args, kwargs: Kwargs) -> None:
         """For a write to a half tensor, which only a graph could have widened in time."""

@@ -108,6 +108,8 @@ class PlannedGraph:
                     GraphRun(range(first_number, next_node_number()), self._recomputing.saved, kept)
                 )
             outputs = self._with_lazy_logits(outputs)
+            if scope.call is not None:
+                scope.call.note_results(outputs)
             for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)):
                 for position, feed in feeds:
                     scope.feeds().mark(values[position], feed)

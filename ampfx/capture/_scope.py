@@ -113,6 +113,7 @@ class Scope(BaseScope):
                 self._rules.note_writes(op, args, kwargs)
             if op.keeps_numbers or isinstance(result, torch.Tensor):
                 self.rules().follow(policy_of(self.key), op, args, kwargs, result)
+                self._note_results(result)
             if recorder is not None:
                 recorder.after_op(op, None, args, kwargs, result)
             return result
@@ -141,12 +142,17 @@ class Scope(BaseScope):
                     if tensor.dtype in HALF and (record := record_of(weight := base_of(tensor))) is not None:
                         record.count_uses(weight, 1)
         result = rules.run(policy, decision, op, func, args, kwargs)
+        self._note_results(result)
         if recorder is not None:
             why = "it is outside the model" if self.call is None else self.call.why_outside(self.method)
             recorder.after_op(
                 op, uncaptured_op(self.method.module, op, decision, args, kwargs, why), args, kwargs, result
             )
         return result
+
+    def _note_results(self, result: Any) -> None:
+        if self.call is not None and self.call.results is not None:
+            self.call.note_results(result if isinstance(result, (tuple, list)) else (result,))
 
     @property
     def signature(self) -> Any:

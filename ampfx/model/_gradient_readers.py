@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from ampfx._errors import Notices, is_library_file
+from ampfx._errors import Notices, is_users_hook
 from ampfx._torch.autograd import hooks_of
 from ampfx._torch.modules import backward_hooks, global_backward_hooks
 from ampfx._torch.tensors import is_plain
+from ampfx.capture._call import Call
+from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.optim._backward import scaled_backward_is_running
 from ampfx.optim._scaler import Scaler
 
@@ -24,7 +26,8 @@ class GradientReaders:
     def __init__(self, notices: Notices, scaler: Scaler) -> None:
         self._notices, self._scaler = notices, weakref.ref(scaler)
         self._weight_hooks: list[Any] | None = None
-        self._outputs: list[weakref.ref[torch.Tensor]] = []
+        self._activations: list[weakref.ref[torch.Tensor]] = []
+        """The tensors of recent calls on which other code may still put a hook."""
         self._has_tensor_hook = False
         self._seeds = 0
 
@@ -36,11 +39,12 @@ class GradientReaders:
             watched = {id(p): p for p in trained[:1] + trained[len(trained) // 2 :][:1] + trained[-1:]}
             self._weight_hooks = [p.register_post_accumulate_grad_hook(self._at_weight) for p in watched.values()]
 
-    def watch_outputs(self, outputs: list[torch.Tensor], tensor_hooks: Iterable[Any]) -> None:
+    def watch_outputs(self, outputs: list[torch.Tensor], call: Call) -> None:
         """After each call. `autograd.grad` writes no `.grad`, so only an output sees it pass."""
-        self._has_tensor_hook |= any(map(_is_users, tensor_hooks))
+        self._has_tensor_hook |= any(map(is_users_hook, call.tensor_hooks))
         outputs = [output for output in outputs if output.grad_fn is not None]
-        self._outputs = list(map(weakref.ref, outputs))
+        references = *self._activations, *(call.results or ()), *map(weakref.ref, outputs)
+        self._activations = [each for each in references if getattr(each(), "grad_fn", None) is not None]
         if "unscaled" not in self._notices.messages:
             for output in outputs:
                 output.register_hook(self._at_output)
@@ -49,14 +53,14 @@ class GradientReaders:
         for hook in self._weight_hooks or ():
             hook.remove()
 
-    def warn_of_hooks(self, modules: Iterable[torch.nn.Module]) -> None:
-        """A scaled backward is about to run."""
+    def warn_of_hooks(self, modules: Iterable[torch.nn.Module], leaves: Iterable[torch.Tensor]) -> None:
+        """A scaled backward is about to run, and to reach these leaves."""
         if "scaled" in self._notices.messages:
             return
-        outputs = [output for reference in self._outputs if (output := reference()) is not None]
+        kept = [each for reference in self._activations if (each := reference()) is not None]
         hooks = [hook for module in modules for hook in backward_hooks(module)]
-        hooks += [*global_backward_hooks(), *(hook for output in outputs for hook in hooks_of(output))]
-        if self._has_tensor_hook or any(map(_is_users, hooks)) or any(output.retains_grad for output in outputs):
+        hooks += [*global_backward_hooks(), *(hook for each in (*kept, *leaves) for hook in hooks_of(each))]
+        if self._has_tensor_hook or any(map(is_users_hook, hooks)) or any(each.retains_grad for each in kept):
             self._notices.once(
                 "scaled",
                 "a backward hook, or retain_grad(), in an fp16 model sees gradients that are multiplied by the loss "
@@ -72,7 +76,7 @@ class GradientReaders:
             self._warn_of_underflow()
 
     def _at_output(self, grad: torch.Tensor | None) -> None:
-        if grad is None or "unscaled" in self._notices.messages or not self._lacks_the_scale():
+        if grad is None or "unscaled" in self._notices.messages or not self._lacks_the_scale() or is_capturing():
             return
         # Reading it waits for the device, so a penalty at every step is read ever more rarely.
         self._seeds += 1
@@ -85,10 +89,3 @@ class GradientReaders:
             "a backward through an fp16 model ran without the scaler, so small gradients underflow to zero. Call "
             "scaler.backward(loss) and scaler.step(optimizer), give autograd.grad scaler.scale(loss), or use bf16.",
         )
-
-
-def _is_users(hook: Any) -> bool:
-    """DDP, FSDP and ampfx have hooks of their own, which know of the scale or do not mind it."""
-    function = getattr(hook, "func", hook)
-    code = getattr(function, "__code__", None)
-    return code is None or not is_library_file(code.co_filename)

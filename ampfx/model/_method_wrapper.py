@@ -38,6 +38,8 @@ from ampfx.capture._stacks import SHARED, signature_of
 from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
 from ampfx.capture._traced_blocks import call_in_stack, role_of_call
 from ampfx.kernels.layers.attention._masks import start_call
+from ampfx.kernels.runtime._cuda_graphs import is_capturing
+from ampfx.model._graphed_gradients import watch_captured_call
 from ampfx.model._outputs import convert_outputs, reachable_tensors
 from ampfx.model._replica import mark_weights
 from ampfx.optim._running_stats import RunningStats
@@ -219,6 +221,7 @@ class MethodWrapper:
         scope.call = Call(model.manager, model.notices, model.minds_fallbacks, hooks and hooks[1])
         scope.call.signature = signature_of(module, self.name, args, kwargs)
         scope.call.root = module if self.state.is_root else None
+        scope.call.results = None if model.gradients is None else []
         scope.recorder = RECORDING.get()
         stats = model.statistics_below(self.state, module)
         autocast = autocast_devices() if any_autocast_enabled() else []
@@ -252,7 +255,9 @@ class MethodWrapper:
             for old, new in zip(reachable_tensors(result), reachable_tensors(converted), strict=False):
                 scope.recorder.after_op(op_of(torch.Tensor.to), None, (old,), {}, new)
         if model.gradients is not None and torch.is_grad_enabled() and not transforms_ops():
-            model.gradients.watch_outputs(reachable_tensors(converted, depth=3), call.tensor_hooks)
+            model.gradients.watch_outputs(reachable_tensors(converted, depth=3), call)
+        if is_capturing():
+            watch_captured_call(module, reachable_tensors(converted, depth=3))
         return converted
 
     @captured_below
@@ -312,13 +317,13 @@ class MethodWrapper:
         elif why_not is None:
             start = manager.start_for(type(state.module), self.name)
             why_not = None if start else "torch.compile is switched off, or does not support this Python"
-        is_capturing = why_not is None
+        is_captured = why_not is None
         may_be_maintenance = outer.is_maintenance or (outer.module is None and scope.resumed is None)
         is_maintenance = (
             may_be_maintenance and self.name != "forward" and not reachable_tensors((args, kwargs), depth=3)
         )
         scope.method = RunningMethod(
-            module, state.module, is_capturing, manager if is_capturing else None, why_not, is_single_op, is_maintenance
+            module, state.module, is_captured, manager if is_captured else None, why_not, is_single_op, is_maintenance
         )
         return start, args, kwargs
 

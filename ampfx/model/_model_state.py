@@ -113,9 +113,9 @@ class ModelState:
         self._rounding_step = steps, edits + 1 if steps == before else 1
         return -((steps << 10) + self._rounding_step[1])
 
-    def before_scaled_backward(self) -> None:
+    def before_scaled_backward(self, leaves: list[torch.Tensor]) -> None:
         if self.gradients is not None:
-            self.gradients.warn_of_hooks(self.modules())
+            self.gradients.warn_of_hooks(self.modules(), leaves)
 
     def warn_if_slow(self, device: torch.device) -> None:
         dtype = self.options.dtype

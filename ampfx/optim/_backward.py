@@ -44,7 +44,7 @@ class _Pass:
         self._owner, self._scale, self._unscale = owner, scale, unscale
         if scale is not None:
             for model in owner.registry.models:
-                model.before_scaled_backward()
+                model.before_scaled_backward(reached.leaves if reached else [])
         # DDP and FSDP write gradients of parameters that this rank's graph does not reach.
         adds_members = reached is None or not reached.complete or is_distributed()
         # A graph that was cut, as by GradCache, may go on in a hook's own backward.

@@ -19,7 +19,7 @@ from ampfx.optim._half_weights import record_of, set_grad, widen_grad
 from ampfx.optim._loss_scale import ScaleValue
 from ampfx.optim._ranks import is_sharded, replicas_of
 from ampfx.optim._step_graph import on_device
-from ampfx.optim._unscale_batches import UnscaleBatches
+from ampfx.optim._unscale_batches import UnscaleBatches, separate_gradients
 
 
 class _Measurement(NamedTuple):
@@ -153,6 +153,7 @@ class GradScaleTracker:
                 replicas.reduce_earlier(aside)
         finally:
             waiting = []
+            separate_gradients(leaves)
             for leaf in leaves:
                 grad, earlier = leaf.grad, aside.get(id(leaf))
                 if grad is None and earlier is not None:

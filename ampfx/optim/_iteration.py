@@ -16,6 +16,7 @@ from ampfx._torch.tensors import version_of
 from ampfx.optim._grad_scales import GRAD_SCALES
 from ampfx.optim._loss_scale import ScaleValue
 from ampfx.optim._optimizer_state import params_of
+from ampfx.optim._unscale_batches import separate_gradients
 
 
 class Iteration:
@@ -63,9 +64,9 @@ class Iteration:
         if self._scale is None:
             return
         params = [each for each in params if id(each) not in self._true]
-        GRAD_SCALES.mark(
-            [each for each in params if self._is_new(each) and not GRAD_SCALES.is_marked(each)], self._scale
-        )
+        unseen = [each for each in params if self._is_new(each) and not GRAD_SCALES.is_marked(each)]
+        separate_gradients(unseen)
+        GRAD_SCALES.mark(unseen, self._scale)
         if are_now_unscaled:
             self._true.update(map(id, params))
 

@@ -25,7 +25,7 @@ from ampfx.optim._half_weights import record_of, widen_grad
 from ampfx.optim._monitor import Outcome
 from ampfx.optim._optimizer_hooks import OWN_HOOKS, has_step_guard, step_in_fp32
 from ampfx.optim._step import Step, StepInputs
-from ampfx.optim._unscale_batches import UnscaleBatches
+from ampfx.optim._unscale_batches import UnscaleBatches, separate_gradients
 from ampfx.optim._update_plan import is_fused_type, why_not_fused
 from ampfx.rules._operands import Args, Kwargs
 
@@ -144,6 +144,7 @@ def _clip(inputs: StepInputs, total: torch.Tensor) -> None:
     if inputs.max_norm == math.inf:
         return
     batches, factor = UnscaleBatches(), clip_factor(total, inputs.max_norm).to(FP32)
+    separate_gradients(inputs.params)
     for param in inputs.params:
         if record_of(param) is not None:
             widen_grad(param)

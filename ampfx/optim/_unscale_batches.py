@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32
-from ampfx._torch.tensors import local_part, sparse_values
+from ampfx._torch.tensors import is_plain, local_part, sparse_values, storage_id
 from ampfx.kernels.step._batches import Gradients, Mode, is_dense
 from ampfx.kernels.step._select import kernels_for
 from ampfx.optim._half_weights import set_grad
@@ -22,6 +24,24 @@ def numbers_of(grad: torch.Tensor) -> torch.Tensor:
     if grad.layout is not torch.strided:
         grad = sparse_values(grad)
     return torch.view_as_real(grad.conj() if grad.is_conj() else grad) if grad.is_complex() else grad
+
+
+def separate_gradients(leaves: Iterable[torch.Tensor]) -> None:
+    """Give a copy to each leaf whose gradient overlaps another's, and would be multiplied in place twice.
+
+    Autograd hands out views of one tensor, as for `a.view(1, -1) + b.view(1, -1)`.
+    """
+    by_storage: dict[int, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
+    for leaf in leaves:
+        if (grad := leaf.grad) is not None and is_plain(grad):
+            by_storage[storage_id(grad)].append((leaf, grad))
+    for sharers in by_storage.values():
+        end = 0
+        for leaf, grad in sorted(sharers, key=lambda pair: pair[1].data_ptr()) if len(sharers) > 1 else ():
+            if grad.data_ptr() < end and is_dense(grad) and not grad.requires_grad:
+                set_grad(leaf, grad.clone())
+            else:  # Such as the next part of DDP's bucket.
+                end = grad.data_ptr() + grad.nbytes
 
 
 class UnscaleBatches:

@@ -64,10 +64,15 @@ def changes_dtype_only(node: object) -> bool:
     return is_float(before) and is_float(after) and before.device == after.device
 
 
+def is_returned(node: Node) -> bool:
+    """Whether other code gets this value, and may put a hook on it. The graph's own ops must then go on reading it."""
+    return any(user.op == "output" for user in node.users)
+
+
 def before_widening(node: Node) -> Node:
     """The half value that a cast to fp32 reads, or the node itself if it is no such cast."""
     widens = changes_dtype_only(node) and planned(node).dtype is FP32 and planned(node.args[0]).dtype in HALF
-    return node.all_input_nodes[0] if widens else node
+    return node.all_input_nodes[0] if widens and not is_returned(node) else node
 
 
 def before_cast_to_half(node: Node) -> Node:

@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ampfx._dtypes import FP32
 from ampfx._torch.dynamo import allow_side_effects, captured_below, dynamo_is_watching, never_captured
 from ampfx._torch.modes import (
-    any_autocast_enabled,
     autocast_depth,
+    autocast_devices,
     count_function_modes,
     function_modes,
     pop_function_mode,
@@ -25,7 +26,7 @@ from ampfx._torch.modes import (
 )
 from ampfx.rules._policy import fp32_key
 
-AUTHORS_REGION = "its author turned autocast off here"
+AUTHORS_REGION = "its author turned autocast off here, or to fp32"
 AUTHORS_FUNCTION = "its Function asks for fp32 with custom_fwd"
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -106,9 +107,9 @@ def outside_any_scope(function: _Function) -> _Function:
 def author_key(key: int, depth: int) -> int:
     """The policy in force, given how many autocast blocks surrounded the model.
 
-    A block with autocast off that the model itself has entered is its author's request for fp32.
+    A block that the model itself has entered, with autocast off or set to fp32, is its author's request for fp32.
     """
-    if autocast_depth() > depth and not any_autocast_enabled():
+    if autocast_depth() > depth and all(torch.get_autocast_dtype(each) is FP32 for each in autocast_devices()):
         return fp32_key(key, AUTHORS_REGION)
     return key
 

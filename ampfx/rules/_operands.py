@@ -54,19 +54,20 @@ def map_operands(
 ) -> tuple[Args, Kwargs]:
     """The call's arguments, with `change` applied to each one and to the items of lists."""
     writes_first = op.writes_first(args, kwargs)
-
-    def visit(value: Any, role: Role) -> Any:
-        if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
-            items = [visit(item, role) for item in value]
-            if any(new is not old for new, old in zip(items, value, strict=True)):
-                return items if isinstance(value, list) else tuple(items)
-            return value
-        return change(value, role)
-
     return (
-        tuple([visit(value, role_of(op, function, at, writes_first)) for at, value in enumerate(args)]),
-        {name: visit(value, role_of(op, function, name, writes_first)) for name, value in kwargs.items()},
+        tuple([_visit(value, role_of(op, function, at, writes_first), change) for at, value in enumerate(args)]),
+        {name: _visit(value, role_of(op, function, name, writes_first), change) for name, value in kwargs.items()},
     )
+
+
+# A closure that called itself would be a cycle, which keeps the casts and their autograd graph until a collection.
+def _visit(value: Any, role: Role, change: Callable[[Any, Role], Any]) -> Any:
+    if isinstance(value, (list, tuple)) and not isinstance(value, torch.Size):
+        items = [_visit(item, role, change) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return items if isinstance(value, list) else tuple(items)
+        return value
+    return change(value, role)
 
 
 def operands_read(op: Op, operands: list[_Operand]) -> list[_Operand]:

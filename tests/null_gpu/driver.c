@@ -54,6 +54,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *most) { *least = 0
 const char *cudaGetErrorName(cudaError_t error) { return "null GPU error"; }
 const char *cudaGetErrorString(cudaError_t error) {
   if (error == cudaErrorStreamCaptureUnsupported) return "operation not permitted when stream is capturing";
+  if (error == cudaErrorStreamCaptureImplicit) return "operation would make the legacy stream depend on a capture";
   return error == cudaErrorInvalidConfiguration ? "invalid configuration argument" : "null GPU error";
 }
 
@@ -206,6 +207,11 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int rank) { return new_handle(stream); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return new_handle(event); }
+
+/* Autograd asks for this when a node of an earlier iteration, which ran on the default stream, is still alive. */
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  return capture_id && !stream ? cudaErrorStreamCaptureImplicit : cudaSuccess;
+}
 
 /* Any positive time will do: Triton's autotuner divides by it. */
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) { *ms = 10; return cudaSuccess; }

@@ -156,7 +156,8 @@ def _lstm_cell_backward(hidden_grad, cell_grad, old_cell, cell, gates, has_bias)
 
 
 def _scaled_mm(left, right, left_scale, right_scale, bias=None, *_, **__):
-    """The CPU's kernel takes scales by row only in the newer versions of torch."""
+    """The CPU's kernel takes scales by row only in the newer versions of torch. CUDA's ignores the bias's stride."""
+    bias = bias if bias is None else bias.as_strided(bias.shape, (1,))
     return left.float() @ right.float() * left_scale * right_scale + (0 if bias is None else bias.float())
 
 

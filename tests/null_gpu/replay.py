@@ -9,8 +9,32 @@ import contextlib
 from unittest import mock
 
 import torch
+from torch.cuda import CUDAGraph, graph
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from null_gpu import launch
+
+
+def captured(work):
+    """A graph of `work`, on the null GPU or a real one, and its result. It has then run once."""
+    if launch.is_loaded():
+        with (recorded := RecordedGraph()).capturing():
+            return recorded, work()
+    with graph(real := CUDAGraph()):
+        result = work()
+    real.replay()
+    return real, result
+
+
+@contextlib.contextmanager
+def graphs_are_recorded():
+    """For torch's own code that makes graphs, such as `make_graphed_callables`."""
+    with (
+        mock.patch("torch.cuda.CUDAGraph", RecordedGraph),
+        mock.patch("torch.cuda.graph", lambda recorded, **options: recorded.capturing()),
+    ):
+        yield
 
 
 class RecordedGraph(TorchDispatchMode):
@@ -18,7 +42,14 @@ class RecordedGraph(TorchDispatchMode):
         super().__init__()
         self._calls = []
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        """Or Dynamo would leave a model's graphs out while this mode is on."""
+        return True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind is not torch.Tensor for kind in types):
+            return NotImplemented  # Only the ops inside a subclass launch kernels.
         result = func(*args, **kwargs or {})
         is_launch = any(getattr(each, "is_cuda", False) for each in tree_leaves((args, result)))
         if is_launch and not func.is_view and "empty" not in func.__name__:
@@ -31,12 +62,12 @@ class RecordedGraph(TorchDispatchMode):
     def capturing(self):
         from ampfx.kernels.step import _triton
 
-        def launch(*args, original=_triton.launch, **kwargs):
+        def recorded_launch(*args, original=_triton.launch, **kwargs):
             self._calls.append((original, args, kwargs, None))
             with _disable_current_modes():
                 original(*args, **kwargs)
 
-        with torch.cuda.graph(torch.cuda.CUDAGraph()), mock.patch.object(_triton, "launch", launch), self:
+        with graph(CUDAGraph()), mock.patch.object(_triton, "launch", recorded_launch), self:
             yield
 
     @torch.no_grad()

@@ -1,13 +1,15 @@
 """A whole step in a CUDA graph. Its replays must do what ordinary steps do."""
 
+import contextlib
 import copy
+import gc
 import math
 
 import pytest
 import torch
-from kit import BF16, F16, every_storage, mixed, mlp, over, step, weights
+from kit import BF16, F16, error, every_storage, grads, mixed, mlp, over, step, weights
 from null_gpu import launch
-from null_gpu.replay import RecordedGraph
+from null_gpu.replay import captured, graphs_are_recorded
 
 import ampfx
 
@@ -15,15 +17,12 @@ pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore:The CUDA Grap
 BATCHES = torch.randn(10, 4, 8, device="cpu", generator=torch.Generator("cpu").manual_seed(0))
 
 
-def captured(work):
-    """A graph of `work`, which has then run once."""
-    if launch.is_loaded():
-        with (graph := RecordedGraph()).capturing():
-            return graph, work()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = work()
-    graph.replay()
-    return graph, result
+@pytest.fixture(autouse=True)
+def _no_collections():
+    """One that happens to come before a capture would hide that an earlier step's autograd graph has been kept."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def with_backward(model, scaler, optimizer, x):
@@ -165,3 +164,18 @@ def test_a_learning_rate_that_would_be_frozen_warns():
     run = warmed_up(("O1", BF16), with_backward, lambda params, lr: torch.optim.SGD(params, 0.01))
     with pytest.warns(UserWarning, match="learning rate is a number on the host"):
         captured(run.work)
+
+
+@pytest.mark.filterwarnings("ignore:ampfx. a backward through an fp16 model")  # torch's warm-up has no scale.
+@over([("O1", BF16), ("O2", F16), ("half", BF16)])
+def test_gradients_accumulate_through_make_graphed_callables(mode):
+    plain = mlp().cuda()
+    model, scaler = mixed(copy.deepcopy(plain), mode, capture=False)
+    with graphs_are_recorded() if launch.is_loaded() else contextlib.nullcontext():
+        model = torch.cuda.make_graphed_callables(model, (BATCHES[0].cuda(),))
+    for batches in BATCHES[:6].cuda().chunk(2):
+        model.zero_grad(), plain.zero_grad()
+        for x in batches:
+            scaler.backward(model(x).square().mean())
+            plain(x).square().mean().backward()
+        assert error(grads(model), grads(plain)) < 0.02

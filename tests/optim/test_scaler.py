@@ -1,6 +1,7 @@
 """The scaler's own calls and GradScaler's, the scale, and its saved state."""
 
 import copy
+import gc
 import itertools
 import math
 import pickle
@@ -12,6 +13,7 @@ from kit import (
     F16,
     F32,
     Net,
+    both_ways,
     error,
     every_storage,
     fp16_modes,
@@ -19,6 +21,7 @@ from kit import (
     level_options,
     mixed,
     mlp,
+    over,
     same_as_fp32,
     sees_scaled_gradients,
     step,
@@ -411,3 +414,47 @@ def test_a_bad_call_is_refused_and_changes_nothing(call, message):
     assert torch.equal(weights(model), before[0])
     assert torch.equal(grads(model), before[1])
     assert scaler.state_dict() == before[2]
+
+
+class SharedGradients(nn.Module):
+    """Autograd gives these weights views of one gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (nn.Parameter(torch.randn(size)) for size in (8, 8, 3, 5))
+
+    def forward(self, x):
+        return (x * (self.a.view(1, 8) + self.b.view(1, 8) + torch.cat([self.c, self.d])[None])).sum()
+
+
+@pytest.mark.parametrize("is_like_grad_scaler", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.ASGD], ids=["fused", "general"])
+@over([("O1", BF16), ("O1", F16)])
+def test_gradients_that_share_memory_are_unscaled_and_clipped_once(mode, kind, is_like_grad_scaler):
+    (model, scaler), x = mixed(SharedGradients(), mode), torch.randn(4, 8)
+    before, want = weights(model), x.sum(0).repeat(3).double()
+    scaler.scale(model(x)).backward() if is_like_grad_scaler else scaler.backward(model(x))
+    options = {"lambd": 0.0} if kind is torch.optim.ASGD else {}
+    result = scaler.step(kind(model.parameters(), lr=1.0, **options), max_grad_norm=0.5)
+    assert result.grad_norm == pytest.approx(want.norm().item(), rel=1e-5)
+    assert error(before - weights(model), want * 0.5 / want.norm()) < 1e-5
+
+
+@both_ways
+@over([("O1", BF16), ("O2", F16), ("half", BF16)])
+def test_a_step_leaves_no_tensor_for_the_garbage_collector(mode, capture):
+    """It would hold memory, and the autograd nodes of the default stream, which break a CUDA graph's capture."""
+    model, scaler = mixed(nn.Sequential(mlp(), nn.LayerNorm(4)), mode, capture)
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(4, 8)
+    step(model, scaler, optimizer, x)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(model, scaler, optimizer, x)
+        scaler.scale(model(x).sum()).backward()
+        scaler.step(optimizer)
+        gc.collect()
+        assert not [each for each in gc.garbage if isinstance(each, torch.Tensor)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

@@ -12,7 +12,7 @@ from watching import null_gpu_only, two_gpus, waits_in
 import ampfx
 from ampfx import amp
 from ampfx.inspection.explain import _step
-from ampfx.kernels.step import _foreach, _select
+from ampfx.kernels.step import _foreach, _select, _table
 from ampfx.optim import _step_passes
 from ampfx.optim._ranks import total_over_ranks
 
@@ -165,3 +165,28 @@ def test_a_total_on_the_host_is_reduced_on_the_device_that_the_group_serves(monk
     owners = [torch.ones(1), torch.ones(1)]
     total = total_over_ranks(torch.tensor([1.0, 2.0], dtype=torch.float64), None, owners, owners, object())
     assert (total.device.type, total.item()) == ("cpu", 3)
+
+
+def test_a_step_reads_no_table_that_another_stream_is_still_uploading(monkeypatch):
+    uploads, upload = {}, _table.upload
+
+    def noting_stream(*args):
+        uploads[table := upload(*args)] = torch.cuda.current_stream()
+        return table
+
+    def checked(*args, make=_table._table):
+        table = make(*args)
+        assert uploads[table.cells] == uploads[table.owners] == torch.cuda.current_stream()
+        return table
+
+    for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            for sizes in ([3], [6007, 11]):  # The first has the kernels checked.
+                params = [torch.nn.Parameter(torch.zeros(size, device="cuda")) for size in sizes]
+                for param in params:
+                    param.grad = torch.ones_like(param)
+                ampfx.Scaler(init_scale=1, dynamic=False).step(torch.optim.SGD(params, 1.0))
+                monkeypatch.setattr(_table, "upload", noting_stream)
+                monkeypatch.setattr(_table, "_table", checked)
+            monkeypatch.undo()
+            assert torch.cat(params).eq(-1).all()

@@ -311,6 +311,8 @@ def test_channels_last_changes_nothing_that_a_model_can_see(name):
 def test_channels_last_keeps_hooked_activations_dropouts_masks_and_the_gradients_layout():
     plain, x = image_net(lambda m, h: torch.dropout(m.middle(h), 0.5, True))
     model, _ = transformed(plain, output_dtype=None)
+    if x.is_cuda:  # Its dropout kernel draws another mask for fp32 than for half.
+        plain, _ = transformed(plain, output_dtype=None, disable_passes=["channels_last"])
     found, seen = [], []
     for each in (model, plain):
         seen.clear()

@@ -61,7 +61,8 @@ def embedding_with_fp32_gradient(
     if sparse or not torch.is_grad_enabled():
         return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if max_norm is not None:
-        F.embedding(input, weight.detach(), None, max_norm, norm_type)  # Renormalises the rows in place.
+        # This renormalises the rows in place. CUDA's kernel finds a token's repeats only along the last dimension.
+        F.embedding(input.flatten(), weight.detach(), None, max_norm, norm_type)
     # On a small table the cast is cheaper than the slots. Compiled for a GPU, it takes fewer launches too.
     is_compiled = is_traced_by_compile(input) and is_traced_by_compile(weight) and weight.is_cpu
     plain = is_compiled or (type(input) is torch.Tensor and not transforms_ops())

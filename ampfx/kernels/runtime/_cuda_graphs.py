@@ -26,19 +26,26 @@ def keep_for_replays(value: _Value) -> _Value:
 
 
 def cached_upload(upload: Callable[..., _Value]) -> Callable[..., _Value]:
-    """A cache for tensors that never change. One that is made in a capture is empty until a replay, so it stays out."""
-    cache: dict[tuple[Any, ...], _Value] = {}
+    """A cache for tensors that never change. The function's last argument is their device.
+
+    Each stream has its own, since only the stream of an upload is sure to read it after the copy. A capture begins with
+    a wait for all streams, and so may read any. What is made in a capture is empty until a replay, and stays out.
+    """
+    cache: dict[tuple[Any, ...], dict[torch.Stream | None, _Value]] = {}
 
     @functools.wraps(upload)
     def get(*args: Any) -> _Value:
-        found = cache.get(args)
+        by_stream = cache.get(args)
         if is_capturing():
-            return upload(*args) if found is None else keep_for_replays(found)
-        if found is None:
-            if len(cache) == _MOST_CACHED:
+            return keep_for_replays(next(iter(by_stream.values()))) if by_stream else upload(*args)
+        if by_stream is None:
+            if len(cache) >= _MOST_CACHED:
                 cache.pop(next(iter(cache)), None)
-            found = cache[args] = upload(*args)
-        return found
+            by_stream = cache[args] = {}
+        stream = torch.accelerator.current_stream(args[-1]) if args[-1].type in ("cuda", "xpu") else None
+        if stream not in by_stream:
+            by_stream[stream] = upload(*args)
+        return by_stream[stream]
 
     return get
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx._dtypes import HALF, short_name
+from ampfx._dtypes import FP32, HALF, short_name
 from ampfx._torch.fx import save_for_backward
 from ampfx.kernels.layers.linear_cross_entropy import Head, linear_cross_entropy
 from ampfx.passes._aliases import is_written
@@ -123,7 +123,9 @@ def _layer_of(chain: list[Node]) -> _Layer | None:
     )
     for logits, added in both_ways(chain[1], "add") if bias is None and len(chain) > 1 else ():
         if logits is node and is_dense_float(added) and len(node.users) == 1 and not info(chain[1]).pinned:
-            layer.bias, layer.nodes = before_cast_to_half(added), 2
+            is_wide = planned(chain[1]).dtype is FP32
+            layer.bias, layer.nodes = added if is_wide else before_cast_to_half(added), 2
+            layer.head = head._replace(adds_bias_in_fp32=is_wide)
     if layer.bias is None:
         return layer
     ones = planned(layer.bias).ndim - 1

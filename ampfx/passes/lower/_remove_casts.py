@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import FP32, HALF, MOST_HALF_SUMS
 from ampfx.passes._aliases import is_barrier, written_by
 from ampfx.passes._node_info import info, is_added_cast, is_float, is_opaque, planned
+from ampfx.passes._patterns import is_returned
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind
 
@@ -34,7 +35,8 @@ def remove_casts(graph: GraphModule) -> None:
         assert isinstance(source, Node)
         before = planned(source)
         if not is_added_cast(node):
-            if _only_changes_dtype(node) and is_float(before) and before.dtype in HALF and planned(node).dtype is FP32:
+            widens = is_float(before) and before.dtype in HALF and planned(node).dtype is FP32
+            if widens and _only_changes_dtype(node) and not is_returned(node):
                 widenings.add(node)
             continue
         dtype = node.args[1]

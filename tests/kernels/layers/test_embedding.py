@@ -18,7 +18,9 @@ def test_an_embeddings_repeated_rows_are_summed_in_fp32(rows, options):
     ids = torch.tensor([0, 1, rows - 1]).repeat(1000, 1)
     table = torch.randn(rows, 4).bfloat16().requires_grad_()
     wide = table.detach().float().requires_grad_()
-    got, want = embedding_with_fp32_gradient(ids, table, **options), torch.nn.functional.embedding(ids, wide, **options)
+    got = embedding_with_fp32_gradient(ids, table, **options)
+    # With `max_norm`, CUDA's kernel would race on tokens that come again in another row.
+    want = torch.nn.functional.embedding(ids.flatten(), wide, **options).view_as(got)
     (got * 0.375).sum().backward()
     (want * 0.375).sum().backward()
     torch.testing.assert_close(got, want.bfloat16())

@@ -122,7 +122,8 @@ def test_a_llama_and_its_share_of_work(depth):
     plan = ampfx.explain(model, (ids,), {"labels": ids, "use_cache": False})
     assert [row.module for row in plan.rows if row.op == "linear" and row.dtype != "fp8"] == ["lm_head"]
     linear, attention = depth * (4 * WIDTH + 3 * 64), depth * 2 * 8
-    assert plan.fp8_share == pytest.approx(linear / (linear + attention + 96))
+    angles = any(row.op == "matmul" for row in plan.rows) / 8  # Some versions of transformers multiply them out.
+    assert plan.fp8_share == pytest.approx(linear / (linear + attention + angles + 96))
     assert f"FP8: {7 * depth} layers, with {plan.fp8_share:.0%} of the matmul work" in str(plan)
     assert json.loads(plan.to_json())["fp8_share"] == plan.fp8_share
     assert "not FP8: it is attention" in next(row.reason for row in plan.rows if "attention" in row.op)

@@ -205,3 +205,11 @@ def test_a_second_derivative_is_refused():
     with pytest.raises(ampfx.AmpfxError, match="no second derivative"):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
     assert not grads(model).any()
+
+
+@pytest.mark.parametrize("is_rowwise", [False, True])
+def test_a_strided_bias(is_rowwise, device):
+    x, weight = (torch.randn(size, WIDTH, dtype=BF16) / 32 for size in (16, WIDTH))
+    bias = torch.randn(2 * WIDTH, dtype=BF16)[::2]
+    got = fp8_linear(x, weight, bias, is_rowwise, not has_fp8(torch.device(device)))
+    assert error(got, torch.nn.functional.linear(x, weight, bias)) < 0.02

@@ -3,19 +3,22 @@
 import copy
 import io
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
 from kit import BF16, F16, F32, INDUCTOR, Net, error, every_mode, grads
+from null_gpu.replay import captured
 from torch import nn
 
 import ampfx
 from ampfx.cli._measure import transient_bytes
 from ampfx.kernels.layers import linear_cross_entropy
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
-from ampfx.kernels.layers.linear_cross_entropy import _chunks, _products
+from ampfx.kernels.layers.linear_cross_entropy import _chunks, _lazy, _products
 from ampfx.passes.lower import _fuse_linear_cross_entropy
 
 pytestmark = pytest.mark.each_device
@@ -101,6 +104,29 @@ NOT_FUSED = {
 @pytest.mark.parametrize("forward", FUSED.values(), ids=FUSED)
 def test_each_form_is_fused_and_matches_fp32(forward, mode):
     assert fuses_and_matches(*language_model(forward), mode)
+
+
+def _prior_in_a_region(m, h, y):
+    logits = m.head(h)
+    with ampfx.fp32():
+        logits = logits + m.prior
+    return flat(logits, y)
+
+
+@pytest.mark.parametrize("mode", [("O1", BF16), ("O2", F16)], ids=str)
+@pytest.mark.parametrize(
+    ("forward", "prior"),
+    [
+        (lambda m, h, y: flat((m.head(h) + m.prior) / 2, y), lambda: 3 * torch.randn(CLASSES) - 20_000),
+        (_prior_in_a_region, lambda: 3 * torch.randn(CLASSES) + 20_000),
+        (lambda m, h, y: flat(m.head(h) + m.prior, y), lambda: (torch.arange(CLASSES) >= 20) * -1e9),
+    ],
+    ids=["a prior", "in an fp32 region", "a mask"],
+)
+def test_what_the_model_adds_in_fp32_is_not_rounded(forward, prior, mode):
+    plain, x, y = language_model(forward, bias=False)
+    plain.register_buffer("prior", prior())
+    assert fuses_and_matches(plain, x, y, mode)
 
 
 @pytest.mark.cpu
@@ -199,7 +225,7 @@ def lazy(mode=("O2", BF16), **options):
 
 
 def is_unread(logits):
-    return logits._numbers.operands is not None
+    return logits._numbers.compute is not None
 
 
 @every_mode
@@ -221,10 +247,10 @@ def test_lazy_logits_keep_a_row_of_biases_that_is_added_apart():
         return flat(logits, y), logits
 
     plain, x, y = language_model(forward, bias=False)
-    plain.register_buffer("row", torch.randn(1, CLASSES))
+    plain.register_buffer("row", torch.randn(1, CLASSES) + 300)
     logits = ampfx.transform(copy.deepcopy(plain), dtype=BF16, lazy_logits=True)[0](x, y)[1]
     assert is_unread(logits)
-    assert error(logits, plain(x, y)[1]) < 0.01
+    assert error(logits - 300, plain(x, y)[1] - 300) < 0.01
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])
@@ -234,6 +260,56 @@ def test_lazy_logits_can_be_differentiated(backend):
         out = net(*inputs)
         (out["loss"] + out["logits"][:, 1:].square().mean()).backward()
     assert error(grads(model), grads(plain)) < 0.015
+
+
+def test_a_gradient_penalty_through_lazy_logits_trains():
+    model, _, plain, inputs = lazy()
+    for net in (model, plain):
+        (slope,) = torch.autograd.grad(net(*inputs)["logits"][..., 0].sum(), net.table.weight, create_graph=True)
+        slope.square().sum().backward()
+    assert error(grads(model), grads(plain)) < 0.03
+
+
+@pytest.mark.parametrize(
+    "watch", [lambda t: t.register_hook(torch.neg), lambda t: t.retain_grad()], ids=["hook", "grad"]
+)
+def test_what_would_miss_the_gradient_of_the_loss_is_refused(watch):
+    model, _, _, inputs = lazy()
+    logits = model(*inputs)["logits"]
+    with pytest.raises(ampfx.AmpfxError, match="Transform without lazy_logits"):
+        watch(logits)
+    watch(logits.clone())
+
+
+@pytest.mark.cpu
+def test_threads_that_read_lazy_logits_compute_them_once(monkeypatch):
+    model, _, _, inputs = lazy()
+    logits, calls = model(*inputs)["logits"].detach(), []
+
+    def slowly(*args):
+        calls.append(time.sleep(0.05))
+        return linear_cross_entropy.logits_of(*args)
+
+    monkeypatch.setattr(_lazy, "logits_of", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: logits.sum().item(), range(4)))) == len(calls) == 1
+
+
+@pytest.mark.cuda
+def test_lazy_logits_and_their_views_follow_a_cuda_graphs_replays():
+    model, _, plain, (x, y) = lazy()
+    model, plain, x, y = (each.cuda() for each in (model, plain, x, y))
+    with torch.no_grad():
+        model(x, y)
+        graph, logits = captured(lambda: model(x, y)["logits"])
+        last, first, snapshot, before = logits[:, -1], logits.unbind()[0], logits.clone(), plain(x, y)["logits"]
+        for _ in range(2):
+            assert error(logits, want := plain(x, y)["logits"]) < 0.01
+            assert max(error(last, want[:, -1]), error(first, want[0]), error(snapshot, before)) < 0.01
+            x.copy_(x.roll(1))
+            graph.replay()
+        with pytest.raises(ampfx.AmpfxError, match="would be lost"):
+            logits[0] = 0
 
 
 def _saved(logits):
@@ -320,7 +396,7 @@ def test_large_logits_that_could_not_be_lazy_are_warned_of():
 @pytest.mark.cpu
 def test_the_op_passes_opcheck():
     tensors = torch.randn(9, 4).bfloat16(), torch.randn(CLASSES, 4), torch.randn(CLASSES), torch.arange(9), None, None
-    options = [True, True, False], -100, True, 0.1, 0.5, 2.0, False
+    options = [True, True, False], -100, True, 0.1, 0.5, 2.0, False, True
     assert set(torch.library.opcheck(_chunks.losses_and_gradients, (*tensors, *options)).values()) == {"SUCCESS"}
 
 

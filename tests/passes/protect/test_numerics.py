@@ -493,6 +493,22 @@ def test_explain_gives_the_reason(build, dtype, op, reason):
     assert any(reason in row.reason for row in rows if row.op == op)
 
 
+@pytest.mark.filterwarnings("ignore:In CPU autocast")  # There torch turns autocast off instead.
+@pytest.mark.parametrize("capture", [True, False])
+def test_a_block_under_autocast_to_fp32_runs_in_fp32(capture):
+    def forward(m, x):
+        with torch.autocast(x.device.type, dtype=torch.float32):
+            shift = m.time(x)
+        return m.body(x) + shift, shift
+
+    plain, x = Net(forward, time=nn.Linear(8, 8), body=nn.Linear(8, 8)), torch.randn(4, 8)
+    want = plain.time(x)
+    model = ampfx.transform(plain, "O2", dtype=BF16, capture=capture)[0]
+    torch.testing.assert_close(model(x)[1], want)
+    rows = [row for row in ampfx.explain(model, x).rows if row.op == "linear"]
+    assert [(row.dtype, row.outside is None) for row in rows] == [("fp32", capture), ("bf16", capture)]
+
+
 def test_a_weight_cast_to_its_inputs_dtype_is_no_request_for_fp32():
     def forward(m, x):
         normed = x.to(x.dtype)

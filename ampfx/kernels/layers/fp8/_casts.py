@@ -92,5 +92,6 @@ def product(
         result = F.linear(left.data.to(FP32), right.data.to(FP32)) * math.prod(scales)
         result = (result if own_bias is None else result + own_bias).to(written)
     else:
-        result = scaled_mm(left.data, right.data.t(), *scales, own_bias, out_dtype=written, use_fast_accum=fast_accum)
+        dense_bias = None if own_bias is None else own_bias.contiguous()  # The kernel ignores its stride.
+        result = scaled_mm(left.data, right.data.t(), *scales, dense_bias, out_dtype=written, use_fast_accum=fast_accum)
     return result.to(dtype) if bias is None or bias is own_bias else result.to(dtype) + bias

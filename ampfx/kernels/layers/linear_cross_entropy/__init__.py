@@ -19,12 +19,14 @@ from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definit
 
 
 def logits_of(hidden: torch.Tensor, weight: torch.Tensor, bias: OptionalTensor, head: Head) -> torch.Tensor:
-    """All the logits. The weight and the bias are rounded to the dtype of `hidden`."""
+    """All the logits. The weight is rounded to the dtype of `hidden`."""
     linear = computed_in_fp32(F.linear, "linear") if head.is_emulated else F.linear
-    logits: torch.Tensor = linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))
+    inside = None if bias is None or head.adds_bias_in_fp32 else bias.to(hidden.dtype)
+    logits: torch.Tensor = linear(hidden, weight.to(hidden.dtype), inside)
     if head.is_plain:
         return logits
-    return (logits.float() * head.scale).tanh() * head.cap if head.cap else logits.float() * head.scale
+    logits = (logits.float() if bias is None or inside is not None else logits.float() + bias) * head.scale
+    return logits.tanh() * head.cap if head.cap else logits
 
 
 def _definition(*args: Any) -> torch.Tensor:

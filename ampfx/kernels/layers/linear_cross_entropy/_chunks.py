@@ -29,10 +29,12 @@ class Head(NamedTuple):
     cap: float = 0.0
     is_emulated: bool = False
     """The CPU lacks the half type, so products are computed in fp32 and rounded."""
+    adds_bias_in_fp32: bool = False
+    """The model adds the bias apart and in fp32, as it may a prior or a mask. Otherwise the half matmul adds it."""
 
     @property
     def is_plain(self) -> bool:
-        return self.scale == 1 and not self.cap
+        return self.scale == 1 and not (self.cap or self.adds_bias_in_fp32)
 
 
 def _count_chunks(rows: int, classes: int, width: int, head: Head) -> int:
@@ -85,28 +87,32 @@ def losses_and_gradients(
     scale: float,
     cap: float,
     is_emulated: bool,
+    adds_bias_in_fp32: bool,
 ) -> list[torch.Tensor]:
     """Each row's part of the loss, and then those of the first three arguments' gradients that are needed.
 
-    The weight and the bias are rounded to the dtype of `hidden`. `grad` is that of each row's part, or None for ones.
+    The last arguments are a `Head`. `grad` is that of each row's part, or None for ones.
     """
-    (rows, width), classes, head = hidden.shape, len(weight), Head(scale, cap, is_emulated)
+    (rows, width), classes, head = hidden.shape, len(weight), Head(scale, cap, is_emulated, adds_bias_in_fp32)
     shares = shares_of(labels, classes, class_weights, ignored)
     unit = shares.sum().reciprocal() if is_mean else shares.new_ones(())
     factors = (unit if grad is None else grad * unit).expand(rows).contiguous() if any(needs) else None
     chunks = _count_chunks(rows, classes, width, head)
     height = -(-rows // chunks // 8) * 8 or 8  # Tensor cores want aligned sizes.
-    products, losses = Products(hidden, weight, bias, needs, is_emulated=is_emulated, is_chunked=rows > height), []
+    apart, inside = (bias, None) if adds_bias_in_fp32 else (None, bias)
+    products, losses = Products(hidden, weight, inside, needs, is_emulated=is_emulated, is_chunked=rows > height), []
     for start in range(0, max(rows, 1), height):
         part = slice(start, start + height)
-        logits = products.logits(part) if head.is_plain else converted(products.logits(part), FP32).mul_(scale)
+        logits = products.logits(part) if head.is_plain else converted(products.logits(part), FP32)
+        logits = logits if apart is None else logits.add_(apart)
+        logits = logits if scale == 1 else logits.mul_(scale)
         squashed = logits.tanh_() if cap else None
         logits = logits if squashed is None else squashed * cap
         own = None if factors is None else factors[part]
         loss, delta = _row_losses(logits, labels[part], shares[part], own, class_weights, ignored, smoothing)
         losses.append(loss)
         if delta is not None:
-            if not head.is_plain:
+            if scale != 1 or cap:
                 delta.mul_(scale if squashed is None else squashed.square_().sub_(1).mul_(-cap * scale))
             products.add_gradients(part, delta)
         del logits, squashed, delta  # Before the next chunk's are made.

@@ -3,32 +3,45 @@
 from __future__ import annotations
 
 import copy
+import functools
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ampfx._errors import UsageError
+from ampfx._dtypes import FP32
+from ampfx._errors import UsageError, is_users_hook
 from ampfx._torch.dynamo import never_captured
-from ampfx._torch.tensors import NO_TORCH_FUNCTION, tree_map, without_memory
+from ampfx._torch.tensors import NO_TORCH_FUNCTION, tree_leaves, tree_map, without_memory
 from ampfx.kernels.layers.linear_cross_entropy import Head, logits_of
 from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definition
+from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.kernels.runtime._pages import converted
 
 aten = torch.ops.aten
 
 
 class _Numbers:
-    """The operands of some logits until they are read, and then their values. Aliases share one."""
+    """The way to compute some logits until they are read, and then their values. Aliases share one."""
 
-    def __init__(self, operands: tuple[Any, ...], dtype: torch.dtype) -> None:
-        self.operands: tuple[Any, ...] | None = operands
-        self._dtype, self._values = dtype, torch.empty(0)
+    def __init__(self, compute: Callable[[], torch.Tensor], *, is_replayed: bool) -> None:
+        self.compute: Callable[[], torch.Tensor] | None = compute
+        self._is_replayed, self._values, self._lock = is_replayed, torch.empty(0), threading.Lock()
+
+    @property
+    def follow_replays(self) -> bool:
+        """Whether a CUDA graph refills their operands but holds no values, so that each read must compute them anew."""
+        return self._is_replayed and self.compute is not None and not is_capturing()
 
     def read(self) -> torch.Tensor:
-        if self.operands is not None:
-            with torch.inference_mode(False), torch.no_grad():
-                self._values, self.operands = converted(logits_of(*self.operands), self._dtype), None
-        return self._values
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if self.compute is None:
+                return self._values
+            values = self.compute()
+            if not self.follow_replays:
+                self._values, self.compute = values, None
+            return values
 
 
 class LazyLogits(torch.Tensor):
@@ -36,6 +49,8 @@ class LazyLogits(torch.Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
     _numbers: _Numbers
+    _stands_for_loss_input = False
+    """In the model's own code, the gradient of its loss would pass through this tensor."""
 
     @staticmethod
     @never_captured
@@ -52,18 +67,45 @@ class LazyLogits(torch.Tensor):
             if func in (aten.detach.default, aten.alias.default):
                 return cls(first._numbers, first.shape, first.dtype, first.device)
             # Wrappers of a model clone and convert its outputs, whether or not anything will read them.
-            dtype, operands = kwargs.get("dtype") or first.dtype, first._numbers.operands
+            numbers, dtype = first._numbers, kwargs.get("dtype") or first.dtype
             is_copy = func in (aten.clone.default, aten._to_copy.default) and dtype.is_floating_point
-            if is_copy and operands is not None and kwargs.keys() <= {"dtype"}:
-                return cls(_Numbers(operands, dtype), first.shape, dtype, first.device)
+            compute = None if numbers.follow_replays else numbers.compute
+            if is_copy and compute is not None and kwargs.keys() <= {"dtype"}:
+                own = _Numbers(lambda: converted(compute(), dtype), is_replayed=is_capturing())
+                copied = cls(own, first.shape, dtype, first.device)
+                copied._stands_for_loss_input = first._stands_for_loss_input and func is aten._to_copy.default
+                return copied
             if torch.Tag.inplace_view in func.tags:
                 raise UsageError(
                     f"Lazy logits keep their shape, but {func} would change it in place. Clone them first."
+                )
+            if numbers.follow_replays and func.is_view:
+                return _lazy_views(first, lambda tensor: func(tensor, *args[1:], **kwargs))
+            if numbers.follow_replays and func.overloadpacket.__name__.endswith("_"):
+                raise UsageError(
+                    f"Lazy logits from a CUDA graph are computed at each read, so what {func} writes would be lost. "
+                    "Clone them first."
                 )
         read_args, read_kwargs = tree_map(
             lambda each: each._numbers.read() if isinstance(each, cls) else each, (args, kwargs)
         )
         return func(*read_args, **read_kwargs)
+
+    def register_hook(self, hook: Any) -> Any:
+        if is_users_hook(hook):
+            self._refuse_to_watch("a hook")
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
+
+    def retain_grad(self) -> None:
+        self._refuse_to_watch("retain_grad()")
+        super().retain_grad()
+
+    def _refuse_to_watch(self, watcher: str) -> None:
+        if self._stands_for_loss_input and self.requires_grad:
+            raise UsageError(
+                f"The gradient of the model's own loss goes past lazy logits, so {watcher} on them would miss it. "
+                "Transform without lazy_logits. For a loss of your own on them, clone them first."
+            )
 
     def _ordinary(self) -> torch.Tensor:
         """For the methods that go to a tensor's memory without an op."""
@@ -74,6 +116,20 @@ class LazyLogits(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return copy.deepcopy(self._ordinary())
+
+
+def _lazy_views(base: LazyLogits, view: Callable[[torch.Tensor], Any]) -> Any:
+    """The result of a view op, which is one tensor or a list, such that it too follows a CUDA graph's replays."""
+    numbers, blanks = base._numbers, view(torch.empty(base.shape, dtype=base.dtype, device="meta"))
+
+    def part(at: int) -> torch.Tensor:
+        return tree_leaves(view(numbers.read().contiguous()))[at].contiguous()  # type: ignore[no-any-return]
+
+    views = [
+        LazyLogits(_Numbers(functools.partial(part, at), is_replayed=True), blank.shape, blank.dtype, base.device)
+        for at, blank in enumerate(tree_leaves(blanks))
+    ]
+    return views[0] if isinstance(blanks, torch.Tensor) else views
 
 
 def _of_the_ordinary_tensor(name: str) -> Any:
@@ -89,22 +145,28 @@ class _Defer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, head: Head, dtype: torch.dtype) -> LazyLogits:
-        copies = [
-            None if each is None else each.detach().to(hidden.dtype, copy=True) for each in (hidden, weight, bias)
-        ]
-        ctx.operands = *copies, head
+        dtypes = hidden.dtype, hidden.dtype, FP32 if head.adds_bias_in_fp32 else hidden.dtype
+        pairs = zip((hidden, weight, bias), dtypes, strict=True)
+        copies: list[Any] = [None if each is None else each.detach().to(kept, copy=True) for each, kept in pairs]
+        operands: Any = *copies, head
+        ctx.operands = operands
+        ctx.save_for_backward(hidden, weight, bias)
         ctx.set_materialize_grads(False)
-        return LazyLogits(_Numbers(ctx.operands, dtype), (*hidden.shape[:-1], len(weight)), dtype, hidden.device)
+        numbers = _Numbers(lambda: converted(logits_of(*operands), dtype), is_replayed=is_capturing())
+        logits = LazyLogits(numbers, (*hidden.shape[:-1], len(weight)), dtype, hidden.device)
+        logits._stands_for_loss_input = True
+        return logits
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: OptionalTensor) -> tuple[OptionalTensor, ...]:
         if grad is None:
             return (None,) * 5
         needs = ctx.needs_input_grad[:4]
-        args = [
-            each.detach().requires_grad_() if need else each for each, need in zip(ctx.operands, needs, strict=True)
-        ]
+        if torch.is_grad_enabled():  # A second derivative must reach the operands themselves.
+            args = [*ctx.saved_tensors, ctx.operands[-1]]
+        else:
+            pairs = zip(ctx.operands, needs, strict=True)
+            args = [each.detach().requires_grad_() if need else each for each, need in pairs]
         return *gradients_by_definition(logits_of, args, needs, grad), None
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.tensors import local_part
 from ampfx.kernels.step._batches import Rule
 from ampfx.optim import _coded_state
+from ampfx.optim._loss_scale import check_number
 from ampfx.optim._optimizer_hooks import attach, run_unchecked
 from ampfx.optim._optimizer_state import params_of
 from ampfx.optim._ranks import is_sharded
@@ -80,9 +82,11 @@ class AdamW8bit(torch.optim.AdamW):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or AdamW's. If it raises, nothing has changed."""
         states: dict[torch.Tensor, dict[str, Any]] = {}
+        _check_form(isinstance(state_dict, dict), "An optimizer's state is a dict", state_dict)
 
         # torch would cast every code to its weight's dtype, so it gets the groups alone. Users' hooks see it all.
         def take_states(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            _check_layout(saved)
             groups = self._loaded_groups(saved)
             keys = [key for group in groups for key in group["params"]]
             for key, param in zip(keys, params_of(self), strict=True):
@@ -97,11 +101,6 @@ class AdamW8bit(torch.optim.AdamW):
             super().load_state_dict(state_dict)
 
     def _loaded_groups(self, saved: dict[str, Any]) -> list[dict[str, Any]]:
-        if not {"state", "param_groups"} <= saved.keys():
-            raise ArgumentError(
-                f"An optimizer's state has the keys state and param_groups, but got {brief(list(saved))}. Pass the "
-                "result of optimizer.state_dict()."
-            )
         own, given = ([len(group["params"]) for group in each] for each in (self.param_groups, saved["param_groups"]))
         if own != given:
             raise ArgumentError(
@@ -110,13 +109,14 @@ class AdamW8bit(torch.optim.AdamW):
             )
         groups = []
         for mine, group in zip(self.param_groups, saved["param_groups"], strict=True):
-            if group.get(_VERSION_KEY, _VERSION) != _VERSION:
+            if type(version := group.get(_VERSION_KEY, _VERSION)) is not int or version != _VERSION:
                 raise ArgumentError(
                     f"This ampfx reads 8-bit state of version {_VERSION}, but got version "
-                    f"{brief(group[_VERSION_KEY])}. Upgrade ampfx."
+                    f"{brief(version)}. Upgrade ampfx."
                 )
-            _check_options(group)
             groups.append({**mine, **group, "foreach": None, "fused": None})
+            _check_numbers(groups[-1])
+            _check_options(groups[-1])
         return groups
 
     @no_grad_no_modes
@@ -139,6 +139,40 @@ class AdamW8bit(torch.optim.AdamW):
         return saved
 
 
+def _check_form(holds: bool, rule: str, value: object) -> None:
+    if not holds:
+        raise ArgumentError(f"{rule}, but got {brief(value)}. Pass the result of optimizer.state_dict().")
+
+
+def _check_layout(saved: dict[str, Any]) -> None:
+    """The containers of a state dict, which torch would take on trust."""
+    states, groups = saved.get("state"), saved.get("param_groups")
+    has_both = isinstance(states, Mapping) and isinstance(groups, (list, tuple))
+    _check_form(has_both, "An optimizer's state has a dict of state and a list of param_groups", saved)
+    keys = []
+    for group in saved["param_groups"]:
+        params = group.get("params") if isinstance(group, Mapping) else None
+        is_listed = isinstance(params, (list, tuple)) and all(isinstance(key, (int, str)) for key in params)
+        _check_form(is_listed, "A saved group is a dict that lists its params", group)
+        keys += group["params"]
+    known = set(keys)
+    _check_form(len(known) == len(keys), "Saved groups list each weight once", keys)
+    for key, state in saved["state"].items():
+        _check_form(key in known, "Each saved state is that of a weight in param_groups", key)
+        _check_form(isinstance(state, dict), "A weight's saved state is a dict", state)
+
+
+def _check_numbers(group: dict[str, Any]) -> None:
+    for name in ("lr", "eps", "weight_decay"):
+        check_number(f"A saved {name}", group[name], "a finite number, at least 0", lambda x: 0 <= x < math.inf, 1e-3)
+    betas = group["betas"]
+    _check_form(isinstance(betas, (list, tuple)) and len(betas) == 2, "Saved betas are two numbers", betas)
+    for beta in betas:
+        check_number("A saved beta", beta, "at least 0 and below 1", lambda x: 0 <= x < 1, 0.9)
+    for name in ("maximize", "capturable", "amsgrad", "differentiable", "decoupled_weight_decay"):
+        _check_form(isinstance(group.get(name, False), int), f"A saved {name} is True or False", group.get(name))
+
+
 def _check_options(group: dict[str, Any]) -> None:
     for option in ("amsgrad", "differentiable"):
         if group.get(option):
@@ -150,7 +184,7 @@ def _loaded_state(saved: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
     """One weight's own copy of a saved state, in the form that the weight gets."""
     has_codes = not saved.keys().isdisjoint((*_coded_state.CODES, _coded_state.ORDER))
     check_state(Rule.ADAM_8BIT if has_codes else Rule.ADAM, saved, param)
-    problem = _coded_state.problem_with_scales(saved) if has_codes else _problem_with_moments(saved)
+    problem = _coded_state.problem_with_numbers(saved) if has_codes else _problem_with_moments(saved)
     if problem is not None:
         raise UsageError(f"Optimizer state must be AdamW's or AdamW8bit's, but {problem}. Load another checkpoint.")
     step = torch.as_tensor(saved["step"]).reshape(()).to(param.device, FP32, copy=True)

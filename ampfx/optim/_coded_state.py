@@ -12,10 +12,9 @@ from ampfx._errors import brief
 from ampfx._torch.tensors import local_part
 from ampfx.kernels.step._batches import is_dense, memory_order
 from ampfx.kernels.step._moment_codes import (
-    LARGEST_ROOT,
     SCALES,
-    SMALLEST_ROOT,
     Codes,
+    are_sound,
     decode,
     encode,
     groups_in,
@@ -111,12 +110,9 @@ def problem_with(state: dict[str, Any], param: torch.Tensor) -> str | None:
     return None
 
 
-def problem_with_scales(state: dict[str, Any]) -> str | None:
-    scales = local_part(state[CODES[2]])
-    is_sound = scales.isfinite().all() and not scales.signbit().any()
-    if is_sound and (scales[..., SMALLEST_ROOT] <= scales[..., LARGEST_ROOT]).all():
-        return None
-    return f"{CODES[2]} holds numbers that no step could have written"
+def problem_with_numbers(state: dict[str, Any]) -> str | None:
+    is_sound = are_sound(Codes(*(local_part(state[name]).to(state[CODES[0]].device) for name in CODES)))
+    return None if is_sound else f"{CODES[2]} and its codes hold numbers that no step could have written"
 
 
 def follows_memory(state: dict[str, Any], param: torch.Tensor) -> bool:

@@ -84,6 +84,25 @@ def test_no_update_explodes_beside_a_huge_gradient_and_unused_rows_stay():
     assert not got[16:].any()
 
 
+@pytest.mark.parametrize("factor", [1e8, 1e25])
+def test_the_neighbours_of_a_huge_gradient_train_as_ever(factor):
+    start, gradients = torch.zeros(32, 128), [(1 + torch.randn(32, 128)) * 1e-3 for _ in range(8)]
+    for grad in gradients[1:]:
+        grad[:, 0] *= factor
+    got, optimizer = follow(AdamW8bit, gradients, start)
+    assert error(got[:, 1:], follow(torch.optim.AdamW, gradients, start)[0][:, 1:]) < 0.1
+    assert got.abs().max() < 0.01
+    optimizer.load_state_dict(optimizer.state_dict())
+
+
+@pytest.mark.cpu
+def test_a_dead_unit_leaves_its_neighbours_their_precision():
+    start, gradients = torch.zeros(32, 128), [(1 + torch.randn(32, 128)) * 1e-4 for _ in range(8)]
+    for grad in gradients:
+        grad[:, 0] = 1e-20
+    assert error(follow(AdamW8bit, gradients, start)[0], follow(torch.optim.AdamW, gradients, start)[0]) < 0.02
+
+
 @every_storage
 def test_it_trains_on_the_fused_path_and_resumes_bit_for_bit_without_attach(mode):
     def start():
@@ -196,6 +215,12 @@ DAMAGE = {
     "torch.float32 of": lambda state, group: state.update(exp_avg_codes=state["exp_avg_codes"].float()),
     r"\(3, 1, 3\)": lambda state, group: state.update(code_scales=state["code_scales"][:3]),
     "no step could": lambda state, group: state["code_scales"][0].fill_(torch.nan),
+    "no step could have": lambda state, group: state["code_scales"][16:].zero_(),
+    "step could have": lambda state, group: state["exp_avg_sq_codes"][16:].zero_(),
+    "could have written": lambda state, group: state["exp_avg_codes"][16:].zero_(),
+    "saved lr": lambda state, group: group.update(lr=torch.nan),
+    "saved beta": lambda state, group: group.update(betas=(0.9, 1.0)),
+    "that of a weight": lambda state, group: group.update(params=["0"]),
     "code_order": lambda state, group: state["code_order"].zero_(),
     "version 2": lambda state, group: group.update(state_version=2),
     "amsgrad": lambda state, group: group.update(amsgrad=True),
@@ -212,6 +237,30 @@ def test_damaged_state_is_refused_and_changes_nothing(problem):
     with pytest.raises(ampfx.AmpfxError, match=problem):
         optimizer.load_state_dict(damaged)
     assert_same_state(optimizer.state_dict(), before)
+
+
+def _with_each_part_replaced(value, junk):
+    yield junk
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        for part in _with_each_part_replaced(value[key], junk):
+            changed = copy.copy(value)
+            changed[key] = part
+            yield changed
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("junk", [[1], "x", {"a": None}, torch.ones(2)], ids=str)
+@pytest.mark.parametrize("kind", [AdamW8bit, torch.optim.AdamW])
+def test_junk_in_any_place_is_refused_in_our_words(kind, junk):
+    saved = follow(kind, [torch.randn(32, 128)], torch.randn(32, 128))[1].state_dict()
+    for unread in ("foreach", "fused"):
+        del saved["param_groups"][0][unread]
+    optimizer = AdamW8bit([nn.Parameter(torch.randn(32, 128))])
+    before = copy.deepcopy(optimizer.state_dict())
+    for damaged in _with_each_part_replaced(saved, junk):
+        with pytest.raises(ampfx.AmpfxError):
+            optimizer.load_state_dict(damaged)
+        assert_same_state(optimizer.state_dict(), before)
 
 
 def test_state_that_is_damaged_in_place_stops_the_step():

@@ -24,8 +24,11 @@ GROUP = 128
 SCALES = 3
 LARGEST_RATIO, LARGEST_ROOT, SMALLEST_ROOT = range(SCALES)
 MOST_RATIO, TOP_CODE = 127, 255
-WIDEST_RANGE = 20 << 23
-"""In a float's bits: a root is kept as no less than 2**-20 of its group's largest, which only damps its update."""
+NARROWEST_RANGE, SHARE_OF_EPS = 20 << 23, 2.0**-6
+"""The codes leave out a root only if it is below both 2**-20 of its group's largest, here in a float's bits, and this
+share of Adam's eps, beside which it does not count. So a dead unit does not make its neighbours' codes coarse."""
+LARGEST_GRADIENT = 2.0**63
+"""A larger one counts as this. Its square would be inf, which no group's scale could hold."""
 
 
 class Codes(NamedTuple):
@@ -75,11 +78,12 @@ def _noise(like: torch.Tensor, step: torch.Tensor) -> tuple[torch.Tensor, torch.
     return one, other
 
 
-def encode(first: torch.Tensor, second: torch.Tensor, step: torch.Tensor) -> Codes:
+def encode(first: torch.Tensor, second: torch.Tensor, step: torch.Tensor, eps: float = 0.0) -> Codes:
     """For fp32 moments of (rows, width), after this many steps."""
     noise, bits = _noise(first, step), _grouped(second.sqrt()).view(torch.int32)
     top = bits.amax(-1, keepdim=True)
-    bottom = torch.where(bits == 0, top, bits).amin(-1, keepdim=True).maximum(top - WIDEST_RANGE)
+    floor = (top - NARROWEST_RANGE).minimum(second.new_full((), eps * SHARE_OF_EPS).view(torch.int32))
+    bottom = torch.where(bits == 0, top, bits).amin(-1, keepdim=True).maximum(floor)
     pitch = _ladder(top, bottom)[1]
     rungs = ((top - bits.maximum(bottom)).float() * pitch.float().reciprocal() + noise[0]).int()
     root_codes = torch.where(bits == 0, 0, TOP_CODE - rungs.clamp(max=TOP_CODE - 1))
@@ -90,3 +94,20 @@ def encode(first: torch.Tensor, second: torch.Tensor, step: torch.Tensor) -> Cod
     ratio_codes, root_codes = (each.flatten(1)[:, : first.shape[1]] for each in (ratio_codes, root_codes))
     scales = torch.cat([ratio, top.view(FP32), bottom.view(FP32)], -1)
     return Codes(ratio_codes.to(torch.int8).contiguous(), root_codes.to(torch.uint8).contiguous(), scales)
+
+
+def are_sound(codes: Codes) -> bool:
+    """Whether `encode` could have written these. It waits for the device."""
+    first, second = _grouped(codes.first), _grouped(codes.second)
+    ratio, largest, smallest = codes.scales.unbind(-1)
+    lowest, highest = (each.int() for each in first.aminmax(dim=-1))
+    widest, is_unused = highest.maximum(-lowest), largest == 0
+    holds = [
+        largest.square().isfinite() & ratio.isfinite() & ~codes.scales.signbit().any(-1),
+        (smallest <= largest) & (is_unused | (smallest >= 2.0**-80)),  # The root of the least fp32 number is more.
+        # Each scale is that of some element, which then has the last code.
+        second.amax(-1) == torch.where(is_unused, 0, TOP_CODE),
+        torch.where(ratio > 2.0**-100, (widest == MOST_RATIO) | (widest == MOST_RATIO - 1), widest == 0),
+        ~((second == 0) & (first != 0)).any(-1),
+    ]
+    return bool(torch.stack(holds).all())

@@ -33,13 +33,15 @@ from ampfx.kernels.step import _table
 from ampfx.kernels.step._batches import CLIP_EPS
 from ampfx.kernels.step._moment_codes import (
     GROUP,
+    LARGEST_GRADIENT,
     LARGEST_RATIO,
     LARGEST_ROOT,
     MOST_RATIO,
+    NARROWEST_RANGE,
     SCALES,
+    SHARE_OF_EPS,
     SMALLEST_ROOT,
     TOP_CODE,
-    WIDEST_RANGE,
 )
 from ampfx.kernels.step._numba_programs import BLOCK, from_bits, hashed, load, store_weight, to_bits
 
@@ -65,14 +67,23 @@ def _root(code: Any, top: Any, pitch: Any) -> Any:
 
 @inlined
 def _encode(
-    firsts: Any, roots: Any, noises: Any, first: Any, second: Any, scales: Any, count: int, start: int, step: int
+    firsts: Any,
+    roots: Any,
+    noises: Any,
+    first: Any,
+    second: Any,
+    scales: Any,
+    count: int,
+    start: int,
+    step: int,
+    eps: Any,
 ) -> None:
     """It overwrites `firsts`."""
     top, least = i32(0), np.uint32(0xFFFFFFFF)
     for at in range(count):
         bits = to_bits(roots[at])
         top, least = max(top, bits), min(least, np.uint32(bits - 1))  # A zero wraps round, and is passed over.
-    bottom = max(i32(least + 1), i32(top - WIDEST_RANGE))
+    bottom = max(i32(least + 1), min(i32(top - NARROWEST_RANGE), to_bits(eps * f32(SHARE_OF_EPS))))
     pitch = _pitch(top, bottom)
     inverse, largest = f32(1) / f32(pitch), i32(0)
     for at in range(count):
@@ -132,11 +143,12 @@ def update(weight_kind: int, grad_kind: int) -> Any:
                     w = load(weight, start + at, weight_kind)
                     g = load(grad, start + at, grad_kind) * clip
                     g = g + l2 * w if l2 != 0 else g
+                    g = np.copysign(f32(LARGEST_GRADIENT), g) if abs(g) > f32(LARGEST_GRADIENT) else g
                     m = firsts[at] + (g - firsts[at]) * f32(1 - beta1)
                     root = np.sqrt(seconds[at] * f32(beta2) + f32(1 - beta2) * g * g)
                     firsts[at], seconds[at] = m, root
                     w = w * decay - lr * (m / (root * correction2 + eps))
                     store_weight(weight, start + at, w, i32(step), weight_kind)
-                _encode(firsts, seconds, noises, first, second, scales, count, start, np.int64(step))
+                _encode(firsts, seconds, noises, first, second, scales, count, start, np.int64(step), eps)
 
     return compiled(program, weight_kind, grad_kind)

@@ -23,7 +23,7 @@ from ampfx.kernels.step._batches import (
     Weights,
     memory_order,
 )
-from ampfx.kernels.step._moment_codes import Codes, decode, encode
+from ampfx.kernels.step._moment_codes import LARGEST_GRADIENT, Codes, decode, encode
 from ampfx.kernels.step._rounding import rounded_like
 
 
@@ -91,6 +91,7 @@ def apply_rule(batch: Weights, settings: list[Settings], grads: list[torch.Tenso
         else:
             step = batch.steps[at].to(widest_dtype(batch.device)) + 1
             first, second = _moments(batch, at)
+            grad = grad.clamp(-LARGEST_GRADIENT, LARGEST_GRADIENT) if batch.scales else grad
             first = first.lerp(grad, 1 - group.beta1)
             second = (second * group.beta2).addcmul_(grad, grad, value=1 - group.beta2)
             denominator = second.sqrt().mul_((1 - group.beta2**step).rsqrt().float()).add_(group.eps)
@@ -99,7 +100,7 @@ def apply_rule(batch: Weights, settings: list[Settings], grads: list[torch.Tenso
             if batch.scales:
                 shape = batch.first_moments[at].shape
                 first, second = (each.permute(memory_order(batch.weights[at])).reshape(shape) for each in state)
-                state = encode(first, second, step)
+                state = encode(first, second, step, group.eps)
             results.append(Stepped(change.add_(weight, alpha=group.decay), *state))
     return results
 

@@ -35,9 +35,10 @@ from ampfx.kernels.step._triton_programs import (
 )
 
 GROUP_SCALES, WIDTH = tl.constexpr(_table.GROUP_SCALES), tl.constexpr(_table.WIDTH)
-GROUP, SCALES, MOST_RATIO, TOP_CODE, WIDEST_RANGE = map(
-    tl.constexpr, (codes.GROUP, codes.SCALES, codes.MOST_RATIO, codes.TOP_CODE, codes.WIDEST_RANGE)
+GROUP, SCALES, MOST_RATIO, TOP_CODE, NARROWEST_RANGE = map(
+    tl.constexpr, (codes.GROUP, codes.SCALES, codes.MOST_RATIO, codes.TOP_CODE, codes.NARROWEST_RANGE)
 )
+SHARE_OF_EPS, LARGEST_GRADIENT = tl.constexpr(codes.SHARE_OF_EPS), tl.constexpr(codes.LARGEST_GRADIENT)
 LARGEST_RATIO, LARGEST_ROOT, SMALLEST_ROOT = map(tl.constexpr, range(codes.SCALES))
 
 
@@ -47,12 +48,13 @@ def _roots(code: tl.tensor, top: tl.tensor, pitch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _encode(m: tl.tensor, root: tl.tensor, noise: tl.tensor) -> tuple[tl.tensor, ...]:
+def _encode(m: tl.tensor, root: tl.tensor, noise: tl.tensor, eps: tl.tensor) -> tuple[tl.tensor, ...]:
     """The two codes and the three scales."""
     high = (noise >> 16) & 0xFFFF
     bits = root.to(tl.int32, bitcast=True)
     top = tl.max(bits, 1, keep_dims=True)
-    bottom = tl.maximum(tl.min(tl.where(bits == 0, top, bits), 1, keep_dims=True), top - WIDEST_RANGE)
+    floor = tl.minimum(top - NARROWEST_RANGE, (eps * SHARE_OF_EPS).to(tl.int32, bitcast=True))
+    bottom = tl.maximum(tl.min(tl.where(bits == 0, top, bits), 1, keep_dims=True), floor)
     pitch = (top - bottom) // (TOP_CODE - 1) + 1
     rungs = (top - tl.maximum(bits, bottom)).to(tl.float32) * (1.0 / pitch.to(tl.float32))
     rungs = (rungs + high.to(tl.float32) * (1 / 65536)).to(tl.int32)
@@ -94,6 +96,7 @@ def _update_groups(
     g = widen(load(tl.load(row + GRAD * rows), at, mask, GRAD_TYPE, ALIGNED)) * tl.load(numbers + SIGN)
     l2 = tl.load(numbers + L2)
     g = tl.where(l2 != 0, g + l2 * w, g)
+    g = tl.where(g > LARGEST_GRADIENT, LARGEST_GRADIENT, tl.where(g < -LARGEST_GRADIENT, -LARGEST_GRADIENT, g))
     m += (g - m) * tl.load(numbers + GAIN1)
     root = tl.sqrt_rn(root * root * tl.load(numbers + BETA2) + tl.load(numbers + GAIN2) * g * g)
     change = tl.div_rn(m, root * tl.load(numbers + CORRECTION2) + tl.load(numbers + EPS))
@@ -103,7 +106,7 @@ def _update_groups(
         w = round_with(w, noise, WEIGHT_TYPE)
     store(weight, at, mask, w, ALIGNED)
 
-    ratio_codes, root_codes, ratio, top, bottom = _encode(m, root, noise)
+    ratio_codes, root_codes, ratio, top, bottom = _encode(m, root, noise, tl.load(numbers + EPS))
     tl.debug_barrier()  # Several threads read each scale, and one writes it.
     store(first, at, mask, ratio_codes, ALIGNED)
     store(second, at, mask, root_codes, ALIGNED)

@@ -110,15 +110,24 @@ def uses_tf32(device: torch.device, op: str) -> bool:
 @contextlib.contextmanager
 def without_tf32() -> Iterator[None]:
     """For an fp32 run that half is measured against. TF32 has the mantissa of fp16, and would hide its error."""
-    settings: list[Any] = [torch.backends.cuda.matmul, *(getattr(torch.backends.cudnn, op) for op in ("conv", "rnn"))]
-    changed = [each for each in settings if each.fp32_precision == "tf32"]
-    try:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    settings: list[Any] = [matmul, *(getattr(cudnn, op) for op in ("conv", "rnn"))]
+    with contextlib.ExitStack() as undo:
+        changed = [each for each in settings if each.fp32_precision == "tf32"]
+        for each in changed:
+            undo.callback(setattr, each, "fp32_precision", "tf32")
+        # torch's older switches raise when they are read, as by `cudnn.flags`, unless they agree with the new ones.
+        with contextlib.suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                undo.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        with contextlib.suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                undo.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
         for each in changed:
             each.fp32_precision = "ieee"
         yield
-    finally:
-        for each in changed:
-            each.fp32_precision = "tf32"
 
 
 def expected_device(device: torch.device) -> torch.device:

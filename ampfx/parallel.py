@@ -47,6 +47,12 @@ def _reach_all_weights(module: torch.nn.Module, args: Any, outputs: Any) -> Any:
     )
 
 
+def _from_first_rank(param: torch.Tensor) -> torch.Tensor:
+    dense = param.detach().contiguous()
+    dist.broadcast(dense, 0)
+    return dense
+
+
 class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
     """torch's DDP with apex's arguments, on the module's own device. As with apex's, buffers are not broadcast.
 
@@ -82,7 +88,11 @@ class DistributedDataParallel(torch.nn.parallel.DistributedDataParallel):
                 "torch.distributed.init_process_group first."
             )
         megabytes = max(1, round(4 * message_size / 2**20))
-        super().__init__(module, broadcast_buffers=False, bucket_cap_mb=megabytes, find_unused_parameters=True)
+        # Each rank keeps its own buffers. No argument says that in all versions of torch.
+        super().__init__(module, init_sync=False, bucket_cap_mb=megabytes, find_unused_parameters=True)
+        self.broadcast_buffers = False
+        for param in module.parameters():
+            param.detach().copy_(_from_first_rank(param))
         self.delay_allreduce = delay_allreduce
         if allreduce_always_fp32:
             self.register_comm_hook(self.process_group, _average_in_fp32)

@@ -70,3 +70,18 @@ def test_intel(has_both, monkeypatch):
 def test_a_table_for_a_device_that_cannot_pin_memory_is_not_pinned(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: pytest.fail("MPS refuses this"))
     assert upload(array.array("f", [1, 2]), torch.device("meta")).shape == (2,)
+
+
+def test_torchs_older_switches_can_be_read_while_tf32_is_off(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    backends = torch.backends
+    with backends.cudnn.flags(enabled=True, allow_tf32=True):
+        with _hardware.without_tf32():
+            with backends.cudnn.flags(enabled=False):  # As transformers' models for CTC do around their loss.
+                pass
+            assert not backends.cudnn.allow_tf32
+            assert not backends.cuda.matmul.allow_tf32
+            assert "tf32" not in (backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)
+        assert backends.cudnn.allow_tf32
+        assert torch.get_float32_matmul_precision() == "high"

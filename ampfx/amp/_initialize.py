@@ -15,6 +15,7 @@ from ampfx.amp._state import STATE, LossScaler
 from ampfx.model._module_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import root_of, transform
+from ampfx.optim._half_weights import set_data, track
 from ampfx.optim._loss_scale import check_count, check_scale
 from ampfx.optim._ranks import is_distributed
 
@@ -28,8 +29,8 @@ def _level(named: str, weights: object, patches: object) -> str:
     """The level that apex's two overrides amount to."""
     if weights not in (None, False, FP32, *HALF):
         raise ArgumentError(
-            f"cast_model_type must be torch.float16, torch.bfloat16, torch.float32 or None, but got {brief(weights)}. "
-            "Leave it out for the level's own."
+            "cast_model_type must be torch.float16, torch.bfloat16, torch.float32, False or None, but got "
+            f"{brief(weights)}. Leave it out for the level's own."
         )
     if weights in HALF:
         return {"O0": "O3", "O1": "O2"}.get(named, named)
@@ -48,12 +49,27 @@ def _fixed_scale(value: Any, level: str) -> float | None:
     return check_scale('loss_scale, unless "dynamic",', value)
 
 
+def _transform_around_weights(model: torch.nn.Module, level: str, **options: Any) -> None:
+    """Transform a model that has half weights, and leave each tensor as it is. Only O1 runs its fp32 layers in half."""
+    before = [(each, each.data) for each in (*model.parameters(), *model.buffers())]
+    dtypes = {module: {each.dtype for each in module.parameters()} for module in model.modules()}
+    kept = [module for module, own in dtypes.items() if own == {FP32} and level != "O1"]
+    options |= {"master_weights": False, "keep_fp32": kept}
+    transform(model, level, **options)
+    for tensor, data in before:
+        if tensor.dtype is not data.dtype and isinstance(tensor, torch.nn.Parameter):
+            set_data(tensor, data)
+        else:
+            tensor.data = data
+    track(model.parameters())
+
+
 def initialize(
     models: Any,
     optimizers: Any = None,
     enabled: bool = True,
     opt_level: str | int = "O1",
-    cast_model_type: torch.dtype | None = None,
+    cast_model_type: torch.dtype | bool | None = None,
     patch_torch_functions: bool | None = None,
     keep_batchnorm_fp32: bool | str | None = None,
     master_weights: bool | None = None,
@@ -77,10 +93,19 @@ def initialize(
         return result
     roots = [root_of(model, "amp.initialize") for model in (models if isinstance(models, (list, tuple)) else [models])]
     steppers = [] if optimizers is None else as_optimizers(optimizers)
-    level = _level(parse_level(opt_level), cast_model_type, _flag(patch_torch_functions))
+    named, cast_model_type = parse_level(opt_level), _flag(cast_model_type)
+    level = _level(named, cast_model_type, _flag(patch_torch_functions))
+    # With cast_model_type=False the script has stored each weight as it wants it.
+    halves = [
+        each.dtype for root in roots for each in root.parameters() if each.dtype in HALF and cast_model_type is False
+    ]
+    level = "O2" if halves and level == "O0" else level
     device = next((param.device for root in roots for param in root.parameters()), torch.device("cpu"))
-    default = cast_model_type if cast_model_type in HALF else BF16 if device.type == "cpu" else FP16
-    half, fixed = parse_dtype(default if dtype is None else dtype, device), _fixed_scale(loss_scale, level)
+    default = (
+        cast_model_type if cast_model_type in HALF else halves[0] if halves else BF16 if device.type == "cpu" else FP16
+    )
+    half = parse_dtype(default if dtype is None else dtype, device)
+    fixed = _fixed_scale(loss_scale, named if cast_model_type is False else level)
     lowest = None if min_loss_scale is None else check_scale("min_loss_scale", min_loss_scale)
     highest, count = check_scale("max_loss_scale", max_loss_scale), check_count("num_losses", num_losses, 1, 1)
     if lowest is not None and lowest > highest:
@@ -95,7 +120,8 @@ def initialize(
         options["master_weights"] = None
     options |= {name: [op for op, own in STATE.lists.items() if own == name] for name in ("allow", "deny")}
     for root in roots:
-        transform(root, level, dtype=half, output_dtype=cast_model_outputs or FP32, scaler=STATE.scaler, **options)
+        run: Any = _transform_around_weights if halves else transform
+        run(root, level, dtype=half, output_dtype=cast_model_outputs or FP32, scaler=STATE.scaler, **options)
         state_of(root).save_in_fp32()  # type: ignore[union-attr]
     attach(steppers, anew=True)
     STATE.loss_scalers = [LossScaler(fixed, lowest, highest) for _ in range(count)]
@@ -105,7 +131,7 @@ def initialize(
         enabled=True,
         opt_level=level,
         dtype=half,
-        cast_model_type={"O0": FP32, "O1": None}.get(level, half),
+        cast_model_type=False if cast_model_type is False else {"O0": FP32, "O1": None}.get(level, half),
         patch_torch_functions=level == "O1",
         **{name: value if options[name] is None else options[name] for name, value in defaults.items()},
         loss_scale="dynamic" if fixed is None else fixed,

@@ -31,6 +31,7 @@ from ampfx.rules._catalog import Kind
 from ampfx.rules._lists import NORMS
 from ampfx.rules._marks import Feed, Feeds, is_wide
 from ampfx.rules._modes import current_scope
+from ampfx.rules._provenance import is_filter
 
 
 class Backend:
@@ -50,7 +51,7 @@ class Backend:
         share_graph_between_instances(lambda forward: type(forward).__module__.startswith("ampfx."))
         unwrap(graph, capture.policy)
         _read_feeds(graph, capture.feeds)
-        _find_narrowable_weights(graph)
+        _find_wide_weights(graph)
         probed = [] if capture.probe is None else capture.probe.probed(in_this_pass=True)
         disabled = {*self._disabled, *capture.failed_passes, *(each.name for each in (LOWER if probed else ()))}
         graph.meta |= {LAZY_OUTPUTS: [], ENDS_MODEL: capture.is_root and not ends_at_graph_break(graph)}
@@ -94,22 +95,27 @@ def _read_feeds(graph: GraphModule, feeds: Feeds) -> None:
             found.guard(functools.partial(_has_feed, feed), f"its feed is {feed.name}")
 
 
-def _find_narrowable_weights(graph: GraphModule) -> None:
+def _find_wide_weights(graph: GraphModule) -> None:
     """A fake parameter does not show whether it is wide, and another model that shares the graph may differ in that."""
-    if not any(info(node).policy.narrows_weights for part in all_graphs(graph) for node in part.graph.nodes):
-        return
+    narrows = any(info(node).policy.narrows_weights for part in all_graphs(graph) for node in part.graph.nodes)
     for node in graph.graph.find_nodes(op="placeholder"):
-        value, found = info(node).value, graph_input(node)
-        if found is None or not isinstance(value, torch.nn.Parameter) or value.dtype is not FP32:
+        own, found = info(node), graph_input(node)
+        if found is None or not isinstance(own.value, torch.nn.Parameter) or own.value.dtype is not FP32:
             continue
         ops = [info(user).op for user in node.users]
-        if any(op.kind not in (Kind.ALLOW, Kind.DENY, Kind.BATCHNORM) or op.name in NORMS for op in ops):
-            narrowable = info(node).is_narrowable = not is_wide(found.value)
-            found.guard(functools.partial(_is_narrowable, narrowable), f"it is {'not ' * narrowable}a wide weight")
+        may_narrow = narrows and any(
+            op.kind not in (Kind.ALLOW, Kind.DENY, Kind.BATCHNORM) or op.name in NORMS for op in ops
+        )
+        own.is_constant = is_wide(found.value)
+        own.is_narrowable = may_narrow and not own.is_constant
+        if may_narrow or own.is_constant or (not own.value.requires_grad and is_filter(own.value)):
+            found.guard(
+                functools.partial(_is_wide, own.is_constant), f"it is {'' if own.is_constant else 'not '}a wide weight"
+            )
 
 
-def _is_narrowable(expected: bool, weight: Any) -> bool:
-    return is_wide(weight) is not expected
+def _is_wide(expected: bool, weight: Any) -> bool:
+    return is_wide(weight) is expected
 
 
 def _has_feed(feed: Feed, value: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 from ampfx._dtypes import CASTABLE, FP32, HALF, LONG_CHAIN
 from ampfx._sources import Source
 from ampfx._torch.modes import transforms_ops
-from ampfx._torch.tensors import is_plain
+from ampfx._torch.tensors import base_of, is_plain
 from ampfx.capture._sums import RunningSums
 from ampfx.capture._weight_casts import WeightCasts
 from ampfx.kernels.layers._cast_linear import cast_linear
@@ -21,7 +21,7 @@ from ampfx.rules import _lists
 from ampfx.rules._apply import EAGERLY, Eagerly, apply, with_fp32_inside
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import LONG_SUM, Decision, cast_target, decide, result_is_narrowable
-from ampfx.rules._marks import Feed, Feeds, StorageTable
+from ampfx.rules._marks import Feed, Feeds, StorageTable, is_wide
 from ampfx.rules._operands import Args, Kwargs, operands_read, tensors_in
 from ampfx.rules._policy import Policy
 from ampfx.rules._provenance import Operand, Origin, feed_of_result, narrows_weights, origin_of, result_is_widened
@@ -159,7 +159,14 @@ class EagerRules:
     def _operands(self, tensors: list[torch.Tensor]) -> list[Operand]:
         feeds, widened = self._feeds, self._widened
         return [
-            Operand(each, feeds.of(each), bool(widened.get(each)), feeds.is_parameter(each), feeds.is_narrowable(each))
+            Operand(
+                each,
+                feeds.of(each),
+                bool(widened.get(each)),
+                feeds.is_parameter(each),
+                feeds.is_narrowable(each),
+                is_wide(base_of(each)),
+            )
             for each in tensors
         ]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import accelerate
 import torch
+from accelerate.utils import SCALER_NAME
 
-from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, refuse_own_precision
+from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, take_options
 
 __all__ = ["AmpfxAccelerator"]
 
@@ -15,15 +16,23 @@ __all__ = ["AmpfxAccelerator"]
 class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     """An `Accelerator` whose mixed precision is ampfx's.
 
-    `prepare` transforms each model. `ampfx_options` are those of `ampfx.transform`; the rest are Accelerator's.
+    `prepare` transforms each model. It takes Accelerator's keywords, and those of `ampfx.transform`, which may also
+    come as a dict in `ampfx_options`.
     """
 
     def __init__(self, level: str | int = "O1", *, ampfx_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        self._ampfx = TrainerSetup(level, ampfx_options or {})
+        self._ampfx = TrainerSetup(level, take_options(kwargs, ampfx_options))
         super().__init__(**kwargs)
-        refuse_own_precision(self.mixed_precision, 'mixed_precision="no"')
-        refuse_other_engines(self, self._ampfx)
-        self.scaler = self._ampfx.scaler
+        self._ampfx.take_over(self, 'mixed_precision="no"')
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        # Accelerate would insist on a scaler's file.
+        with self.register_load_state_pre_hook(lambda _, folder: self._ampfx.load_scaler(folder, SCALER_NAME)):
+            self.scaler: Any = None
+            try:
+                super().load_state(*args, **kwargs)
+            finally:
+                self.scaler = self._ampfx.scaler
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         refuse_other_engines(self, self._ampfx)

@@ -1,8 +1,9 @@
-"""A precision plugin: `Trainer(plugins=[AmpfxPrecision("O2")])`."""
+"""A precision plugin: `Trainer(plugins=[AmpfxPrecision("O2")])`, or the same for `Fabric`."""
 
 from __future__ import annotations
 
-import functools
+import importlib
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -11,18 +12,22 @@ import torch
 from ampfx._errors import warn
 from ampfx.integrations._setup import TrainerSetup
 
-try:
-    from lightning.pytorch.plugins.precision import Precision
-except ImportError:
-    from pytorch_lightning.plugins.precision import Precision
-
 __all__ = ["AmpfxPrecision"]
 
+# Lightning comes as two packages with classes of their own, each of which takes only plugins of its own class.
+_NAMES = [name for name in ("lightning", "pytorch_lightning") if importlib.util.find_spec(name)] or ["lightning"]
+_PACKAGES = [importlib.import_module("lightning.pytorch" if name == "lightning" else name) for name in _NAMES]
 
-class AmpfxPrecision(Precision):  # type: ignore[misc]
-    """A precision plugin for Lightning.
 
-    It transforms the LightningModule's submodules. Its own `training_step`, with its logging and loss, runs in fp32.
+def _package_of(module: object) -> Any:
+    """The package whose `LightningModule` this is, or None."""
+    return next((package for package in _PACKAGES if isinstance(module, package.LightningModule)), None)
+
+
+class AmpfxPrecision(*(package.plugins.Precision for package in _PACKAGES)):  # type: ignore[misc]
+    """A precision plugin for Lightning's Trainer and Fabric.
+
+    Of a LightningModule it transforms the submodules. Its own `training_step`, with its logging and loss, runs in fp32.
 
     The options are those of `ampfx.transform`. The scaler is `.scaler`, and its state is part of each checkpoint.
     """
@@ -32,8 +37,13 @@ class AmpfxPrecision(Precision):  # type: ignore[misc]
         self._setup = TrainerSetup(level, options)
         self.scaler = self._setup.scaler
         self._holder: torch.nn.Module | None = None
+        self._has_trainer = False
+        """Fabric calls the same methods, with other arguments."""
 
     def convert_module(self, module: torch.nn.Module) -> torch.nn.Module:
+        if _package_of(module) is None:
+            self._setup.transform(module)
+            return module
         # Not the module itself: Lightning's hooks are its methods, and would run as if they were the model.
         children = {
             name: child for name, child in module.named_children() if next(child.parameters(), None) is not None
@@ -50,19 +60,37 @@ class AmpfxPrecision(Precision):  # type: ignore[misc]
         return module
 
     def connect(self, model: torch.nn.Module, optimizers: list[Any], lr_schedulers: list[Any]) -> Any:
+        self._has_trainer = True
         self.scaler.attach(*optimizers)
         return super().connect(model, optimizers, lr_schedulers)
 
     def pre_backward(self, tensor: torch.Tensor, module: Any) -> Any:
-        return self.scaler.scale(super().pre_backward(tensor, module))
+        return self.scaler.scale(super().pre_backward(tensor, module)) if self._has_trainer else tensor
 
-    def optimizer_step(self, optimizer: Any, model: Any, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        evaluate = functools.partial(self._wrap_closure, model, optimizer, closure)
-        if isinstance(optimizer, torch.optim.LBFGS):
-            return self.scaler.step(optimizer, evaluate)
-        loss = evaluate()
-        self.scaler.step(optimizer)
-        return loss
+    def backward(self, tensor: torch.Tensor, model: Any, *args: Any, **kwargs: Any) -> None:
+        if self._has_trainer:
+            super().backward(tensor, model, *args, **kwargs)
+        else:
+            self.scaler.scale(tensor).backward(*args, **kwargs)
+
+    def post_backward(self, tensor: torch.Tensor, module: Any) -> Any:
+        return super().post_backward(tensor, module) if self._has_trainer else tensor
+
+    def _clip_gradients(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        """One package's would not clip the other's module, and not say so."""
+        (_package_of(model) or _PACKAGES[0]).plugins.Precision._clip_gradients(self, model, *args, **kwargs)
+
+    def optimizer_step(
+        self, optimizer: Any, model: Any = None, closure: Callable[[], Any] | None = None, **kwargs: Any
+    ) -> Any:
+        losses = []
+
+        def evaluate() -> Any:
+            losses.append(closure() if model is None else self._wrap_closure(model, optimizer, closure))  # type: ignore[misc]
+            return losses[-1]
+
+        self.scaler.step(optimizer, None if closure is None else evaluate, **kwargs)
+        return losses[0] if losses else None
 
     def state_dict(self) -> dict[str, Any]:
         return self.scaler.state_dict()

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, refuse_own_precision
+from ampfx.integrations._setup import TrainerSetup, take_options
 
 __all__ = ["AmpfxTrainer"]
+_OWN_SCALER_NAME = "ampfx_scaler.pt"
 _BESIDE_THE_POLICY = re.compile("(^|_)(ref|reference|teacher)(_|$)")
 
 
 class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
     """A `Trainer` whose mixed precision is ampfx's.
 
-    `ampfx_options` are those of `ampfx.transform`; the other arguments are Trainer's.
+    It takes Trainer's arguments, and the keywords of `ampfx.transform`, alone or as a dict in `ampfx_options`.
 
     For another kind of trainer, list this class first: `class Mine(AmpfxTrainer, Seq2SeqTrainer): ...`.
     """
@@ -25,7 +27,7 @@ class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
     def __init__(
         self, *args: Any, level: str | int = "O1", ampfx_options: dict[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        self._ampfx = TrainerSetup(level, ampfx_options or {})
+        self._ampfx = TrainerSetup(level, take_options(kwargs, ampfx_options))
         super().__init__(*args, **kwargs)
         self._transform_models()
 
@@ -50,9 +52,19 @@ class AmpfxTrainer(transformers.Trainer):  # type: ignore[misc]
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        refuse_own_precision(self.accelerator.mixed_precision, "bf16=False and fp16=False")
-        refuse_other_engines(self.accelerator, self._ampfx)
-        self.accelerator.scaler = self._ampfx.scaler
+        self._ampfx.take_over(self.accelerator, "bf16=False and fp16=False")
+
+    def _save_scaler(self, output_dir: str) -> None:
+        """The plain Trainer has a scaler only in fp16 on a GPU, and otherwise fails on a checkpoint with one."""
+        if self._ampfx.scaler._is_scaling() and self.args.device.type != "cpu":
+            super()._save_scaler(output_dir)
+        elif self.args.should_save:
+            torch.save(self._ampfx.scaler.state_dict(), Path(output_dir, _OWN_SCALER_NAME))
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        super()._load_scaler(checkpoint)
+        if checkpoint is not None:
+            self._ampfx.load_scaler(checkpoint, _OWN_SCALER_NAME)
 
     def call_model_init(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
         model: torch.nn.Module = super().call_model_init(*args, **kwargs)

@@ -53,6 +53,7 @@ class GradientReaders:
         for hook in self._weight_hooks or ():
             hook.remove()
 
+    @torch.compiler.disable  # Compiled autograd traces the hook that calls this, and mistakes its weak references.
     def warn_of_hooks(self, modules: Iterable[torch.nn.Module], leaves: Iterable[torch.Tensor]) -> None:
         """A scaled backward is about to run, and to reach these leaves."""
         if "scaled" in self._notices.messages:

@@ -29,7 +29,7 @@ from ampfx._torch.dynamo import (
     under_another_tracer,
 )
 from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices, transforms_ops
-from ampfx._torch.modules import is_compiled_in_place, missing_forward
+from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, missing_forward
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
@@ -280,6 +280,10 @@ class MethodWrapper:
         state, outer, start = self.state, scope.method, None
         scope.arrange_resumption()
         scope.key = _nested_key(scope.policy_key(), state.key)
+        if not state.has_run_forward and self.name == "forward":
+            state.has_run_forward = True
+            if is_fully_sharded(module):
+                state.model.mark_gathered_weights(module)
         if module is not state.module:
             mark_weights(module)
         if not state.is_script:

@@ -21,12 +21,14 @@ from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._manager import CaptureManager
 from ampfx.model._gradient_readers import GradientReaders
 from ampfx.model._memory_checks import check_lazy_logits, check_share
-from ampfx.model._module_state import ModuleState
+from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
+from ampfx.model._weights import too_exact_for
 from ampfx.optim._half_weights import record_of, set_data, track
 from ampfx.optim._ranks import Replicas, is_distributed, is_sharded, replicas_of
 from ampfx.optim._running_stats import RunningStats, has_running_stats
 from ampfx.optim._scaler import Scaler
+from ampfx.rules._marks import mark_wide
 from ampfx.rules._policy import Policy, key_of
 
 FSDP_REFUSAL = (
@@ -202,6 +204,13 @@ class ModelState:
             self._frozen_halves = list(map(weakref.ref, halves))
         if params:
             self.warn_if_slow(params[0].device)
+
+    def mark_gathered_weights(self, module: torch.nn.Module) -> None:
+        """At a sharded module's first call. FSDP2 has put new parameters in it, which it keeps from now on."""
+        kept = [each for each in module.modules() if getattr(state_of(each), "fp32_reason", None)]
+        stay_fp32 = {id(param) for each in kept for param in each.parameters(recurse=False)}
+        trains = any(param.requires_grad for _, param in self.named_parameters())
+        mark_wide(too_exact_for(self.options.dtype, module, stay_fp32, trains=trains))
 
     def _join(self, wrapper: torch.nn.parallel.DistributedDataParallel, module: torch.nn.Module) -> None:
         """This call is inside a forward of DDP, which may be of another model."""

@@ -40,6 +40,7 @@ class ModuleState:
         self.is_root = is_root
         self.attached = True
         self.is_in_fp32_weights = False
+        self.has_run_forward = False
         self.key = model.key if fp32_reason is None else fp32_key(model.key, fp32_reason)
         self.is_script = isinstance(module, torch.jit.ScriptModule)
         model.add_module_state(self)

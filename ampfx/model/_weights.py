@@ -43,8 +43,9 @@ class NewWeights:
                     self._stay_fp32 |= set(map(id, module.parameters(recurse=False)))
                 elif isinstance(module, BatchNorm):  # Its kernels need the statistics in the weights' dtype.
                     buffers |= dict.fromkeys(map(id, module.buffers(recurse=False)), self._options.dtype)
-            if self._options.narrows_weights:
-                self._wide = self._too_exact_for(self._options.dtype)
+            if self._options.master_weights and self._options.level != "O3":
+                trains = any(param.requires_grad for param in model.parameters())
+                self._wide = too_exact_for(self._options.dtype, model, self._stay_fp32, trains=trains)
         for name, param in model.named_parameters():
             self._plan(name, param)
         for buffer in model.buffers():
@@ -83,28 +84,6 @@ class NewWeights:
         else:
             self.changes.append((param, param.to(dtype)))
 
-    def _too_exact_for(self, half: torch.dtype) -> list[torch.Tensor]:
-        """The fp32 weights that a half activation must not take into its own dtype."""
-        factors: set[int] = set()
-        for module in self._model.modules():
-            own = dict(module.named_parameters(recurse=False))
-            if isinstance(module, _MULTIPLY) or (_is_matrix(own.get("weight")) and not isinstance(module, _LOOK_UP)):
-                factors |= set(map(id, own.values()))
-        # A wholly frozen model is a reference or a teacher, and must compute as its twin that trains does.
-        trains = any(param.requires_grad for param in self._model.parameters())
-
-        def is_constant(param: torch.Tensor) -> bool:
-            """A vector may be a count that is yet to change, but a table is known by its numbers."""
-            if not trains or param.requires_grad or id(param) in factors or param.dtype is not FP32:
-                return False
-            return not (_is_matrix(param) and _has_numbers(param) and torch.equal(param.to(half).float(), param))
-
-        return [
-            param
-            for param in self._model.parameters()
-            if id(param) in self._stay_fp32 or is_constant(param) or _overflows(param, half)
-        ]
-
     @no_grad_no_modes
     def write(self) -> None:
         """This cannot fail."""
@@ -120,6 +99,30 @@ class NewWeights:
         for module in self._model.modules():
             if self.changes and isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
+
+
+@no_grad_no_modes
+def too_exact_for(
+    half: torch.dtype, model: nn.Module, stay_fp32: Container[int], *, trains: bool
+) -> list[torch.Tensor]:
+    """The fp32 weights that a half activation must not take into its own dtype. `stay_fp32` holds the ids of some.
+
+    A model that nothing `trains` in is a reference or a teacher, and must compute as its twin that trains does. So its
+    frozen weights are no constants.
+    """
+    factors: set[int] = set()
+    for module in model.modules():
+        own = dict(module.named_parameters(recurse=False))
+        if isinstance(module, _MULTIPLY) or (_is_matrix(own.get("weight")) and not isinstance(module, _LOOK_UP)):
+            factors |= set(map(id, own.values()))
+
+    def is_constant(param: torch.Tensor) -> bool:
+        """A vector may be a count that is yet to change, but a table is known by its numbers."""
+        if not trains or param.requires_grad or id(param) in factors or param.dtype is not FP32:
+            return False
+        return not (_is_matrix(param) and _has_numbers(param) and torch.equal(param.to(half).float(), param))
+
+    return [each for each in model.parameters() if id(each) in stay_fp32 or is_constant(each) or _overflows(each, half)]
 
 
 def _has_numbers(param: torch.Tensor) -> bool:

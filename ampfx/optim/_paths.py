@@ -7,6 +7,7 @@ import copy
 import inspect
 import math
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,9 @@ from ampfx.optim._step import Step, StepInputs
 from ampfx.optim._unscale_batches import UnscaleBatches, separate_gradients
 from ampfx.optim._update_plan import is_fused_type, why_not_fused
 from ampfx.rules._operands import Args, Kwargs
+
+_EVALUATES_ONCE: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+"""Most optimizers call their closure once, before they change anything. Those need no copy of the weights to undo."""
 
 
 class Stepped(NamedTuple):
@@ -110,12 +114,15 @@ def _with_closure(
     inputs: StepInputs, own_step: Callable[..., Any], closure: Callable[[], Any], *, can_skip: bool
 ) -> Stepped:
     """For optimizers that may evaluate the loss many times. One overflow undoes the whole step."""
-    undo = _snapshot(inputs.optimizer, inputs.params) if can_skip else None
+    optimizer = inputs.optimizer
+    undo = _snapshot(optimizer, inputs.params) if can_skip and not _EVALUATES_ONCE.get(optimizer) else None
     totals: list[torch.Tensor] = []
     outcome = None
 
     def evaluate() -> Any:
-        nonlocal outcome
+        nonlocal outcome, undo
+        if totals and can_skip and undo is None:
+            undo = _snapshot(optimizer, inputs.params)
         loss, step = closure(), Step(inputs, fuses=False).run()
         totals.append(step.total)
         outcome = step.outcome or outcome
@@ -127,9 +134,11 @@ def _with_closure(
     try:
         with inputs.scale.held():
             own_step(evaluate)
+        if optimizer not in _EVALUATES_ONCE or len(totals) > 1:
+            _EVALUATES_ONCE[optimizer] = len(totals) == 1 and not isinstance(optimizer, torch.optim.LBFGS)
     except _NotFiniteError:
-        assert undo is not None
-        undo()
+        if undo is not None:
+            undo()
         del totals[:-1]
     except BaseException:
         if undo is not None:  # The weights are at some trial point of a line search.

@@ -54,6 +54,8 @@ class NodeInfo:
     feed: Feed = Feed.DATA
     widened: bool = False
     """Its author cast this value to fp32."""
+    is_constant: bool = False
+    """This value is a parameter that is marked as wide, or a view of one."""
     is_narrowable: bool = False
     """This value is fp32 only because parameters are."""
     pinned: str | None = None

@@ -51,7 +51,8 @@ def _operands(node: Node) -> list[Operand]:
         info(each) for each in tree_leaves((node.args, dict(node.kwargs))) if isinstance(each, Node) and each in read
     ]
     return [
-        Operand(each.value, each.feed, each.widened, _is_parameter(each.value), each.is_narrowable) for each in sources
+        Operand(each.value, each.feed, each.widened, _is_parameter(each.value), each.is_narrowable, each.is_constant)
+        for each in sources
     ]
 
 
@@ -71,6 +72,7 @@ def _propagate(graph: GraphModule) -> None:
         source = functools.partial(source_of, node)
         own.widened = result_is_widened(own.op, traced(node.args), traced(node.kwargs), operands, source)
         own.is_narrowable = result_is_narrowable(own.policy, own.op, traced(node.args), traced(node.kwargs), operands)
+        own.is_constant = own.op.keeps_numbers and any(each.is_constant for each in operands[:1])
         target = written_by(node)
         if target is not None and own.feed > info(target).feed:
             for alias in aliases_of(target):
@@ -91,6 +93,7 @@ def _enter_subgraphs(node: Node) -> None:
             info(placeholder).feed = info(argument).feed
             info(placeholder).widened = info(argument).widened
             info(placeholder).is_narrowable = info(argument).is_narrowable
+            info(placeholder).is_constant = info(argument).is_constant
     _propagate(body)
 
 

@@ -43,6 +43,7 @@ from ampfx.passes.protect._protect_gates import protect_gates
 from ampfx.passes.protect._protect_gradient_sums import protect_gradient_sums
 from ampfx.passes.protect._protect_limits import protect_limits
 from ampfx.passes.protect._protect_phases import protect_phases
+from ampfx.passes.protect._protect_powers import protect_powers
 from ampfx.passes.protect._protect_reductions import protect_reductions
 from ampfx.passes.protect._protect_saturation import protect_saturation
 from ampfx.passes.protect._protect_scores import protect_scores
@@ -83,6 +84,7 @@ PROTECT = (
     Pass(protect_reductions, at_o3=False),
     Pass(protect_cancellation, at_o3=False, part_of=protect_reductions),
     Pass(protect_biases, at_o3=False, part_of=protect_scores),
+    Pass(protect_powers, at_o3=False, part_of=protect_scores),
     Pass(protect_scores, at_o3=False),
     Pass(protect_writes),
     Pass(protect_gradient_sums),

@@ -18,7 +18,7 @@ _WIDE: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDiction
 
 
 def mark_wide(params: Iterable[torch.Tensor], *, is_wide: bool = True) -> None:
-    """Note for as long as they live that these weights widen a half activation, at O2 too."""
+    """Note for as long as they live that these weights widen a half activation, at O2 too, and may be filters."""
     for param in params:
         if is_wide:
             _WIDE[id(param)] = param

@@ -55,6 +55,8 @@ class Operand(NamedTuple):
     """Or it is a view of one."""
     is_narrowable: bool
     """It is fp32 only because parameters are: they have at most been rearranged, added up or scaled."""
+    is_constant: bool
+    """It is a parameter that is marked as wide, or a view of one."""
 
 
 def feed_of_result(op: Op, feeds: Sequence[Feed]) -> Feed:
@@ -105,6 +107,8 @@ def _origin_of_product(op: Op, first: Operand, factors: list[Operand]) -> Origin
         return Origin.FILTER if has_bits_to_lose else Origin.MODEL
     if op.name not in _lists.MATRIX_PRODUCTS or any(each.value.is_nested for each in factors):
         return Origin.MODEL
+    if any(each.is_constant and is_filter(each.value) for each in fed):
+        return Origin.FILTER if all(each.value.dtype is FP32 for each in factors) else Origin.MODEL
     if any(each.is_parameter for each in fed):
         # A small batch on the left of a weight is a layer. Learned points on the left of a constant are none.
         are_points = op.name in ("matmul", "mm") and not factors[-1].feed and _is_tiny(factors[-1].value)
@@ -118,9 +122,14 @@ def _origin_of_product(op: Op, first: Operand, factors: list[Operand]) -> Origin
         for constant in (each for each in constants if each.ndim <= 2):
             if constant.ndim < 2 or any(is_at_most(size, _TINY) for size in constant.shape):
                 return Origin.FILTER
-            if has_bits_to_lose and is_at_most(constant.numel(), _LARGEST_FILTER):
+            if has_bits_to_lose and is_filter(constant):
                 return Origin.FILTER
     return Origin.MODEL
+
+
+def is_filter(matrix: torch.Tensor) -> bool:
+    """Whether a factor is small enough to be a bank of filters, which costs little in fp32."""
+    return matrix.ndim <= 2 and is_at_most(matrix.numel(), _LARGEST_FILTER)
 
 
 def _is_tiny(matrix: torch.Tensor) -> bool:

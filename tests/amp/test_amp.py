@@ -323,3 +323,22 @@ def test_a_part_that_is_lacking_names_its_replacement():
         ampfx.parallel.multiproc  # noqa: B018
     assert not hasattr(ampfx.parallel, "Reducer")
     assert not hasattr(amp, "anything")
+
+
+@pytest.mark.parametrize("level", ["O0", "O1", "O2", "O3"])
+def test_cast_model_type_false_leaves_each_weight_as_it_is_and_trains_it(level):
+    plain = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).half().float(), nn.Linear(8, 2).half().float())
+    model, x = copy.deepcopy(plain), torch.randn(4, 8)
+    model[1].half()
+    model[2].weight.data = model[2].weight.data.half()
+    before, start = [each.dtype for each in model.parameters()], weights(plain)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    amp.initialize(model, optimizer, opt_level=level, cast_model_type=False, loss_scale=128.0, verbosity=0)
+    assert torch.equal(weights(model), start)
+    with amp.scale_loss(model(x).square().mean(), optimizer) as scaled:
+        scaled.backward()
+    optimizer.step()
+    plain(x).square().mean().backward()
+    torch.optim.SGD(plain.parameters(), 0.5).step()
+    assert [each.dtype for each in model.parameters()] == before
+    assert error(weights(model) - start, weights(plain) - start) < 0.02

@@ -66,9 +66,9 @@ class Lit(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), 0.01, eps=1e-3)
 
 
-def lightning_trainer(plugins, **settings):
+def lightning_trainer(plugins, package=lightning, **settings):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return lightning.Trainer(accelerator="cpu", plugins=plugins, **quiet, **settings)
+    return package.Trainer(accelerator="cpu", plugins=plugins, **quiet, **settings)
 
 
 @every_mode
@@ -103,6 +103,64 @@ def test_lightning_with_manual_optimization_and_an_overflow():
     assert [row.dtype for row in ampfx.explain(model.net, X[0]).rows if row.op == "linear"] == ["fp32", "fp16"]
 
 
+class Sharp(torch.optim.SGD):
+    """It needs its closure twice, and has a keyword of its own."""
+
+    def step(self, closure, *, reach):
+        params = self.param_groups[0]["params"]
+        closure()
+        moves = [reach * each.grad for each in params]
+        with torch.no_grad():
+            torch._foreach_add_(params, moves)
+        loss = closure()
+        with torch.no_grad():
+            torch._foreach_sub_(params, moves)
+        super().step()
+        return loss
+
+
+@pytest.mark.parametrize("name", ["lightning.pytorch", "pytorch_lightning"])
+def test_either_package_clips_and_passes_on_the_closure_and_keywords_of_step(name):
+    package = pytest.importorskip(name)
+
+    class Module(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = network()
+
+        def training_step(self, batch, index):
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return Sharp(self.parameters(), 0.5)
+
+        def optimizer_step(self, epoch, index, optimizer, closure):
+            optimizer.step(closure=closure, reach=5.0)
+
+    changes = []
+    for plugin in (AmpfxPrecision("O2", **options(F16)), None):
+        trainer = lightning_trainer(plugin, package, max_epochs=1, gradient_clip_val=0.05)
+        trainer.fit(model := Module(), torch.utils.data.DataLoader(BATCHES, None))
+        changes.append(weights(model) - weights(network()))
+    assert 0 < error(*changes) < 0.01
+
+
+@pytest.mark.parametrize("name", ["lightning.fabric", "lightning_fabric"])
+def test_fabric(name):
+    changes, plugin = [], AmpfxPrecision("O2", dtype=F16, scaler=ampfx.Scaler(init_scale=64, growth_interval=3))
+    for plugins in ([plugin], None):
+        fabric = pytest.importorskip(name).Fabric(accelerator="cpu", plugins=plugins)
+        model, optimizer = fabric.setup(model := network(), torch.optim.SGD(model.parameters(), 0.5))
+        for x, y in BATCHES:
+            optimizer.zero_grad()
+            fabric.backward(F.cross_entropy(model(x), y))
+            fabric.clip_gradients(model, optimizer, max_norm=0.3)
+            optimizer.step()
+        changes.append(weights(model) - weights(network()))
+    assert 0 < error(*changes) < 0.01
+    assert plugin.scaler.get_scale() == 256
+
+
 @every_mode
 def test_accelerate(mode, tmp_path):
     def run(mode, folder, stop, resume):
@@ -129,6 +187,38 @@ def test_accelerate(mode, tmp_path):
         return model, loss.item(), accelerator.scaler
 
     check(run, mode, tmp_path)
+
+
+def test_checkpoints_pass_between_accelerators_in_both_ways(tmp_path):
+    makers = [
+        lambda: accelerate.Accelerator(mixed_precision="bf16", cpu=True),
+        lambda: AmpfxAccelerator("O1", dtype=F16, cpu=True),
+        lambda: accelerate.Accelerator(mixed_precision="bf16", cpu=True),
+    ]
+    saved = None
+    for at, make in enumerate(makers):
+        accelerate.state.AcceleratorState._reset_state(True)
+        accelerator = make()
+        model, optimizer = accelerator.prepare(model := network(), torch.optim.AdamW(model.parameters()))
+        if saved is not None:
+            accelerator.load_state(tmp_path / str(at - 1))
+            assert torch.equal(weights(model), saved)
+        accelerator.backward(model(X[0]).square().mean() / 100)
+        optimizer.step()
+        accelerator.save_state(tmp_path / str(at))
+        saved = weights(model)
+    assert {state["step"].item() for state in optimizer.state.values()} == {3}
+
+
+def test_grad_scaler_kwargs_set_the_scaler_of_an_fp16_run():
+    settings = {"cpu": True, "kwargs_handlers": [accelerate.GradScalerKwargs(init_scale=128.0, growth_interval=7)]}
+    accelerator = AmpfxAccelerator(dtype=F16, **settings)
+    assert (accelerator.scaler.get_scale(), accelerator.scaler.get_growth_interval()) == (128, 7)
+    accelerator.backward((model := accelerator.prepare(network()))(X[0]).sum())
+    assert torch.equal(model[2].bias.grad, torch.full((2,), 4.0))
+    assert AmpfxAccelerator(dtype=BF16, **settings).scaler.get_scale() == 1
+    with pytest.raises(ampfx.AmpfxError, match="one scaler"):
+        AmpfxAccelerator(**options(F16), **settings)
 
 
 def language_model():
@@ -160,7 +250,7 @@ def hf_trainer(model, mode, folder, **settings):
     data = [{"input_ids": row, "labels": row} for row in ids]
     if mode is None:
         return hf.Trainer(model, arguments, train_dataset=data)
-    return AmpfxTrainer(model, arguments, train_dataset=data, level=mode[0], ampfx_options=options(mode[1]))
+    return AmpfxTrainer(model, arguments, train_dataset=data, level=mode[0], **options(mode[1]))
 
 
 @two_modes_unless_slow
@@ -178,6 +268,13 @@ def test_the_transformers_trainer(mode, tmp_path):
     saved = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "whole/checkpoint-8")
     assert saved.dtype is torch.float32
     assert not torch.equal(saved.lm_head.weight, saved.lm_head.weight.to(mode[1]).float())
+
+
+def test_checkpoints_pass_between_trainers_in_both_ways(tmp_path):
+    for steps, mode in enumerate([None, ("O1", BF16), None, ("O2", F16), None], 1):
+        trainer = hf_trainer(language_model(), mode, tmp_path, max_steps=steps, save_steps=1)
+        trainer.train(resume_from_checkpoint=steps > 1)
+        assert {state["step"].item() for state in trainer.optimizer.state.values()} == {steps}
 
 
 @over([("O2", BF16), ("O1", F16)])

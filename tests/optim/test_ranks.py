@@ -193,6 +193,42 @@ def fsdp(rank, dtype, when, how, style, optimizer):
     assert_like_one_process(history, whole(model) - weights(build()), "O2", dtype, make)
 
 
+@case(("before",), ("after",))
+def fsdp_keeps_a_frozen_constant_exact(rank, when):
+    offset = nn.Parameter(torch.full((15,), 1000.3), requires_grad=False)
+    plain = nn.Sequential(
+        Net(lambda m, x: m.a(x) + m.offset - 1000, a=nn.Linear(8, 15), offset=offset), nn.Linear(15, 3)
+    )
+    model = copy.deepcopy(plain)
+    model = sharded(prepared(model, "O2", BF16)[0]) if when == "before" else prepared(sharded(model), "O2", BF16)[0]
+    for _ in range(2):
+        (out := model(batch())).sum().backward()
+        assert error(out, plain(batch())) < 0.02
+
+
+@case()
+def zero_redundancy_takes_a_model_with_batchnorm(rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, scaler = prepared(nn.Sequential(build(), nn.BatchNorm1d(3)), "O2", BF16)
+    wrapper, optimizer = DDP(model), ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.5)
+    scaler.backward(wrapper(batch(rank))[0].sum())
+    want = flat(model.parameters()) - 0.5 * grads(model)
+    scaler.step(optimizer)
+    assert error(flat(model.parameters()), want) < 1e-6
+
+
+@case()
+def apexs_ddp_shares_weights_and_leaves_buffers(rank):
+    model = nn.Sequential(build(seed=rank), nn.BatchNorm1d(3).eval())
+    model[1].running_mean.fill_(rank)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        ampfx.parallel.DistributedDataParallel(model)(batch()).sum().backward()
+    assert torch.equal(weights(model[0]), weights(build()))
+    assert model[1].running_mean.eq(rank).all()
+
+
 @case(("O2", BF16, "adam"), ("half", F16, "sgd"), ("O1", F16, "adam"))
 def zero_redundancy(rank, level, dtype, name):
     from torch.distributed.optim import ZeroRedundancyOptimizer

@@ -77,6 +77,28 @@ def test_a_mel_filter_on_a_spectrum_beyond_fp16(capture):
     outputs_match(build, O2_F16, 1e-3, capture)
 
 
+@pytest.mark.parametrize("mode", [("O1", F16), O2_F16], ids=str)
+@both_ways
+def test_a_filterbank_that_is_a_frozen_parameter_is_a_constant_too(mode, capture):
+    def build():
+        filters = nn.Parameter(torch.rand(8, 65) / 50, requires_grad=False)
+        model = Net(lambda m, power: m.a((power @ m.filters.T).log()), a=linear(8, 2), filters=filters)
+        return model, (torch.rand(6, 65) * 1e6,)
+
+    outputs_match(build, mode, 5e-3, capture)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_any_small_layer_on_a_power_spectrum_stays_within_fp16(is_frozen):
+    def forward(m, real, imaginary):
+        return m.out(m.mel((real**2 + imaginary**2).transpose(0, 1)).abs().log())
+
+    def build():
+        return Net(forward, mel=nn.Linear(65, 8), out=linear(8, 2)).requires_grad_(not is_frozen), torch.randn(2, 65, 6).mul(300).unbind()
+
+    outputs_match(build, O2_F16, 5e-3, True)
+
+
 def test_half_stays_for_a_frozen_layer_a_large_constant_computed_weights_and_a_blur():
     layer, queue, blur = torch.randn(512, 512), torch.randn(512, 1024), torch.ones(8, 1, 3, 3) / 9
 

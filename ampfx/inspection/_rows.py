@@ -63,7 +63,8 @@ def uncaptured_row(ran: UncapturedOp, module: str, args: Args, results: list[tor
 
 def _conversion(value: torch.Tensor, dtype: torch.dtype, *, is_result: bool = False) -> str:
     what = "its result" if is_result else "a weight" if isinstance(base_of(value), torch.nn.Parameter) else "an input"
-    return f"{what} from {short_name(value.dtype)} to {short_name(dtype)}"
+    # An op's planned value is already the rounded one.
+    return f"{what} from {short_name(FP32 if is_result else value.dtype)} to {short_name(dtype)}"
 
 
 def _row(module: str, op: str, dtype: str, reason: str, source: Source, casts: int, outside: str | None) -> Row:
@@ -91,6 +92,7 @@ def graph_rows(graph: GraphModule, base: str) -> dict[Node, Row]:
                 _conversion(planned(source), planned(cast).dtype, is_result=source is node)
                 for source, cast in pairs
                 if is_float(planned(source)) and is_float(planned(cast))
+                if source is node or planned(source).dtype is not planned(cast).dtype
             )
             rewrites = tuple(name for name, _ in own.rewrites)
             rows[node] = dataclasses.replace(row, rewrites=rewrites, conversions=conversions)

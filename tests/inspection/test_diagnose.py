@@ -290,6 +290,35 @@ def test_it_keeps_a_transformed_models_level_and_prints_the_call_that_it_verifie
     model = ampfx.transform(on_years(), "O2", dtype=BF16, **options)[0]
     report = ampfx.diagnose(model, YEARS)
     assert str(report).splitlines()[0] == "ampfx diagnosis: O2, bf16"
-    call = next(line for line in str(report).splitlines() if "Verified" in line).partition(": ")[2]
+    call = next(line for line in str(report).splitlines() if "Verified" in line).partition(": model, scaler = ")[2]
     spy = types.SimpleNamespace(transform=lambda model, level, **given: (level, given))
     assert eval(call, {"ampfx": spy, "model": model}) == ("O2", {"dtype": "bf16", "keep_fp32": ["0"], **options})
+
+
+def test_the_advised_scale_goes_by_what_half_holds_weights_gradients_included():
+    model = nn.Sequential(linear(8, 64, gain=1e-2, bias=0.0), RootMeanSquare(), linear(64, 2))
+    x = torch.randn(512, 8)
+
+    def loss(out):
+        return (out - 3).square().mean()
+
+    report = ampfx.diagnose(model, x, dtype=F16, loss=loss)
+    loss(model(x)).backward()
+    largest = max(each.grad.abs().max().item() for layer in (model[0], model[2]) for each in layer.parameters())
+    assert 65504 / 8 < report.init_scale * largest <= 65504 / 4 * 1.01
+    steepest = max(row.weight_gradient.largest for row in report.rows if row.weight_gradient)
+    assert steepest == pytest.approx(largest * report.scale, rel=1e-3)
+    names = {"ampfx": ampfx, "model": model}
+    exec(json.loads(report.to_json())["fix"], names)
+    assert names["scaler"].get_scale() == report.init_scale
+
+
+class RootMeanSquare(nn.Module):
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+def test_a_later_layer_that_overflows_by_itself_does_not_only_inherit():
+    rows = ampfx.diagnose(stack(1e6, 1, 1e6), X, dtype=F16).rows
+    spoilt = {row.module: row.forward.inherits for row in rows if row.op == "linear" and not row.forward.finite}
+    assert [name for name, inherits in spoilt.items() if not inherits] == ["1.down", "3.down"]

@@ -115,11 +115,11 @@ def test_all_of_a_diagnosis_works_by_keyboard(visit, overflow):
     for key in ("End", "Home", "ArrowRight", "ArrowLeft", "Enter"):
         page.keyboard.press(key)
     assert (page.inner_text("#details h2"), page.locator(".chosen:focus").count()) == ("linear in 0", 1)
-    tab_to(page, ".group[aria-expanded=false]")
-    for key in (" ", "ArrowDown", "Enter"):
+    for key in ("ArrowDown", " ", "ArrowDown", "Enter"):
         page.keyboard.press(key)
     assert page.inner_text("#details h2") == "layer_norm in 1.norm"
-    tab_to(page, "#details")
+    page.keyboard.press("Tab")
+    assert page.locator("#details:focus").count() == 1
     page.locator("#summary a").press("Enter")
     assert "first non-finite" in page.inner_text(".chosen:focus")
 
@@ -145,6 +145,70 @@ def test_search_marks_what_rows_show_folds_and_returns_to_the_chosen_row(visit, 
     page.locator(".op").nth(27).click()
     page.fill("#search", "")
     assert 0 < page.locator(".chosen").bounding_box()["y"] < 900
+
+
+def test_search_means_what_the_page_shows(visit, plan):
+    page = visit(plan.to_html())
+    page.locator(".op").last.click()
+    title, code = page.inner_text("#details h2"), page.inner_text("#details code")
+    assert any("fp32" in row.reason and row.dtype != "fp32" for row in plan.rows)
+    for text, wanted in {
+        "fp32": lambda row: row.dtype == "fp32",
+        "1.down": lambda row: row.module == "1.down",
+        "up: linear": lambda row: row.module.endswith(".up"),
+        title: lambda row: f"{row.op} in {row.module}" == title,
+        "a weight from fp32 to bf16": lambda row: "a weight from fp32 to bf16" in row.conversions,
+        code: lambda row: row.code == code,
+    }.items():
+        page.fill("#search", text)
+        assert page.locator(".op").count() == sum(map(wanted, plan.rows)), text
+
+
+def test_a_search_starts_at_its_first_result_and_outlasts_back(visit, plan):
+    page = visit(plan.to_html())
+    assert page.title() == "ampfx plan of Sequential: O2, bf16"
+    page.click("#unfold")
+    page.locator(".op").last.click()
+    for button in ("#fold", "#unfold"):
+        page.click(button)
+        assert 0 < page.locator(".chosen").bounding_box()["y"] < 900
+    page.fill("#search", "linear")
+    assert page.locator(".item").first.bounding_box()["y"] > 0
+    page.goto("about:blank")
+    page.go_back()
+    page.locator("#count", has_text=" of ").wait_for()
+    assert page.locator(".op").count() == sum(row.op == "linear" for row in plan.rows)
+
+
+def test_the_chart_names_its_run_and_its_bars_and_links_to_the_culprit(visit, overflow):
+    page = visit(overflow.to_html())
+    assert all("fp32 run" in title for title in page.locator("figure h2").all_inner_texts())
+    page.locator("figure rect").first.press("Enter")
+    page.locator("figure rect").first.focus()
+    assert page.locator("figcaption").first.inner_text().startswith("0, fp16: ")
+    page.locator("figure text.bad").click()
+    assert "first non-finite" in page.inner_text(".chosen")
+    largest = page.inner_text("#summary").partition("it reaches ")[2].partition(", and")[0]
+    assert f"max {largest}" in page.inner_text(".chosen")
+    for width in range(500, 1300, 80):
+        page.set_viewport_size({"width": width, "height": 900})
+        row, label = (page.locator(each).first.bounding_box() for each in (".chosen", ".chosen .tag.bad"))
+        assert label["x"] + label["width"] <= row["x"] + row["width"]
+
+
+def test_numbers_that_are_all_nan_are_called_that(visit):
+    page = visit(ampfx.diagnose(stack(1), X * torch.nan, dtype=F16).to_html())
+    assert "no finite number" in page.inner_text("#details")
+    assert "error" not in page.inner_text("#details")
+
+
+def test_each_cast_goes_from_one_dtype_to_another_and_the_models_own_is_told_apart(visit):
+    model = Net(lambda m, x: m.b(m.norm(m.a(x))).float().exp(), a=linear(8, 8), norm=nn.RMSNorm(8), b=linear(8, 8))
+    plan = ampfx.explain(ampfx.transform(model, "O2", disable_passes=["fast_norms"])[0], X)
+    assert "its result from fp32 to bf16" in plan.rows[1].conversions
+    page = visit(plan.to_html())
+    page.locator(".op", has_text="own cast").click()
+    assert "what it converts\nan input from bf16 to fp32" in page.inner_text("#details")
 
 
 def _poisoned():

@@ -130,6 +130,7 @@ def diagnose_call(
                 is_accurate = True
     keep_fp32 = list(map(glob.escape, repair.kept))
     return Diagnosis(
+        model=type(root).__name__,
         level=level,
         dtype=short_name(half),
         rows=compared(first, plain, half),
@@ -211,6 +212,11 @@ def _make_finite(
             scale /= 16
         elif not _mend(repair, last, plain):
             break
+    # Only a finite run shows the gradients of fused ops, and of those that stay half.
+    if is_scaled and plain.loss is not None and _is_sound(last, plain):
+        exact = repair.scale_for(last, plain)
+        if exact != scale and _is_sound(again := run(exact), plain):
+            return again, exact
     return last, scale
 
 

@@ -18,10 +18,11 @@ from ampfx.inspection.diagnose._accuracy import Inaccurate
 from ampfx.inspection.diagnose._fp8 import Fp8Numbers
 from ampfx.inspection.diagnose._nonfinite import Cause, NonFinite
 from ampfx.inspection.diagnose._probe import Numbers
+from ampfx.inspection.diagnose._repair import largest_of
 from ampfx.inspection.diagnose._trial import Trial
 
 _SHOWN = 8
-_VERIFIED = "Verified by a run:"
+_VERIFIED, _RESULTS = "Verified by a run:", "model, scaler ="
 _FP8_NOISE = (
     "FP8 gives each layer an error of about 4%, and its gradients more, which training averages out. To look only "
     "for worse, pass tolerance=0.25."
@@ -47,7 +48,9 @@ class Range:
     finite: bool
     """Whether the half run was, apart from a mask's -inf."""
     inherits: bool = False
-    """It is not finite only because an earlier op's result, or a later op's gradient, was not."""
+    """It is not finite only because an earlier op's result, or a later op's gradient, was not.
+
+    False for an op that would overflow by itself too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +60,8 @@ class MeasuredRow(Row):
     forward: Range | None = None
     backward: Range | None = None
     fp8: Fp8Numbers | None = None
+    weight_gradient: Range | None = None
+    """For a matmul, the largest of the gradients of its weights."""
 
 
 def _range(own: Numbers | None, other: Numbers | None, dtype: torch.dtype, scale: float, finite: bool) -> Range | None:
@@ -67,7 +72,7 @@ def _range(own: Numbers | None, other: Numbers | None, dtype: torch.dtype, scale
     values = known.sample.double() * factor
     ordinary = values.isfinite() & (known.sample > 0.49 * torch.finfo(known.dtype).min)
     sizes, largest = values[ordinary & (values != 0)].abs(), known.peak * factor
-    error = None if own is None or other is None else own.error_against(other, scale)
+    error = None if own is None or other is None or not finite else own.error_against(other, scale)
     smallest, underflow = (
         (sizes.min().item(), (sizes.to(dtype) == 0).double().mean().item()) if len(sizes) else (largest, 0.0)
     )
@@ -75,22 +80,45 @@ def _range(own: Numbers | None, other: Numbers | None, dtype: torch.dtype, scale
 
 
 def compared(half: Trial, plain: Trial, dtype: torch.dtype) -> list[MeasuredRow]:
+    limit, pairs = torch.finfo(dtype).max, list(zip(half.readings, half.counterparts(plain), strict=True))
+    is_half = [row.dtype != "fp32" for row in half.rows]
+    # By the fp32 run, the half ops whose results or gradients are too large. Some only pass on what they are given.
+    too_large = {at for at, (own, other) in enumerate(pairs) if is_half[at] and largest_of(half, own, other) > limit}
+    too_steep = {
+        at
+        for at, (_, other) in enumerate(pairs)
+        if is_half[at] and other and _peak(other.gradient) * half.scale > limit
+    }
+    first_too_steep = too_steep - {source for at in too_steep for source in half.rows[at].inputs}
     rows = []
-    for at, (row, own, other) in enumerate(zip(half.rows, half.readings, half.counterparts(plain), strict=True)):
+    for at, (row, (own, other)) in enumerate(zip(half.rows, pairs, strict=True)):
         forward = _range(own.value, other and other.value, dtype, 1.0, own.origin is None)  # type: ignore[arg-type]
-        finite = own.gradient is None or own.gradient.is_finite
-        backward = _range(own.gradient, other and other.gradient, dtype, half.scale, finite)  # type: ignore[arg-type]
-        forward = forward and dataclasses.replace(forward, inherits=own.origin not in (None, at))
-        is_inherited = not finite and (at != half.backward_origin or not half.result_is_finite)
-        backward = backward and dataclasses.replace(backward, inherits=is_inherited)
-        rows.append(MeasuredRow(**vars(row), forward=forward, backward=backward, fp8=own.fp8))
+        overflows = at in too_large and too_large.isdisjoint(row.inputs)
+        forward = forward and dataclasses.replace(forward, inherits=own.origin not in (None, at) and not overflows)
+        backward, of_weights = (
+            _range(mine, getattr(other, name, None), dtype, half.scale, mine is None or mine.is_finite)
+            for name, mine in (("gradient", own.gradient), ("weight_gradient", own.weight_gradient))
+        )
+        begins = (at == half.backward_origin and half.result_is_finite) or at in first_too_steep
+        backward = backward and dataclasses.replace(backward, inherits=not (backward.finite or begins))
+        if of_weights is not None and not of_weights.finite:
+            of_weights = dataclasses.replace(of_weights, inherits=of_weights.headroom >= 1 and not begins)
+        rows.append(
+            MeasuredRow(**vars(row), forward=forward, backward=backward, fp8=own.fp8, weight_gradient=of_weights)
+        )
     return rows
+
+
+def _peak(numbers: Numbers | None) -> float:
+    return 0.0 if numbers is None else numbers.peak
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis(Report):
     """A sample in half against the same in fp32. `print` it for a summary."""
 
+    model: str
+    """The name of its class."""
     level: str
     dtype: str
     rows: list[MeasuredRow]
@@ -115,19 +143,24 @@ class Diagnosis(Report):
         return {"kind": "diagnosis", **found, "limits": ends, "summary": self._summary(), "fix": self._fix()}
 
     def _fix(self) -> str | None:
-        return self._call if any(line.startswith(_VERIFIED) for line in self._summary()) else None
+        return f"{_RESULTS} {self._call}" if any(line.startswith(_VERIFIED) for line in self._summary()) else None
 
     def _cause(self, found: NonFinite) -> str:
         largest, limit = found.largest or 0.0, f"{self.dtype} ends at {_LIMITS[self.dtype].max:,.6g}"
-        reaches = f"In fp32 it reaches {largest:,.6g}, and {limit}" if largest > _LIMITS[self.dtype].max else limit
+        own = None if found.row is None else self.rows[found.row].forward
+        what = "one of its operands" if own is not None and own.largest < largest else "it"
+        reaches = (
+            f"In fp32 {what} reaches {_figure(largest)}, and {limit}" if largest > _LIMITS[self.dtype].max else limit
+        )
         return {
             Cause.INPUT: "Bad input: the sample already holds inf or NaN. Clean the data; no dtype can mend it.",
             Cause.WEIGHTS: "Bad weights: a weight or a buffer already holds inf or NaN. Load an earlier checkpoint.",
             Cause.FP32: "fp32 has it too, so mixed precision is not the cause. Mend the maths at this op.",
             Cause.OVERFLOW: f"Forward overflow, which no loss scale can mend. {reaches}.",
             Cause.ROUNDING: f"Rounding: fp32 is finite, but {self.dtype} rounds away a number that this op needs.",
-            Cause.SCALE: f"The loss scale of {self.scale:g} is too high: gradients reach {largest:.3g} before it, and "
-            f"{limit}. A dynamic scale finds this out by skipping its first steps.",
+            Cause.SCALE: f"The loss scale of {self.scale:g} is too high: with it, gradients reach "
+            f"{_figure(largest * self.scale)}, and {limit}. A dynamic scale finds this out by skipping its first "
+            "steps.",
         }[found.cause]
 
     def _summary(self) -> list[str]:
@@ -150,7 +183,7 @@ class Diagnosis(Report):
                 f"try {'bf16' if self.dtype == 'fp16' else 'fp16'}."
             )
         elif has_advice:
-            lines.append(f"{_VERIFIED} {self._call}")
+            lines.append(f"{_VERIFIED} {_RESULTS} {self._call}")
         if self.losses:
             names = {"fp32": "in fp32", "half": f"in {self.dtype}", **({"repaired": "with that"} if has_advice else {})}
             lines.append(
@@ -174,16 +207,20 @@ class Diagnosis(Report):
         yield Text(f"ampfx diagnosis: {self.level}, {self.dtype}", "bold")
         yield from map(as_text, self._summary())
         for phase in ("forward", "backward"):
-            ranges = [(row, found) for row in self.rows if row.dtype != "fp32" and (found := getattr(row, phase))]
+            half = [row for row in self.rows if row.dtype != "fp32"]
+            ranges = [(row, found) for row in half if (found := getattr(row, phase))]
+            for row in half if phase == "backward" else ():
+                if row.weight_gradient is not None:
+                    ranges.append((dataclasses.replace(row, op=f"{row.op}'s weights"), row.weight_gradient))
             if ranges:
                 scaled = f", at a loss scale of {self.scale:g}" if phase == "backward" else ""
-                yield Text(f"\nThe half ops with the least headroom, {phase}{scaled}", "bold")
+                yield Text(f"\nThe half ops with the least headroom, {phase}{scaled}, by the fp32 run", "bold")
                 table = ruled_table(
                     "module", "op", "largest", "headroom", "underflow", "error", "source", numeric=slice(2, 6)
                 )
                 for row, found in sorted(ranges, key=lambda pair: pair[1].headroom)[:_SHOWN]:
                     figures = (
-                        f"{found.largest:.3g}",
+                        _figure(found.largest),
                         f"{found.headroom:.3g}x",
                         f"{found.underflow:.0%}",
                         _number(found.error, ".2%"),
@@ -211,3 +248,8 @@ def _where(found: NonFinite | Inaccurate) -> str:
 
 def _number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
+
+
+def _figure(value: float) -> str:
+    """A magnitude, with the digits that the page shows too."""
+    return f"{value:,.0f}" if 1e3 <= value < 1e6 else f"{value:.3g}"

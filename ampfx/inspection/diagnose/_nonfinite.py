@@ -9,7 +9,7 @@ import torch
 from ampfx._dtypes import FP16
 from ampfx._torch.tensors import is_plain_memory
 from ampfx.inspection._rows import Row
-from ampfx.inspection.diagnose._repair import first_failure, largest_of
+from ampfx.inspection.diagnose._repair import first_failure, largest_gradient, largest_of
 from ampfx.inspection.diagnose._trial import Trial
 from ampfx.model._outputs import reachable_tensors
 
@@ -93,7 +93,7 @@ def first_nonfinite(
     if not plain.gradients_are_finite:
         return _in_fp32(half, plain, plain.backward_origin, Cause.FP32, "backward")
     if not half.gradients_are_finite:
-        largest = max((reading.gradient_peak for reading in plain.readings), default=0.0)
+        largest = largest_gradient(half, plain)
         cause = Cause.SCALE if 2 * largest * half.scale > limit and dtype is FP16 else Cause.ROUNDING
         return NonFinite.at(half.rows, half.backward_origin, cause, "backward", largest)
     return None

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ampfx._dtypes import HALF
 from ampfx._torch.modes import no_function_modes
 from ampfx._torch.tensors import is_plain_memory, sparse_values
 from ampfx.inspection._recorder import Operands, Recorder
@@ -103,9 +104,16 @@ class Reading:
     """A non-finite operand came from no op: it is an input, a weight or a buffer."""
     gradient: Numbers | None = None
     """The gradient of its result."""
-    gradient_peak: float = 0.0
-    """The largest of that gradient and of all that its backward computed."""
+    weight_gradient: Numbers | None = None
+    """The largest of the gradients that a matmul gave its weights."""
+    half_peak: float = 0.0
+    """The largest number of all the half tensors that its backward read or gave."""
     fp8: Fp8Numbers | None = None
+
+    @property
+    def gradient_peak(self) -> float:
+        """The largest gradient that it holds if it runs in half. What it computes in fp32 on the way does not count."""
+        return max(self.half_peak, *(each.peak if each else 0.0 for each in (self.gradient, self.weight_gradient)))
 
 
 class Probe(Recorder):
@@ -160,7 +168,7 @@ class Probe(Recorder):
         index = len(self.readings)
 
         def note(numbers: Numbers) -> None:
-            reading.gradient_peak = max(reading.gradient_peak, numbers.peak)
+            reading.half_peak = max(reading.half_peak, numbers.peak if numbers.dtype in HALF else 0.0)
             if self.backward_origin is None and not numbers.is_finite:
                 self.backward_origin = index
 
@@ -173,6 +181,11 @@ class Probe(Recorder):
             for grad in grads:
                 if grad is not None and grad.is_floating_point():
                     note(measure(grad, 0))
+
+        def to_weights(places: list[int], grads: Sequence[torch.Tensor | None], _: Any) -> None:
+            found = [reading.weight_gradient, *(measure(grad) for at in places if (grad := grads[at]) is not None)]
+            ranked = sorted(filter(None, found), key=lambda each: (not each.is_finite, each.peak))
+            reading.weight_gradient = ranked[-1] if ranked else None
 
         result.register_hook(arrives)
         stack = [result.grad_fn]
@@ -187,6 +200,10 @@ class Probe(Recorder):
                 )
                 if not (is_cast or _MOVES.search(node.name())):
                     node.register_hook(computed)
+                leaves = [getattr(child, "variable", None) for child, _ in node.next_functions]
+                places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.nn.Parameter)]
+                if places and reading.kind is Kind.ALLOW:
+                    node.register_hook(functools.partial(to_weights, places))
 
     def let_go(self) -> None:
         self._hooked.clear()

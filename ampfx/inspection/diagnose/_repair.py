@@ -42,6 +42,21 @@ def largest_of(half: Trial, own: Reading, other: Reading | None) -> float:
     return max((each.peak for each in numbers if each is not None), default=0.0)
 
 
+def largest_gradient(half: Trial, plain: Trial) -> float:
+    """The largest gradient that the half ops must hold, without the loss scale.
+
+    A half run that is not finite cannot tell, and the same ops of the fp32 run stand in for it.
+    """
+    is_known = half.result_is_finite and half.gradients_are_finite
+    readings = half.readings if is_known else half.counterparts(plain)
+    peaks = [
+        reading.half_peak if row.dtype == "fp32" else reading.gradient_peak
+        for row, reading in zip(half.rows, readings, strict=True)
+        if reading is not None
+    ]
+    return max(peaks, default=0.0) / (half.scale if is_known else 1.0)
+
+
 class Repair:
     """A `keep_fp32` list, while it is grown by one failing op after another."""
 
@@ -134,14 +149,7 @@ class Repair:
 
     def scale_for(self, half: Trial, plain: Trial) -> float:
         """The largest power of two that leaves the margin above every half gradient."""
-        # A run that failed in its forward has no backward, so each op that touches half counts.
-        narrow = {row.module for row in half.rows if row.dtype != "fp32"}
-        peaks = [
-            reading.gradient_peak
-            for row, reading in zip(plain.rows, plain.readings, strict=True)
-            if row.module in narrow
-        ]
-        peak = max(peaks, default=0.0)
+        peak = largest_gradient(half, plain)
         scale = 2.0 ** math.floor(math.log2(self._limit / MARGIN / peak)) if peak else _SCALES[1]
         return min(max(scale, _SCALES[0]), _SCALES[1])
 

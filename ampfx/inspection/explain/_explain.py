@@ -60,6 +60,7 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
     if options.disable_passes:
         notes.append(f"these passes are turned off: {', '.join(sorted(options.disable_passes))}.")
     return Plan(
+        model=type(root).__name__,
         level=options.level,
         dtype="fp32" if options.level == "O0" else short_name(options.dtype),
         graphs=list(recorder.graphs),

@@ -25,6 +25,8 @@ _COLOURS = {"fp32": "yellow", "fp16": "cyan", "bf16": "green", "fp8": "magenta"}
 class Plan(Report):
     """What one call of a transformed model ran. `print` it for the table."""
 
+    model: str
+    """The name of its class."""
     level: str
     dtype: str
     graphs: list[GraphModule]
@@ -57,9 +59,9 @@ class Plan(Report):
         return dict(collections.Counter(name for row in self.rows for name in row.rewrites))
 
     def _fields(self) -> dict[str, Any]:
-        names = "level", "dtype", "weights", "casts", "rewrites", "notes", "rows", "kernels", "memory", "fp8_share"
+        names = "model", "level", "dtype", "weights", "casts", "rewrites", "notes", "rows", "kernels", "memory"
         fields = {"kind": "plan", "graphs": len(self.graphs), "memory_lines": self.memory.lines()}
-        return fields | {name: getattr(self, name) for name in names}
+        return fields | {name: getattr(self, name) for name in (*names, "fp8_share")}
 
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
         counts = collections.Counter(row.dtype for row in self.rows)

@@ -7,7 +7,7 @@ const CULPRIT = report.first_nonfinite ? "first non-finite" : "first inaccurate"
 const groups = [];
 const foldedInSearch = new Set();
 let chosen = null;
-let words = [];
+let patterns = [];
 
 // A group is one unbroken run of a module's ops. Groups with nothing but one other group in them are joined.
 function nest(first, end, depth, parts) {
@@ -35,28 +35,55 @@ function nest(first, end, depth, parts) {
 }
 const tree = nest(0, report.rows.length, 0, report.rows.map((row) => (row.module ? row.module.split(".") : [])));
 const fileOf = (row) => row.source.split(/[\\/]/).at(-1);
-const inherits = (row) => [row.forward, fault?.phase === "backward" && row.backward].some((range) => range?.inherits);
+const titleOf = (row) => `${row.op} in ${row.module || "(model)"}`;
+const DTYPES = ["fp32", "fp16", "bf16", "fp8"];
 
 // What a row shows after its name, as pairs of a kind and a text.
 function labels(row, at) {
   const isTight = row.forward && row.dtype !== "fp32" && row.forward.headroom !== null && row.forward.headroom < 4;
+  const spoilt = [row.forward, ...(fault?.phase === "backward" ? [row.backward, row.weight_gradient] : [])].filter((range) => range && !range.finite);
+  const overflows = spoilt.some((range) => !range.inherits && range.headroom !== null && range.headroom < 1);
   return [
+    at === culprit && ["bad", CULPRIT],
     [row.dtype, row.dtype],
     row.casts && ["cast", `◆ ${counted(row.casts, "cast")}`],
-    row.outside && ["", "no graph"],
+    row.outside && ["", "outside a graph"],
     isTight && ["bad", `max ${figure(row.forward.largest)}`],
-    at === culprit ? ["bad", CULPRIT] : inherits(row) && ["", "inherits inf or NaN"],
+    at !== culprit && (overflows ? ["bad", "overflows too"] : spoilt.some((range) => range.inherits) && ["", "inherits inf or NaN"]),
   ].filter(Boolean);
 }
-const haystack = report.rows.map((row, at) =>
-  [row.module, row.op, row.reason, fileOf(row), ...labels(row, at).map(([, text]) => text)].join("\n").toLowerCase());
+
+// What a search looks in: each row's own line, and then its details.
+const joined = (texts) => texts.join("\n").toLowerCase();
+const inLines = report.rows.map((row, at) =>
+  joined([titleOf(row), `${row.module}: ${row.op}`, row.reason, fileOf(row), ...labels(row, at).map(([, text]) => text)]));
+let inDetails = null;
+
+// A number is whole, so that layers.1 is not layers.10.
+function patternOf(word) {
+  const escaped = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  return new RegExp(`${/^\d/.test(word) ? "(?<!\\d)" : ""}${escaped}${/\d$/.test(word) ? "(?!\\d)" : ""}`, "i");
+}
+
+// Which rows the search's words match, and where. A phrase goes first, and a dtype's name means the ops that run in it.
+function matching(words) {
+  const phrase = patternOf(words.join(" ")), byPhrase = inLines.map((text) => words.length > 1 && phrase.test(text));
+  if (byPhrase.includes(true)) return { matches: byPhrase, where: "" };
+  const own = words.map((word) => [word, patternOf(word)]);
+  const byLine = report.rows.map((row, at) => own.every(([word, pattern]) => (DTYPES.includes(word) ? row.dtype === word : pattern.test(inLines[at]))));
+  if (byLine.includes(true) || words.every((word) => DTYPES.includes(word))) return { matches: byLine, where: "" };
+  inDetails ??= report.rows.map((row, at) => joined([inLines[at], ...detailsOf(row).flat()]));
+  const matches = inDetails.map((text) => own.every(([, pattern]) => pattern.test(text)));
+  return { matches, where: matches.includes(true) ? ", in their details" : "" };
+}
 
 // Text with the search's words marked. A module's name is spread over its groups, so there a word's parts count too.
-function marked(text, isName) {
-  const parts = words.flatMap((word) => (isName && !text.toLowerCase().includes(word) ? word.split(".") : [word])).filter(Boolean);
+function marked(text, kind) {
+  const wanted = patterns.filter(({ word }) => kind !== "reason" || !DTYPES.includes(word));
+  const parts = wanted.flatMap(({ word, pattern }) => (kind === "name" && !pattern.test(text) ? word.split(".").filter(Boolean).map(patternOf) : [pattern]));
   if (!parts.length) return [text];
-  const pattern = new RegExp(`(${parts.map((part) => part.replace(/\W/g, "\\$&")).join("|")})`, "i");
-  return text.split(pattern).map((piece, at) => (at % 2 ? make("mark", {}, piece) : piece));
+  const any = new RegExp(`(${parts.map((part) => part.source).join("|")})`, "i");
+  return text.split(any).map((piece, at) => (at % 2 ? make("mark", {}, piece) : piece));
 }
 
 // Opens whole levels while they fit, and then the first group of the next as a sample.
@@ -83,17 +110,17 @@ function visible(items, depth, matches, found) {
 
 function line({ item, depth, open }) {
   const row = report.rows[item.first], holds = (at) => at !== null && item.first <= at && at < item.end;
-  const cell = (kind, text) => make("span", { class: kind }, ...marked(text, kind === "name"));
+  const cell = (kind, text) => make("span", { class: kind }, ...marked(text, kind));
   const cells = item.children
-    ? [cell("name", `${open ? "▾" : "▸"} ${item.name}`), ...totals(report.rows.slice(item.first, item.end)), holds(culprit) && !open && tag("bad", CULPRIT)]
+    ? [cell("name", `${open ? "▾" : "▸"} ${item.name}`), holds(culprit) && !open && tag("bad", CULPRIT), ...totals(report.rows.slice(item.first, item.end))]
     : [
         cell("name", item.name === undefined ? row.op : `${item.name}: ${row.op}`),
         ...labels(row, item.first).map(([kind, text]) => cell(`tag ${kind}`, text)),
         cell("reason", row.reason),
         cell("source", fileOf(row)),
       ];
-  const kind = item.children ? "group" : holds(chosen) ? "op chosen" : "op", key = `${item.first}-${item.end}`;
-  const node = make("div", { class: `item ${kind}`, style: `padding-left: ${MARGIN + 14 * depth}px`, tabindex: 0, "data-key": key }, ...cells);
+  const kind = `${item.children ? "group" : "op"}${holds(chosen) && !open ? " chosen" : ""}`, key = `${item.first}-${item.end}`;
+  const node = make("div", { class: `item ${kind}`, style: `padding-left: ${MARGIN + 14 * depth}px`, tabindex: -1, "data-roves": "", "data-key": key }, ...cells);
   if (item.children) node.setAttribute("aria-expanded", open);
   function press() {
     if (item.children) setOpen(item, !open);
@@ -153,23 +180,34 @@ function edges(shown) {
 }
 
 function render() {
-  words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const matches = words.length ? haystack.map((text) => words.every((word) => text.includes(word))) : null;
-  const shown = visible(tree, 0, matches, []);
-  byId("count").textContent = matches ? `${matches.filter(Boolean).length} of ${counted(matches.length, "op")}` : "";
-  byId("graph").replaceChildren(filled(document.createDocumentFragment(), {}, [...shown.map(line), edges(shown)]));
+  const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  patterns = words.map((word) => ({ word, pattern: patternOf(word) }));
+  const { matches, where } = words.length ? matching(words) : {};
+  const shown = visible(tree, 0, matches, []), graph = byId("graph");
+  byId("count").textContent = matches ? `${matches.filter(Boolean).length} of ${counted(matches.length, "op")}${where}` : "";
+  graph.replaceChildren(filled(document.createDocumentFragment(), {}, [...shown.map(line), edges(shown)]));
+  (graph.querySelector(".chosen") || graph.querySelector(".item"))?.setAttribute("tabindex", 0);
 }
 
 function setOpen(group, open) {
-  if (!words.length) group.open = open;
+  if (!patterns.length) group.open = open;
   else if (open) foldedInSearch.delete(group);
   else foldedInSearch.add(group);
+}
+
+function showChosen() {
+  const node = byId("graph").querySelector(".chosen");
+  if (!node) return;
+  const { top, bottom } = node.getBoundingClientRect();
+  if (top < document.querySelector("nav").getBoundingClientRect().bottom || bottom > innerHeight) node.scrollIntoView({ block: "center" });
 }
 
 function search() {
   foldedInSearch.clear();
   render();
-  if (!words.length) byId("graph").querySelector(".chosen")?.scrollIntoView({ block: "center" });
+  const hidden = byId("graph").getBoundingClientRect().top - document.querySelector("nav").getBoundingClientRect().bottom;
+  if (!patterns.length) showChosen();
+  else if (hidden < 0) scrollBy(0, hidden);
 }
 
 function reveal(at) {
@@ -187,26 +225,33 @@ function goTo(at) {
 
 function rangeText(range) {
   const share = (value) => (value === null ? "–" : `${figure(100 * value)}%`);
-  const text = `${figure(range.smallest)} to ${figure(range.largest)}; headroom ${figure(range.headroom)}×; underflow ${share(range.underflow)}; error ${share(range.error)}`;
-  if (range.finite) return text;
-  return `${text}; ${range.inherits ? "it only inherits an inf or NaN from another op" : `not finite in ${report.dtype}`}`;
+  const sizes = `${figure(range.smallest)} to ${figure(range.largest)}; headroom ${figure(range.headroom)}×; underflow ${share(range.underflow)}`;
+  if (range.finite) return `${range.largest ? sizes : "all zero"}; error ${share(range.error)}`;
+  const why = range.inherits ? "it only inherits an inf or NaN from another op" : `not finite in ${report.dtype}`;
+  return `${range.largest ? sizes : "no finite number other than 0"}; ${why}`;
+}
+
+// Pairs of a heading and a text.
+function detailsOf(row) {
+  return [
+    ["runs in", row.dtype],
+    [row.casts ? `${counted(row.casts, "cast")} by ampfx` : "what it converts", row.conversions.join("; ")],
+    ["reason", row.reason],
+    ["outside a graph", row.outside],
+    ["forward", row.forward && rangeText(row.forward)],
+    ["gradient, with the loss scale", row.backward && rangeText(row.backward)],
+    ["its weights' gradient, with the loss scale", row.weight_gradient && rangeText(row.weight_gradient)],
+    ["FP8's own error and underflow", row.fp8 && Object.entries(row.fp8).filter(([, share]) => share !== null).map(([name, share]) => `${name.replace("_", " ")} ${figure(100 * share)}%`).join("; ")],
+    ["source", shortened(row.source)],
+    ["code", row.code],
+  ].filter(([, value]) => value);
 }
 
 function choose(at) {
   chosen = at;
   for (const group of groups) if (group.first <= at && at < group.end) group.open = true;
-  const row = report.rows[at], label = (source) => `${report.rows[source].op} in ${report.rows[source].module || "(model)"}`;
-  const entries = [
-    ["runs in", `${row.dtype}, with ${counted(row.casts, "cast")}`],
-    ["casts", row.conversions.join("; ")],
-    ["reason", row.reason],
-    ["outside a graph", row.outside],
-    ["forward", row.forward && rangeText(row.forward)],
-    ["gradient, with the loss scale", row.backward && rangeText(row.backward)],
-    ["FP8's own error and underflow", row.fp8 && Object.entries(row.fp8).filter(([, share]) => share !== null).map(([name, share]) => `${name.replace("_", " ")} ${figure(100 * share)}%`).join("; ")],
-    ["source", shortened(row.source)],
-    ["code", row.code && make("code", {}, row.code)],
-    ["reads", row.inputs.slice(0, 8).map(label).join("; ")],
-  ].filter(([, value]) => value);
-  byId("details").replaceChildren(make("h2", {}, label(at)), make("dl", {}, ...entries.flatMap(([name, value]) => [make("dt", {}, name), make("dd", {}, value)])));
+  const row = report.rows[at], reads = row.inputs.slice(0, 8).map((source) => titleOf(report.rows[source])).join("; ");
+  const entries = [...detailsOf(row), ...(reads ? [["reads", reads]] : [])];
+  const cells = entries.flatMap(([name, value]) => [make("dt", {}, name), make("dd", {}, name === "code" ? make("code", {}, value) : value)]);
+  byId("details").replaceChildren(make("h2", {}, titleOf(row)), make("dl", {}, ...cells));
 }

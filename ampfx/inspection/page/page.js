@@ -1,4 +1,4 @@
-document.title = byId("title").textContent = `ampfx ${report.kind}: ${report.level}, ${report.dtype}`;
+document.title = byId("title").textContent = `ampfx ${report.kind} of ${report.model}: ${report.level}, ${report.dtype}`;
 const outside = report.rows.filter((row) => row.outside).length;
 filled(byId("totals"), {}, [
   counted(report.rows.length, "op"),
@@ -31,13 +31,18 @@ function summaryLine(text) {
 filled(byId("summary"), { class: fault ? "bad" : "" }, (report.summary || report.notes).map(summaryLine));
 filled(byId("memory"), {}, (report.memory_lines || []).map((text, at) => make("p", {}, at ? text : `Memory: ${text}`)));
 if (report.kind === "diagnosis") {
-  filled(byId("charts"), {}, [chart("forward", "Activations"), chart("backward", `Gradients, at a loss scale of ${report.scale.toLocaleString("en")}`)]);
+  const gradients = `All gradients in the fp32 run, times a loss scale of ${report.scale.toLocaleString("en")}`;
+  filled(byId("charts"), {}, [chart("forward", "Activations in the fp32 run"), chart("backward", gradients)]);
 }
+oneTabStop(byId("graph"));
+// Back refills the box after this script has run, and sends no input event.
+addEventListener("pageshow", () => setTimeout(() => byId("search").value && search()));
 byId("search").oninput = search;
 for (const id of ["fold", "unfold"]) {
   byId(id).onclick = () => {
     for (const group of groups) setOpen(group, id === "unfold");
     render();
+    showChosen();
   };
 }
 byId("details").textContent = "Choose an op to see its reason and its source line.";

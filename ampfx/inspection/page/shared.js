@@ -15,7 +15,11 @@ const tag = (kind, text) => make("span", { class: `tag ${kind}` }, text);
 // A library's file is named from its package on.
 const shortened = (text) => text.replace(/^.*?[\\/](site|dist)-packages[\\/]/, "");
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-const figure = (value) => (value === null ? "–" : value !== 0 && (value < 1e-3 || value >= 1e6) ? value.toExponential(2) : String(+value.toPrecision(3)));
+function figure(value) {
+  if (value === null) return "–";
+  if (1e3 <= value && value < 1e6) return Math.round(value).toLocaleString("en");
+  return value !== 0 && (value < 1e-3 || value >= 1e6) ? value.toExponential(2) : String(+value.toPrecision(3));
+}
 
 // Tags for some rows: how many run in each dtype, and their casts.
 function totals(rows) {
@@ -36,4 +40,13 @@ function pressable(node, action, moves = {}) {
     else moves[event.key]()?.focus();
   });
   return filled(node, { role: "button" }, []);
+}
+
+// Makes a container's items one stop for Tab: that which last had the focus. The arrow keys move among them.
+function oneTabStop(container) {
+  container.addEventListener("focusin", ({ target }) => {
+    if (target.tabIndex === 0) return;
+    for (const other of container.querySelectorAll("[data-roves][tabindex='0']")) other.tabIndex = -1;
+    target.tabIndex = 0;
+  });
 }

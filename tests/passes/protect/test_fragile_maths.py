@@ -94,7 +94,9 @@ def test_any_small_layer_on_a_power_spectrum_stays_within_fp16(is_frozen):
         return m.out(m.mel((real**2 + imaginary**2).transpose(0, 1)).abs().log())
 
     def build():
-        return Net(forward, mel=nn.Linear(65, 8), out=linear(8, 2)).requires_grad_(not is_frozen), torch.randn(2, 65, 6).mul(300).unbind()
+        return Net(forward, mel=nn.Linear(65, 8), out=linear(8, 2)).requires_grad_(not is_frozen), torch.randn(
+            2, 65, 6
+        ).mul(300).unbind()
 
     outputs_match(build, O2_F16, 5e-3, True)
 

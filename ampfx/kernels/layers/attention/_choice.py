@@ -58,6 +58,8 @@ class Call(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """The kernel for one call."""
+
     kernel: SDPBackend
     why_not_cudnn: str | None = None
     """Set if torch would have given the call to cuDNN."""

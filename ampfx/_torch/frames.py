@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch._dynamo
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
-from torch._functorch import config as functorch_config
 
 from ampfx._quiet import logs_ignored, warnings_ignored
 from ampfx._torch.modules import running_ddp
@@ -69,11 +68,12 @@ def failure_stack(error: BaseException) -> list[Any]:
     return list(getattr(error, "real_stack", None) or ())
 
 
-def activation_budget(share: float) -> contextlib.AbstractContextManager[Any]:
-    """Inside, a compiler's partitioner keeps at most this share of the activations that it would keep."""
-    if share == 1:  # The user may have set a budget of their own.
-        return contextlib.nullcontext()
-    return functorch_config.patch(activation_memory_budget=share)  # type: ignore[no-any-return]
+def compiler_options(**options: Any) -> contextlib.AbstractContextManager[Any]:
+    """Inside, Inductor and AOTAutograd's cache have these of `torch.compile`'s `options`. A dict adds to the user's."""
+    from torch._inductor import config
+
+    joined = {name: getattr(config, name) | value for name, value in options.items() if isinstance(value, dict)}
+    return config.patch(options | joined)  # type: ignore[no-any-return]
 
 
 def varying_module_ints() -> contextlib.AbstractContextManager[Any]:

@@ -12,6 +12,7 @@ import torch
 from torch._higher_order_ops.flex_attention import flex_attention as flex_attention_op
 from torch._higher_order_ops.wrap import tag_activation_checkpoint as checkpoint_op
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch.nn.attention import SDPBackend
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "checkpoint_op", "flex_attention_op"]
 
@@ -23,6 +24,11 @@ flash_attention: Callable[..., Any] = torch._scaled_dot_product_flash_attention
 efficient_attention: Callable[..., tuple[torch.Tensor, ...]] = torch._scaled_dot_product_efficient_attention
 scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
 grouped_mm = torch._grouped_mm
+
+
+def enabled_attention_kernels() -> list[SDPBackend]:
+    """Those that `sdpa_kernel` now allows, in its order."""
+    return torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)  # type: ignore[no-any-return]
 
 
 def embedding_backward(grad: torch.Tensor, indices: torch.Tensor, rows: int) -> torch.Tensor:

@@ -13,8 +13,9 @@ from torch.fx import GraphModule
 from ampfx._dtypes import FP32
 from ampfx._errors import brief
 from ampfx._torch.dynamo import share_graph_between_instances
-from ampfx._torch.frames import DynamoRestart, activation_budget, lookup_backend, split_for_ddp
+from ampfx._torch.frames import DynamoRestart
 from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
+from ampfx.capture._compile import compile_graph
 from ampfx.capture._cuts import can_be_cut
 from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._stacks import ProbedError
@@ -70,8 +71,8 @@ class Backend:
             planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
             planned.run = planned.graph.forward
             try:
-                with activation_budget(share):
-                    planned.run = split_for_ddp(lookup_backend(self._lower))(graph, inputs)
+                lowered = planned.plan_recomputation(inputs, is_compiled=True) or graph
+                planned.run = compile_graph(self._lower, lowered, inputs)
                 planned.is_compiled = True
             except DynamoRestart:
                 raise

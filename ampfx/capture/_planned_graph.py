@@ -27,6 +27,7 @@ from ampfx.passes._node_info import (
 )
 from ampfx.passes._patterns import sole_user
 from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS, LazyOutput
+from ampfx.passes.recompute._checkpoint import snapshot
 from ampfx.passes.recompute._recompute import Recomputing, recomputing
 from ampfx.rules._catalog import Kind
 from ampfx.rules._marks import Feed, evident_feed
@@ -91,8 +92,10 @@ class PlannedGraph:
                     if (record := record_of(args[position])) is not None:
                         record.count_uses(args[position], uses)
             inputs = list(args)
-            if self._share < 1 and self._recomputing is None and torch.is_grad_enabled():
-                self._plan_recomputation(inputs)
+            if self._recomputing is None:  # At the first run, since only real tensors take the real kernels.
+                self.plan_recomputation(inputs, is_compiled=False)
+            for position in () if self._recomputing is None else self._recomputing.copied:
+                inputs[position] = snapshot(inputs[position])
             first_number = next_node_number()
             if scope.recorder is not None:
                 share = 1.0 if self._recomputing is None else self._recomputing.kept / max(self._recomputing.saved, 1)
@@ -117,10 +120,13 @@ class PlannedGraph:
                 scope.rules().casts.note_writes(args[position] for position in self._written)
         return outputs
 
-    def _plan_recomputation(self, inputs: Sequence[Any]) -> None:
-        """At the first run, since only real tensors take the real kernels."""
-        self._recomputing = recomputing(self.graph, inputs, self._share, self._repeats)
-        self.run = self.run if self.is_compiled else self._recomputing.run
+    def plan_recomputation(self, inputs: Sequence[Any], *, is_compiled: bool) -> GraphModule | None:
+        """The graph with the checkpoints of `activation_memory`, if it needs any."""
+        if self._share == 1 or self.is_compiled or not torch.is_grad_enabled():
+            return None
+        self._recomputing = recomputing(self.graph, inputs, self._share, self._repeats, is_compiled=is_compiled)
+        self.run = self._recomputing.graph.forward
+        return self._recomputing.graph
 
     def _with_lazy_logits(self, outputs: Any) -> Any:
         if not self.lazy_outputs:

@@ -31,6 +31,7 @@ from ampfx.passes.lower._fuse_cross_entropy import fuse_cross_entropy
 from ampfx.passes.lower._fuse_linear_cross_entropy import fuse_linear_cross_entropy
 from ampfx.passes.lower._fuse_rotary import fuse_rotary
 from ampfx.passes.lower._fuse_weight_casts import fuse_weight_casts
+from ampfx.passes.lower._keep_reads_of_state import keep_reads_of_state
 from ampfx.passes.lower._protect_second_derivatives import protect_second_derivatives
 from ampfx.passes.lower._remove_casts import remove_casts
 from ampfx.passes.lower._run_checkpoints import run_checkpoints
@@ -122,6 +123,7 @@ LOWER = (
     Pass(emulate_bf16),
     Pass(protect_second_derivatives),
     Pass(compile_flex_attention),
+    Pass(keep_reads_of_state, optional=False),
     Pass(run_checkpoints, optional=False),  # Last, because the other passes know a checkpoint by Dynamo's node.
 )
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 from kit import BF16, F16, F32, INDUCTOR, Net, error, falls_back, flat, grads
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -196,3 +197,104 @@ def test_a_bad_share_is_refused(share):
 def test_it_is_refused_without_graphs():
     with pytest.raises(ampfx.AmpfxError, match="capture=False"):
         ampfx.transform(Block(), activation_memory=0.5, capture=False)
+
+
+def three_layers(forward):
+    model = Net(forward, a=nn.Linear(16, 64), b=nn.Linear(64, 64), c=nn.Linear(64, 4))
+    model.register_buffer("center", torch.randn(64))
+    return model
+
+
+def assert_same_gradients(plain, run, shares=(1.0, 0.0), **options):
+    """`run` gives a loss. The first share is that of the eager graph to compare with."""
+    found = []
+    for share, own in zip(shares, ({}, options), strict=True):
+        model = ampfx.transform(copy.deepcopy(plain), dtype=BF16, activation_memory=share, **own)[0]
+        torch.manual_seed(0)
+        run(model).backward()
+        found.append(grads(model))
+    assert error(*found) < (0.02 if options else 1e-6)
+
+
+@falls_short
+@falls_back
+@pytest.mark.cpu
+@pytest.mark.parametrize(("backend", "share"), [("eager", 0.0), ("aot_eager", 0.0), ("aot_eager", 1.0)])
+@pytest.mark.parametrize("after_a_branch", [False, True])
+def test_backward_has_a_buffer_as_the_forward_read_it(backend, share, after_a_branch):
+    def forward(m, x):
+        hidden = m.a(x)
+        out = m.c(F.gelu(m.b(F.gelu(hidden - m.center)))).mean() + F.mse_loss(hidden, m.center[columns].expand(512, 64))
+        if not after_a_branch or hidden.isfinite().all():
+            m.center.data.lerp_(hidden.detach().float().mean(0) + 3, 0.9)
+        return out
+
+    columns = torch.randperm(64)
+    assert_same_gradients(three_layers(forward), lambda m: m(torch.randn(512, 16)), (1.0, share), backend=backend)
+
+
+@falls_short
+@pytest.mark.cpu
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("step", [1, 3])
+def test_an_input_may_be_refilled_before_backward(backend, step):
+    def run(model):
+        x, t = torch.randn(512, 16), torch.empty(512 * step)[::step]
+        return sum(model(x, t.uniform_(-3, 3)).square().mean() for _ in range(2))
+
+    plain = three_layers(lambda m, x, t: m.c(F.gelu(m.b(F.gelu(m.a(x) + t[:, None])))))
+    assert_same_gradients(plain, run, backend=backend)
+
+
+@falls_short
+@pytest.mark.cpu
+def test_weights_may_be_frozen_for_the_time_of_a_forward():
+    plain, x = three_layers(lambda m, x: m.c(F.gelu(m.b(F.gelu(m.a(x)))))), torch.randn(512, 16, requires_grad=True)
+    found = []
+    for share in (1.0, 0.0):
+        model = ampfx.transform(copy.deepcopy(plain), dtype=BF16, activation_memory=share)[0]
+        out = model.requires_grad_(False)(x)
+        model.requires_grad_(True)
+        found += torch.autograd.grad(out.square().mean(), x)
+    assert torch.equal(*found)
+
+
+@falls_short
+@pytest.mark.cpu
+def test_recomputation_takes_the_forwards_attention_kernel():
+    def attend(m, x):
+        q, k, v = m.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        return m.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    def run(model):
+        with sdpa_kernel(SDPBackend.MATH):
+            return model(torch.randn(2, 24, 32)).square().mean()
+
+    layers = [Net(attend, qkv=nn.Linear(32, 96), out=nn.Linear(32, 32)) for _ in range(3)]
+    assert_same_gradients(nn.Sequential(*layers), run)
+
+
+@falls_short
+@pytest.mark.cpu
+@pytest.mark.parametrize("backend", [INDUCTOR])
+def test_a_compiler_draws_no_new_masks(backend):
+    layers = [each for _ in range(2) for each in (nn.Linear(64, 64, bias=False), nn.ReLU(), nn.Dropout(0.3))]
+    model, x = nn.Sequential(*layers), torch.randn(256, 64)
+    out = ampfx.transform(model, dtype=BF16, backend=backend, activation_memory=0.0)[0](x)
+    (loss := (out * out.detach()).mean()).backward()
+    for weight in model.parameters():  # Without biases, this holds for whatever masks the forward drew.
+        assert (weight * weight.grad).sum().item() == pytest.approx(loss.item(), rel=0.03)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("backend", [INDUCTOR])
+def test_a_compiler_rounds_alike_with_and_without_gradients(backend):
+    def forward(m, x):
+        x = x + m.a(x)
+        return m.c(F.silu(m.b(x * x.float().square().mean(-1, keepdim=True).rsqrt())) * x)
+
+    model, x = Net(forward, **{name: nn.Linear(64, 64) for name in "abc"}), torch.randn(64, 64)
+    ampfx.transform(model, "O2", dtype=BF16, backend=backend)
+    with torch.no_grad():
+        without = model(x)
+    assert torch.equal(model(x), without)

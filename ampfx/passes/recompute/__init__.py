@@ -1,5 +1,5 @@
-"""Private. `activation_memory` for a graph that runs eagerly: stretches of it become checkpoints.
+"""Private. `activation_memory`: stretches of a graph become checkpoints, for every backend.
 
-A compiler's partitioner does this for compiled graphs. It traces plain ops, so it would take the fused layers, the
-dropout masks, shared blocks and second derivatives from an eager graph.
+A compiler's own memory budget is not used. It draws random numbers again, and reads buffers that have since changed:
+https://github.com/pytorch/pytorch/issues/190758 and https://github.com/pytorch/pytorch/issues/197039
 """

@@ -13,15 +13,25 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ampfx._torch.fx import is_bookkeeping
 from ampfx._torch.modes import isolated
 from ampfx._torch.ops import flex_attention_op
-from ampfx._torch.tensors import local_part, size_hint, storage_id, tree_leaves, tree_map, version_of, with_storage
-from ampfx.passes._aliases import hides_effects, is_written, writes_of
+from ampfx._torch.tensors import (
+    local_part,
+    size_hint,
+    storage_id,
+    tree_leaves,
+    tree_map,
+    value_hint,
+    version_of,
+    with_storage,
+)
+from ampfx.passes._aliases import hides_effects, is_written, writes_of, written_by
 from ampfx.passes._flops import flops_of
-from ampfx.passes._node_info import info, is_opaque, planned
+from ampfx.passes._node_info import draws_numbers, info, is_opaque, planned
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 
 _FLOPS_PER_BYTE = 50  # A GPU does more in the time of moving one, but this also keeps recomputed matmuls few.
 _LAUNCH = 1e4  # Flops.
+_NEGLIGIBLE = 8  # An operand that is this many times smaller than the result.
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,6 +44,12 @@ class Memory:
     """The place of the last node that wrote to it in place."""
     is_state: bool = False
     """It is a small input without a gradient, such as running statistics, of which a checkpoint can take a copy."""
+    may_change: bool = False
+    """It is an input or a buffer that backward does not read, so the caller is free to write to it before then."""
+    can_be_copied: bool = True
+    """The graph would do the same with a copy of it."""
+    source: Memory | None = None
+    """What a compiler keeps in its place: the one operand, no larger, from which a cheap op has made it."""
 
 
 @dataclasses.dataclass
@@ -51,11 +67,11 @@ class NodeProfile:
     can_rerun: bool = False
 
 
-def profile(graph: GraphModule, inputs: Sequence[Any]) -> list[NodeProfile]:
+def profile(graph: GraphModule, inputs: Sequence[Any], *, is_compiled: bool) -> list[NodeProfile]:
     """One for each node, in order. The inputs and the random state are left as they were."""
     placeholders = graph.graph.find_nodes(op="placeholder")
     devices = {each.device.index for each in inputs if isinstance(each, torch.Tensor) and each.is_cuda}
-    run, grad_mode = _DryRun(graph), torch.is_grad_enabled()
+    run, grad_mode = _DryRun(graph, is_compiled), torch.is_grad_enabled()
     with (
         isolated(),
         torch.set_grad_enabled(grad_mode),
@@ -63,13 +79,24 @@ def profile(graph: GraphModule, inputs: Sequence[Any]) -> list[NodeProfile]:
         torch.autograd.graph.saved_tensors_hooks(run.pack, lambda nothing: nothing),
     ):
         run.run(*[_stand_in(value, node) for value, node in zip(inputs, placeholders, strict=True)])
+    for memory in {memory for each in run.profiles for memory in each.saved}:
+        memory.may_change = False
+    for each in run.profiles if is_compiled else ():
+        each.saved = {_kept_by_compiler(memory, for_matmul=each.is_matmul) for memory in each.saved}
     return run.profiles
+
+
+def _kept_by_compiler(memory: Memory, *, for_matmul: bool) -> Memory:
+    """A matmul's operand must be in memory anyway, so it is made again only if it is a widened copy."""
+    while memory.source is not None and not (for_matmul and memory.source.size == memory.size):
+        memory = memory.source
+    return memory
 
 
 def _stand_in(value: Any, node: Node) -> Any:
     """A hook that the graph registers, or a write, must not reach the real tensor."""
     if not isinstance(value, torch.Tensor):
-        return value
+        return value_hint(value) if isinstance(value, (torch.SymInt, torch.SymFloat)) else value
     alias = value.detach().requires_grad_(value.requires_grad)
     return alias.clone() if is_written(node) else alias
 
@@ -77,8 +104,9 @@ def _stand_in(value: Any, node: Node) -> Any:
 class _DryRun(Interpreter):
     """An fx interpreter that makes a `NodeProfile` of each node."""
 
-    def __init__(self, graph: GraphModule) -> None:
+    def __init__(self, graph: GraphModule, is_compiled: bool) -> None:
         super().__init__(graph)
+        self._is_compiled = is_compiled
         self.extra_traceback = False
         self.profiles: list[NodeProfile] = []
         self._memories: dict[int, tuple[StorageWeakRef, Memory]] = {}
@@ -111,13 +139,17 @@ class _DryRun(Interpreter):
         if node.op == "placeholder":
             for memory in own.results:
                 memory.is_state = result.ndim < 2 and not result.requires_grad
-                memory.size *= not isinstance(planned(node), torch.nn.Parameter)
+                memory.is_state &= not self._is_compiled or _is_only_updated(node)
+                memory.may_change = not isinstance(planned(node), torch.nn.Parameter)
+                memory.size *= memory.may_change
         elif node.op.startswith("call"):
             changed = [each for each, before in zip(operands, versions, strict=True) if version_of(each) != before]
             own.written = self._memories_in((changed, [self.env[each] for each in writes_of(node)]))
             for memory in own.written:
                 memory.last_write = len(self.profiles) - 1
             self._estimate(own, operands, result)
+        for memory in own.written if own.can_rerun else self._memories_in(operands):
+            memory.can_be_copied = False
         return result
 
     def _estimate(self, own: NodeProfile, operands: list[torch.Tensor], result: Any) -> None:
@@ -139,6 +171,17 @@ class _DryRun(Interpreter):
                 own.cost += flops_of(op.name, operands, results[0])
                 saves_result = "attention" in op.name or op.name in _lists.RECURRENT
                 own.saves_before_work = not (saves_result or op.is_extension or info(node).fp8)
+            elif own.can_rerun and not draws_numbers(node):
+                for memory in own.results - read:
+                    large = [each for each in read if each.size * _NEGLIGIBLE > memory.size]
+                    memory.source = large[0] if len(large) == 1 and large[0].size <= memory.size else None
+
+
+def _is_only_updated(state: Node) -> bool:
+    """A compiled checkpoint takes no copy of its state, so no result may depend on that."""
+    return all(
+        info(user).op.kind is Kind.BATCHNORM or (written_by(user) is state and not user.users) for user in state.users
+    )
 
 
 def _zeros_for(value: Any) -> Any:

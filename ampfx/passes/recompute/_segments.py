@@ -61,7 +61,7 @@ class _Search:
             if not nodes[0].cost or cost - old_cost > price * self.kept:
                 continue
             held = {memory for at in inputs for memory in self._profiles[at].results}
-            if any(each.last_write >= segment.first and not (each.is_state and each in written) for each in held):
+            if not all(_stays(each, segment.first) or (each.is_state and each in written) for each in held):
                 continue
             gain = sum(
                 each.size for each, count in released.items() if count == self._holders[each] and each not in held
@@ -79,6 +79,11 @@ class _Search:
         self.segments[start : end + 1] = [merged]
         self.kept -= gain
         return start + 1
+
+
+def _stays(memory: Memory, first: int) -> bool:
+    """Whether backward can have it as the node at this place had it."""
+    return memory.last_write < first and (memory.can_be_copied or not memory.may_change)
 
 
 def choose_segments(profiles: list[NodeProfile], share: float, repeats: int) -> tuple[list[Segment], int]:

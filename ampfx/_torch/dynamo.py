@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,9 +47,9 @@ def under_another_tracer() -> bool:
     )
 
 
-def let_sizes_vary(tensor: torch.Tensor) -> None:
-    """Have Dynamo trace this input with any sizes that the model allows."""
-    torch._dynamo.maybe_mark_dynamic(tensor, list(range(tensor.ndim)))
+def let_sizes_vary(tensor: torch.Tensor, dims: Iterable[int]) -> None:
+    """Have Dynamo trace this input with any of these sizes that the model allows."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
 
 
 # Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise

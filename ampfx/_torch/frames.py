@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch._dynamo
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
@@ -87,7 +87,22 @@ def leave_frame(*, and_below: bool = False) -> ConvertFrameReturn:
     return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.SKIP, below), apply_to_code=False)
 
 
-FrameHandler = Callable[[CodeType, Callable[[], ConvertFrameReturn]], ConvertFrameReturn]
+class FrameHandler(Protocol):
+    """What decides on each frame for which Dynamo has no graph."""
+
+    def decline(self, code: CodeType) -> ConvertFrameReturn | None:
+        """The answer, if the frame is to get none. Other threads may be capturing meanwhile."""
+
+    def convert(self, code: CodeType, convert: Callable[[], ConvertFrameReturn]) -> ConvertFrameReturn: ...
+
+
+class _Callback(torch._dynamo.convert_frame.CatchErrorsWrapper):
+    """Dynamo's callback, with a short way for code that has been here before. The long one disassembles it."""
+
+    def __call__(self, frame: Any, cache: Any, state: Any) -> ConvertFrameReturn:
+        converter: Any = self._torchdynamo_orig_backend
+        answer = converter.handler.decline(frame.f_code) if id(frame.f_code) in converter.offered else None
+        return answer or super().__call__(frame, cache, state)
 
 
 class _Converter:
@@ -96,7 +111,8 @@ class _Converter:
     def __init__(self, original: Any, handler: FrameHandler) -> None:
         self._torchdynamo_orig_backend = original._torchdynamo_orig_backend
         self._convert = getattr(original, "_inner_convert", original)
-        self._handler = handler
+        self.handler = handler
+        self.offered: dict[int, CodeType] = {}  # By id, since the hash of code is that of all its contents.
 
     def _clone_with_backend(self, _splitter: Any) -> _Converter:
         return self  # Under DDP, Dynamo offers to split graphs by bucket; that must follow the passes.
@@ -116,7 +132,8 @@ class _Converter:
             with torch._dynamo.config.patch({**faithful, **limits, **reordered}), _quiet_dynamo():
                 return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
 
-        return self._handler(frame.f_code, convert)
+        self.offered[id(frame.f_code)] = frame.f_code
+        return self.handler.convert(frame.f_code, convert)
 
 
 @contextlib.contextmanager
@@ -136,5 +153,6 @@ def capturing(
     callback = getattr(context, "callback", None)
     if callback is None:
         return None
-    callback._torchdynamo_orig_backend = _Converter(callback._torchdynamo_orig_backend, handler)
+    converter: Any = _Converter(callback._torchdynamo_orig_backend, handler)
+    context.callback = _Callback(converter, callback.hooks)
     return context(function)  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ from ampfx._torch.dynamo import share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart
 from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
 from ampfx.capture._compile import compile_graph
-from ampfx.capture._cuts import can_be_cut
+from ampfx.capture._cuts import can_be_cut, traced_in
 from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._stacks import ProbedError
 from ampfx.capture._traced import running_capture, unwrap
@@ -55,10 +55,11 @@ class Backend:
         _find_wide_weights(graph)
         probed = [] if capture.probe is None else capture.probe.probed(in_this_pass=True)
         disabled = {*self._disabled, *capture.failed_passes, *(each.name for each in (LOWER if probed else ()))}
+        traced = traced_in(graph) if probed else None
         graph.meta |= {LAZY_OUTPUTS: [], ENDS_MODEL: capture.is_root and not ends_at_graph_break(graph)}
         run_passes(graph, everything_half=capture.policy.everything_half, disabled=disabled)
-        if probed:
-            raise ProbedError([stack for stack in probed if can_be_cut(graph, capture.module, stack)])
+        if traced is not None:
+            raise ProbedError([stack for stack in probed if can_be_cut(graph, capture.module, stack)], traced)
         names, share = (
             {id(each): name for name, each in capture.module.named_modules()},
             capture.policy.activation_memory,
@@ -132,10 +133,10 @@ def _check(graph: GraphModule) -> None:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared(lower: Any, disabled: frozenset[str]) -> Backend:
+def _shared(lower: Any, disabled: frozenset[str], is_fullgraph: bool) -> Backend:
     return Backend(lower, disabled)
 
 
-def backend_for(lower: Any, disabled: frozenset[str]) -> Backend:
+def backend_for(lower: Any, disabled: frozenset[str], is_fullgraph: bool) -> Backend:
     """Models with the same options get the same backend, so that Dynamo reuses their graphs."""
-    return _shared(lower, disabled) if isinstance(lower, str) else Backend(lower, disabled)
+    return _shared(lower, disabled, is_fullgraph) if isinstance(lower, str) else Backend(lower, disabled)

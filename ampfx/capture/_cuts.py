@@ -12,8 +12,17 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import HALF
 from ampfx._sources import source_of
 from ampfx._torch.fx import module_calls
-from ampfx.capture._stacks import Stack
-from ampfx.passes._node_info import Narrowing, checkpointed, info, is_added_cast, is_float, is_view, subgraphs_of
+from ampfx.capture._stacks import Stack, Traced
+from ampfx.passes._node_info import (
+    Narrowing,
+    all_graphs,
+    checkpointed,
+    info,
+    is_added_cast,
+    is_float,
+    is_view,
+    subgraphs_of,
+)
 from ampfx.rules._catalog import Kind
 
 _LOSSES = ("cross_entropy", "nll_loss")
@@ -24,6 +33,12 @@ def can_be_cut(graph: GraphModule, root: torch.nn.Module, stack: Stack) -> bool:
     """For a graph that has its plan and its casts."""
     pieces = _Pieces(graph, root, stack)
     return pieces.is_plain and not any(_loses(pieces, node) for node in pieces.sources)
+
+
+def traced_in(graph: GraphModule) -> Traced:
+    """For a graph that no pass has changed."""
+    nodes = [node for part in all_graphs(graph) for node in part.graph.nodes]
+    return Traced(frozenset(map(source_of, nodes)), frozenset(each for node in nodes for each in module_calls(node)))
 
 
 class _Pieces:

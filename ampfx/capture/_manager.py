@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import gc
 import inspect
 import itertools
@@ -35,6 +34,7 @@ from ampfx._torch.frames import (
     varying_module_ints,
 )
 from ampfx.capture._backend import backend_for
+from ampfx.capture._decoding import Decoding
 from ampfx.capture._reasons import reason_for
 from ampfx.capture._stacks import SHARED, Probe, ProbedError, Stack, Stacks
 from ampfx.capture._traced import Capture, Limits
@@ -51,7 +51,7 @@ BASE_OPS, OPS_PER_WEIGHT = 1000, 40
 """A graph may hold BASE_OPS ops, and OPS_PER_WEIGHT more for each parameter tensor. More means an unrolled loop."""
 _RECAPTURE_SECONDS, _RECAPTURE_FACTOR = 20.0, 5.0
 MOST_SECONDS = 300.0
-"""Of processor time, for all the tracing of one model. A user's backend compiles on top of that."""
+"""Of processor time, for all the tracing of one model for one compiler. A user's backend compiles on top of that."""
 
 _REPORT = "That is a fault in ampfx; please report it."
 _OUT_OF_TIME = f"capturing this model has used up its {MOST_SECONDS:.0f} s"
@@ -90,11 +90,12 @@ class _Target:
 
     def __init__(self, compiler: Compiler, disabled: frozenset[str], *, is_users: bool) -> None:
         self.compiler = compiler
-        self.backend = backend_for(compiler.backend, disabled)
+        self.backend = backend_for(compiler.backend, disabled, compiler.is_fullgraph)
         self.takes_own_compiles = is_users or compiler.backend == "inductor"
         """Code with a `torch.compile` of its own joins the graph, as it does under plain torch."""
         self.starts: dict[tuple[type, str], Callable[..., Any] | None] = {}
         self.captures: collections.Counter[tuple[types.CodeType, type, int]] = collections.Counter()
+        self.seconds = 0.0
         self.is_refused = False
         """It wants one graph, which a capture has failed to give."""
 
@@ -106,6 +107,8 @@ class CaptureManager:
         self._modules = modules
         self._disabled = disabled
         self._own = _Target(Compiler(lower, is_fullgraph=False), disabled, is_users=False)
+        self._whole = _Target(Compiler(lower, is_fullgraph=True), disabled, is_users=False)
+        self._decoding = Decoding()
         self._users: list[_Target] = []
         self._by_callback: weakref.WeakKeyDictionary[Any, _Target | None] = weakref.WeakKeyDictionary()
         self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -122,7 +125,6 @@ class CaptureManager:
         """Crashes of a pass that no graph can do without."""
         self.stacks = Stacks()
         self._left_garbage = False
-        self._seconds = 0.0
         self._loops: set[Source] = set()
         self._broken: set[Any] = set()
         """The functions that have had a graph break, each with the class of its module and the call's signature."""
@@ -131,6 +133,12 @@ class CaptureManager:
     def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
         """The function through which a method is captured, or None if Dynamo is not available."""
         return _start_in(self._own, owner, name)
+
+    def start_for_decoding(self, owner: type, call: Any, tensors: Callable[[], Any]) -> Callable[..., Any] | None:
+        """For a forward that a driver calls without gradients, if this one is to be captured whole."""
+        if self._whole.is_refused or not self.stacks.cache_methods(call.signature):
+            return None
+        return _start_in(self._whole, owner, "forward") if self._decoding.is_whole(call, tensors) else None
 
     def start_for_users_compile(self, callback: Any, owner: type, name: str) -> Callable[..., Any] | None:
         """Likewise for the `torch.compile` that set this callback. Its backend gets the graphs after the passes."""
@@ -155,52 +163,55 @@ class CaptureManager:
             self._outer_starts.setdefault((owner, name), _new_start(name))
         return self._outer_starts[owner, name]
 
+    def decline(self, target: _Target, code: types.CodeType, scope: Any) -> Any:
+        """The answer for a frame that is to get no graph, or else None. Decoding asks this for every block."""
+        if self._may_cut(target) and (left := self._left_for_stack(code, scope)) is not None:
+            return left
+        place = code.co_filename, code.co_name, code.co_firstlineno
+        if place[:2] in self._unrolled:
+            self.failures[place] = self._unrolled[place[:2]]
+        # It would trace all up to that break again, for a graph that holds nothing.
+        if ((type(scope.method.original), scope.signature), place[:2]) in self._broken and _hands_call_on(code):
+            return leave_frame()
+        most_captures = MOST_CAPTURES * self.stacks.sharers.get(scope.method.original, 1)
+        if (
+            target.captures[_counted_as(code, scope)] >= most_captures
+        ):  # Those that it calls would most likely do so too.
+            self.failures[place] = f"it was captured {most_captures} times and keeps changing"
+            return leave_frame(and_below=True)
+        if target.seconds >= MOST_SECONDS:
+            self.failures[place] = _OUT_OF_TIME
+            return leave_frame(and_below=True)
+        return leave_frame() if place in self.failures else None
+
+    def _may_cut(self, target: _Target) -> bool:
+        return target is self._own and target.compiler.backend == "eager"
+
     def convert(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
-        place = code.co_filename, code.co_name, code.co_firstlineno
-        failures = dict(self.failures) if target.compiler.is_fullgraph else None
-        result = self._convert(target, place, code, scope, convert)
-        if failures is not None and result.guarded_code is None:
-            self.failures, target.is_refused = failures, True
+        before = (dict(self.failures), dict(self._unrolled)) if target.compiler.is_fullgraph else None
+        result = self.decline(target, code, scope) or self._capture(target, code, scope, convert)
+        if before is not None and result.guarded_code is None:
+            (self.failures, self._unrolled), target.is_refused = before, True
             raise NotOneGraphError
         return result
 
-    def _convert(
-        self, target: _Target, place: tuple[str, str, int], code: types.CodeType, scope: Any, convert: Callable[[], Any]
-    ) -> Any:
-        # A decorator's code serves many classes. Each of DataParallel's replicas has its own device current.
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-        counted_as = code, type(scope.method.original), device
-        may_cut = target is self._own and target.compiler.backend == "eager"
-        if may_cut and (left := self._left_for_stack(code, scope)) is not None:
-            return left
-        repeats = self.stacks.sharers.get(scope.method.original, 1)
-        most_captures = MOST_CAPTURES * repeats
-        if target.captures[counted_as] >= most_captures:  # The functions that it calls would most likely do the same.
-            self.failures[place] = f"it was captured {most_captures} times and keeps changing"
-            return leave_frame(and_below=True)
-        if self._seconds >= MOST_SECONDS:
-            self.failures[place] = _OUT_OF_TIME
-            return leave_frame(and_below=True)
-        if place[:2] in self._unrolled:
-            self.failures[place] = self._unrolled[place[:2]]
-        if place in self.failures:
-            return leave_frame()
-        call = type(scope.method.original), scope.signature
-        # It would trace all up to that break again, for a graph that holds nothing.
-        if (call, place[:2]) in self._broken and _hands_call_on(code):
-            return leave_frame()
-
+    def _capture(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
+        place = code.co_filename, code.co_name, code.co_firstlineno
+        call, repeats = (
+            (type(scope.method.original), scope.signature),
+            self.stacks.sharers.get(scope.method.original, 1),
+        )
         started, breaks = time.thread_time(), count_graph_breaks()
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.method.original.parameters())
         own_compiles = None if target.takes_own_compiles else self.own_compiles
         too_slow = "capturing it again, for other shapes, takes too long"
-        seconds, why = min((allowed, too_slow), (MOST_SECONDS - self._seconds, _OUT_OF_TIME))
+        seconds, why = min((allowed, too_slow), (MOST_SECONDS - target.seconds, _OUT_OF_TIME))
         limits = Limits(most_ops, started + seconds, why, self._loops)
         capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds(), repeats)
         capture.is_root = scope.call is not None and scope.call.root is scope.method.module
-        if may_cut and scope.method.module is scope.method.original:
+        if self._may_cut(target) and scope.method.module is scope.method.original:
             capture.probe = Probe(self.stacks, scope.method.module, scope.signature, None if _is_start(code) else code)
         verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"
         activity = f"{verb} {type(scope.method.original).__name__}"
@@ -224,7 +235,7 @@ class CaptureManager:
                 self._unrolled |= {(frame.filename, frame.name): capture.exceeded for frame in capture.stack}
             return leave_frame()
         finally:
-            self._seconds += (capture.traced_at or time.thread_time()) - started
+            target.seconds += (capture.traced_at or time.thread_time()) - started
             self._left_garbage |= not _is_start(code)
             for why, frames in graph_breaks(breaks):
                 self._own.backend.breaks |= {(frame.filename, frame.lineno): reason_for(why) for frame in frames}
@@ -233,7 +244,7 @@ class CaptureManager:
         if trials_without_memory() > lacked_memory:  # The graph would keep that op in fp32 for good.
             return leave_frame(and_below=True)
         if result.guarded_code is not None:
-            target.captures[counted_as] += 1
+            target.captures[_counted_as(code, scope)] += 1
             self._first_seconds.setdefault(code, time.thread_time() - started)
         return result
 
@@ -244,8 +255,8 @@ class CaptureManager:
     def _left_for_stack(self, code: types.CodeType, scope: Any) -> Any:
         """The answer for a frame that runs in the scope, so that some blocks can share their graphs."""
         method = scope.method
-        if self.stacks.is_cut(method.original, scope.signature, None if _is_start(code) else code):
-            scope.method = method._replace(is_capturing=False, manager=None, not_captured=SHARED)
+        if cut := self.stacks.cut_of(method.original, scope.signature, None if _is_start(code) else code):
+            scope.method = method._replace(is_capturing=False, manager=None, not_captured=SHARED, cut=cut)
         elif code not in self.stacks.cache_methods(scope.signature):
             return None
         return leave_frame(and_below=True)
@@ -264,8 +275,8 @@ class CaptureManager:
                     raise
                 unjudged += [] if isinstance(cause, ProbedError) else probe.probed()
                 for stack in probe.probed():
-                    is_cut = isinstance(cause, ProbedError) and stack in cause.can_share
-                    self.stacks.decide(stack, scope.signature, is_cut=is_cut)
+                    traced = cause.traced if isinstance(cause, ProbedError) and stack in cause.can_share else None
+                    self.stacks.decide(stack, scope.signature, traced)
                 probe.forget()
                 capture.start_again()
             if (left := self._left_for_stack(code, scope)) is not None:
@@ -318,22 +329,42 @@ class CaptureManager:
 
 def _start_in(target: _Target, owner: type, name: str) -> Callable[..., Any] | None:
     if (owner, name) not in target.starts:
-        handler, is_fullgraph = functools.partial(_handle, weakref.ref(target)), target.compiler.is_fullgraph
+        handler, is_fullgraph = _Handler(target), target.compiler.is_fullgraph
         start = capturing(_new_start(name), target.backend, handler, is_fullgraph=is_fullgraph)
         target.starts.setdefault((owner, name), start)  # Another thread may have made one, and captured through it.
     return target.starts[owner, name]
 
 
-def _handle(target: Callable[[], Any], code: types.CodeType, convert: Callable[[], Any]) -> Any:
-    scope = current_scope()
+def _counted_as(code: types.CodeType, scope: Any) -> tuple[types.CodeType, type, int]:
+    """A decorator's code serves many classes. Each of DataParallel's replicas has its own device current."""
+    return code, type(scope.method.original), torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+
+class _Handler:
+    """The `FrameHandler` of one target. Dynamo keeps it for good, so it finds the model through the running scope."""
+
+    def __init__(self, target: _Target) -> None:
+        self._target: Callable[[], Any] = weakref.ref(target)
+
+    def decline(self, code: types.CodeType) -> Any:
+        scope: Any = current_scope()
+        target = self._target()
+        if (answer := _outside_capture(code, scope)) is not None or target.compiler.is_fullgraph:
+            return answer
+        return scope.method.manager.decline(target, code, scope)
+
+    def convert(self, code: types.CodeType, convert: Callable[[], Any]) -> Any:
+        scope: Any = current_scope()
+        return _outside_capture(code, scope) or scope.method.manager.convert(self._target(), code, scope, convert)
+
+
+def _outside_capture(code: types.CodeType, scope: Any) -> Any:
     # Below, one of DataParallel's threads would wait for Dynamo's lock while it holds logging's, which a capture needs.
     if code.co_filename.startswith(_LOGGING_FOLDER):
         return leave_frame(and_below=True)
     if is_own_file(code.co_filename) or scope is None or scope.method.manager is None:
         return leave_frame()
-    if in_function_forward():
-        return leave_frame(and_below=True)
-    return scope.method.manager.convert(target(), code, scope, convert)
+    return leave_frame(and_below=True) if in_function_forward() else None
 
 
 def _describe(error: BaseException) -> str:

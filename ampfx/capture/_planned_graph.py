@@ -16,7 +16,7 @@ from ampfx.capture._saved_activations import GraphRun
 from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers.linear_cross_entropy._lazy import lazy_logits
 from ampfx.optim._half_weights import record_of
-from ampfx.passes._aliases import is_written, written_by
+from ampfx.passes._aliases import aliases_of, is_written
 from ampfx.passes._node_info import (
     all_graphs,
     checkpointed,
@@ -101,9 +101,10 @@ class PlannedGraph:
                 share = 1.0 if self._recomputing is None else self._recomputing.kept / max(self._recomputing.saved, 1)
                 outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs, share)
             else:
-                if self._cast_weights and not self.is_compiled and scope.has_run(self):
-                    for position, dtype in self._cast_weights:  # The graph's own cast then has nothing to do.
-                        inputs[position] = scope.rules().casts.shared_cast(inputs[position], dtype)
+                if self._cast_weights and not self.is_compiled:
+                    casts = scope.rules().casts
+                    if casts.expects_repeats or scope.has_run(self):  # The graph's own casts then have nothing to do.
+                        casts.share_all(inputs, self._cast_weights)
                 outputs = self._runner()(*inputs)
             if self._recomputing is not None and scope.call is not None:
                 kept = None if self.is_compiled else self._recomputing.kept
@@ -156,9 +157,9 @@ def _only_cast(node: Node) -> torch.dtype | None:
     if not (is_weight and cast is not None and own.policy.allows("remove_casts")):
         return None
     if cast.target is cast_linear or not is_added_cast(cast):
-        return info(cast).value.dtype if cast.target is cast_linear and cast.args[1] is node else None
-    is_factor = all(info(user).op.kind is Kind.ALLOW and written_by(user) is not cast for user in cast.users)
-    return info(cast).value.dtype if is_factor and info(cast).value.dtype in HALF else None
+        return info(cast).value.dtype if cast.target is cast_linear and cast.args[0] is not node else None
+    is_private = not is_written(cast) and all(user.op != "output" for each in aliases_of(cast) for user in each.users)
+    return info(cast).value.dtype if is_private and info(cast).value.dtype in HALF else None
 
 
 def _uses(weight: Node) -> int:

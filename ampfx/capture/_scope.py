@@ -26,6 +26,7 @@ from ampfx._torch.modes import autocast_depth, running_function_asks_for_fp32
 from ampfx._torch.tensors import base_of, tree_leaves
 from ampfx.capture._call import Call, Recorder, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
+from ampfx.capture._stacks import NEW_BRANCH, Cut
 from ampfx.capture._traced import trace_call
 from ampfx.optim._half_weights import record_of
 from ampfx.rules._apply import EAGERLY
@@ -55,6 +56,10 @@ class RunningMethod(NamedTuple):
     """The module is one of torch's single ops, in which a pass would see no more than the scope."""
     is_maintenance: bool = False
     """Neither it nor the methods around it are a forward or were given a tensor, as in the merge of an adapter."""
+    is_driver: bool = False
+    """It calls the model in a loop, as `generate` does."""
+    cut: Cut | None = None
+    """Set in the owner of a stack whose blocks share their graphs, and in the single ops that it calls."""
 
 
 class Resume(NamedTuple):
@@ -127,7 +132,8 @@ class Scope(BaseScope):
             self.forget_casts()
             return func(*args, **kwargs)
         self.arrange_resumption()
-        policy = policy_of(self.policy_key())
+        key, cut = self.policy_key(), self.method.cut
+        policy = policy_of(fp32_key(key, NEW_BRANCH) if cut is not None and cut.ends_at_op(op, args, kwargs) else key)
         rules = self.rules()
         if has_limit(policy, args, kwargs):
             args, kwargs = with_fp32_limits(policy.half, op, args, kwargs, running_lines(), EAGERLY.call)
@@ -176,7 +182,7 @@ class Scope(BaseScope):
     def forget_casts(self) -> None:
         """A step may follow, whose kernels write to the weights unseen."""
         if self._rules is not None:
-            self._rules.casts.table.entries.clear()
+            self._rules.casts.forget()
 
     def note_read(self, values: Iterable[Any]) -> None:
         """A graph is about to read these."""

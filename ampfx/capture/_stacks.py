@@ -10,6 +10,7 @@ the others hand their input on. `_cuts` judges its graph, which never runs.
 from __future__ import annotations
 
 import collections
+import dataclasses
 import weakref
 from collections.abc import Iterator
 from types import CodeType
@@ -17,10 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ampfx._sources import Source
+from ampfx._dtypes import HALF
+from ampfx._sources import Source, running_line
+from ampfx._torch.autograd import in_function_forward, top_saved_tensor_hooks
 from ampfx._torch.dynamo import traced_calls, traced_methods, traced_pass
 from ampfx._torch.modules import own_modules
-from ampfx.rules._operands import Args, Kwargs
+from ampfx.rules._catalog import Kind, Op
+from ampfx.rules._operands import Args, Kwargs, tensors_in
 
 FEWEST_BLOCKS = 8
 _MOST_KINDS = 3
@@ -34,11 +38,36 @@ Form = tuple[bool, ...] | None
 """What a block returns: one tensor, or a tuple of tensors and Nones."""
 
 
-class Cut(NamedTuple):
-    """The decision that an owner's blocks share their graphs."""
+NEW_BRANCH = "the code around a stack of blocks took a new branch, which the next call captures"
 
-    cache_methods: frozenset[CodeType]
-    """They run in the scope. In a graph, a key-value cache would tie each block to its place in the stack."""
+
+class Traced(NamedTuple):
+    """The branches that a probe took: its ops' lines, and the ids of the modules that it called."""
+
+    lines: frozenset[Source]
+    modules: frozenset[int]
+
+
+@dataclasses.dataclass
+class Cut:
+    """The decision that an owner's blocks share their graphs. It ends when the owner takes another branch."""
+
+    traced: Traced
+    holds: bool = True
+
+    def ends_at_module(self, module: torch.nn.Module) -> bool:
+        return id(module) not in self.traced.modules and any(True for _ in module.parameters()) and self._end()
+
+    def ends_at_op(self, op: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Only a matmul, or what reads a half result, can be fragile."""
+        is_half = op.kind is Kind.ALLOW or any(each.dtype in HALF for each in tensors_in(args, kwargs))
+        return is_half and op.kind is not Kind.CAST and running_line() not in self.traced.lines and self._end()
+
+    def _end(self) -> bool:
+        """Not in a checkpoint, whose recomputation must run as its forward did."""
+        can_end = top_saved_tensor_hooks(False) is None and not in_function_forward()
+        self.holds &= not can_end
+        return can_end
 
 
 class Stacks:
@@ -49,6 +78,7 @@ class Stacks:
 
     def __init__(self) -> None:
         self._cuts: weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, Cut | None]] = weakref.WeakKeyDictionary()
+        self._cache_methods: dict[Any, frozenset[CodeType]] = {}
         self.sharers: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
         """For each module in such a block, how many others may each need a graph of the same code."""
 
@@ -56,21 +86,23 @@ class Stacks:
         cuts = self._cuts.get(owner)
         return [cuts[key, frame] for key in _covering(signature) if (key, frame) in cuts] if cuts else []
 
-    def is_cut(self, owner: torch.nn.Module, signature: Any, frame: CodeType | None = None) -> bool:
-        return any(self._decisions(owner, signature, frame)[:1])
+    def cut_of(self, owner: torch.nn.Module, signature: Any, frame: CodeType | None = None) -> Cut | None:
+        cut = next(iter(self._decisions(owner, signature, frame)), None)
+        return cut if cut is not None and cut.holds else None
 
     def is_decided(self, owner: torch.nn.Module, signature: Any, frame: CodeType | None) -> bool:
         return bool(self._decisions(owner, signature, frame))
 
-    def cache_methods(self, signature: Any) -> set[CodeType]:
-        keys = _covering(signature)
-        cuts = (cut for each in self._cuts.values() for (key, _), cut in each.items() if cut and key in keys)
-        return {code for cut in cuts for code in cut.cache_methods}
+    def cache_methods(self, signature: Any) -> frozenset[CodeType]:
+        """They run in the scope. In a graph, a key-value cache would tie each block to its place in the stack."""
+        return frozenset().union(*[self._cache_methods.get(key, ()) for key in _covering(signature)])
 
-    def decide(self, stack: Stack, signature: Any, *, is_cut: bool) -> None:
-        cut = Cut(frozenset(stack.cache_methods)) if is_cut else None
+    def decide(self, stack: Stack, signature: Any, traced: Traced | None) -> None:
+        """Without `traced`, the blocks stay in one graph."""
+        cut = traced and Cut(traced._replace(modules=traced.modules.union(map(id, stack.blocks))))
         self._cuts.setdefault(stack.owner, {})[signature, stack.frame] = cut
-        if is_cut:
+        if cut:
+            self._cache_methods[signature] = self._cache_methods.get(signature, frozenset()) | stack.cache_methods
             self.sharers.update({module: len(stack.blocks) for block in stack.blocks for module in block.modules()})
 
     def forget(self, stack: Stack, signature: Any) -> None:
@@ -119,7 +151,7 @@ class Probe:
         if not calls:
             return ORDINARY
         module, owner = calls[-1], [self._module, *calls][-2]
-        if self._decisions.is_cut(module, self._signature):
+        if self._decisions.cut_of(module, self._signature):
             return OWNER
         frame = self._frame if owner is self._module else None
         if module not in self._ranks or self._decisions.is_decided(owner, self._signature, frame):
@@ -162,8 +194,8 @@ class Probe:
 class ProbedError(Exception):
     """Raised in place of a probe's graph. It holds the stacks whose blocks can share graphs."""
 
-    def __init__(self, can_share: list[Stack]) -> None:
-        self.can_share = can_share
+    def __init__(self, can_share: list[Stack], traced: Traced) -> None:
+        self.can_share, self.traced = can_share, traced
 
 
 def _blocks_below(root: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, int]]:

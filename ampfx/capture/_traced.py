@@ -13,7 +13,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -43,8 +43,10 @@ from ampfx.rules._modes import author_key, only_scope
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy, policy_of
 
-_AS_IT_IS, _SCOPED, _FACTORY, _WRITE, _WRITE_CAST, _HIGHER_ORDER, _FLEX, _TYPE = range(8)
-_IN_FUNCTION, _IN_COMPILED, _IN_LOOP, _IN_CACHE, _NEW_LEAF = range(8, 13)  # These end the graph.
+Route = Literal[
+    "as it is", "scoped", "factory", "write", "write cast", "higher order", "flex", "type", "new leaf", "end"
+]
+"""How to trace a call. Dynamo guards on a named constant each time that it meets one, and on a literal never."""
 _MANY_ROUNDS, _MOST_REPEATED_OPS = 32, 800
 OWN_COMPILE = "it is left to the model's own torch.compile"
 
@@ -159,42 +161,44 @@ def _flex_dtype(key: int) -> torch.dtype:
 
 
 @constant_folded
-def _route(function: Any, key: int, depth: int, writes: bool, true_at: int, types: tuple[type, ...]) -> tuple[int, int]:
-    """How to trace a call, and its token. `true_at` is the position of its last argument if that is True, else -1."""
+def _route(
+    function: Any, key: int, depth: int, writes: bool, true_at: int, types: tuple[type, ...]
+) -> tuple[Route, Any]:
+    """The route, and a token or why the graph ends. `true_at` is the last argument's place if it is True, else -1."""
     capture, op = running_capture(), op_of(function)
     if capture is not None:
         # Dynamo would freeze the Function's backward, and lose its second derivative.
         if tracing_custom_function():
-            return _IN_FUNCTION, 0
+            return "end", "it is a custom autograd Function"
         if (compiled := traced_through_compile()) is not None and leaves_to_its_compiler(compiled.target):
             if not compiled.survives_break:
                 capture.exceeded = "it calls code that has its own torch.compile"
                 raise CaptureLimitError(capture.exceeded)
-            return _IN_COMPILED, 0
+            return "end", OWN_COMPILE
         if capture.probe is not None and capture.probe.is_in_cache(_traced_line):
-            return _IN_CACHE, 0
+            return "end", "it is in a cache, which blocks that share their graphs are handed"
         if function is torch.Tensor.requires_grad_:
-            return _NEW_LEAF, 0
+            return "new leaf", 0
         if op.kind not in UNCAST:
             capture.count_op()
             if capture.is_in_long_loop():
-                return _IN_LOOP, 0
+                return "end", "it is in a long loop, which a graph would unroll"
     if function is flex_attention_op:
-        return _FLEX, author_key(key, depth)
+        return "flex", author_key(key, depth)
     if isinstance(function, HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
-        return _HIGHER_ORDER, 0
+        return "higher order", 0
     subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
     if op.kind in (*UNCAST, Kind.BACKWARD) or op.name == "getitem" or subclass:
-        return _AS_IT_IS, 0
+        return "as it is", 0
     if op.in_place or writes or op.inplace_at == true_at:  # Dynamo must see a write for itself.
         if op.name in _lists.PROMOTES_ITSELF and not writes:
-            return _AS_IT_IS, 0
-        return (_WRITE_CAST if capture is None else _WRITE), 0
+            return "as it is", 0
+        return ("write cast" if capture is None else "write"), 0
     call = function, author_key(key, depth)
     if call not in _TOKENS:  # Dynamo holds its own lock while it traces.
         _TOKENS[call] = len(_CALLS)
         _CALLS.append(call)
-    return (_FACTORY if op.kind is Kind.FACTORY else _TYPE if op.name == "type" else _SCOPED), _TOKENS[call]
+    return ("factory" if op.kind is Kind.FACTORY else "type" if op.name == "type" else "scoped"), _TOKENS[call]
 
 
 @torch.compiler.allow_in_graph
@@ -217,41 +221,37 @@ _fit = constant_folded(lambda dtype, value: fit(dtype, value))
 
 def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
     """Dynamo traces this for every torch call, so it is kept short."""
-    writes = kwargs.get("out") is not None or kwargs.get("inplace") is True
+    writes = (kwargs.get("out") is not None or kwargs.get("inplace") is True) if kwargs else False
     route, token = _route(
         function, scope.key, scope.depth, writes, len(args) - 1 if args and args[-1] is True else -1, types
     )
-    # Dynamo would end the graph here too, but only after it has traced all the rest, in each function around it.
-    # Without gradients it ends too, so that an evaluation can use what training has decided on a stack of blocks.
-    if route == _NEW_LEAF and not args[0].requires_grad:
-        graph_break(msg="it makes a tensor require a gradient")
-    if route in (_AS_IT_IS, _NEW_LEAF):
+    if route == "as it is":
         return function(*args, **kwargs)
     # Another mode, such as a default device, must see a factory call.
-    if route == _SCOPED or (route == _FACTORY and not function_modes()):
+    if route == "scoped" or (route == "factory" and not function_modes()):
         return scoped_call(token, *args, **kwargs)
-    if route == _TYPE:  # `x.type()` and `x.type(torch.FloatTensor)` cannot be written into a graph as they are.
+    if route == "new leaf":
+        # Dynamo would end the graph here too, but only after it has traced all the rest, in each function around it.
+        # Without gradients it ends too, so that an evaluation can use what training has decided on a stack of blocks.
+        if not args[0].requires_grad:
+            graph_break(msg="it makes a tensor require a gradient")
+        return function(*args, **kwargs)
+    if route == "type":  # `x.type()` and `x.type(torch.FloatTensor)` cannot be written into a graph as they are.
         return scoped_call(token, *args, **kwargs) if isinstance(args[-1], torch.dtype) else function(*args, **kwargs)
-    if route == _HIGHER_ORDER and function is torch.utils.checkpoint.checkpoint and args:  # It may pass modules on.
+    if route == "higher order" and function is torch.utils.checkpoint.checkpoint and args:  # It may pass modules on.
         args = (_in_scope(scope, _with_undone_side_effects(args[0]) if _is_capturing() else args[0]), *args[1:])
-    elif route == _HIGHER_ORDER:
+    elif route == "higher order":
         args = tuple([_in_scope(scope, value) if callable(value) else value for value in args])
-    elif route == _FLEX:  # Its mods stay out of the scope: the kernel computes them in fp32.
+    elif route == "flex":  # Its mods stay out of the scope: the kernel computes them in fp32.
         args = (*[each.to(_flex_dtype(token)) if each.dtype in CASTABLE else each for each in args[:3]], *args[3:])
-    elif route == _IN_FUNCTION:
-        graph_break(msg="it is a custom autograd Function")
-    elif route == _IN_LOOP:
-        graph_break(msg="it is in a long loop, which a graph would unroll")
-    elif route == _IN_CACHE:
-        graph_break(msg="it is in a cache, which blocks that share their graphs are handed")
-    elif route == _IN_COMPILED:
-        graph_break(msg=OWN_COMPILE)
-    elif route != _FACTORY:
+    elif route == "end":
+        graph_break(msg=token)
+    elif route != "factory":
         out = kwargs.get("out")
         target = args[0] if out is None else out
         if isinstance(target, torch.Tensor) and target.dtype in CASTABLE:
-            args = tuple([_written(value, target.dtype, route == _WRITE_CAST) for value in args])
-            kwargs = {name: _written(value, target.dtype, route == _WRITE_CAST) for name, value in kwargs.items()}
+            args = tuple([_written(value, target.dtype, route == "write cast") for value in args])
+            kwargs = {name: _written(value, target.dtype, route == "write cast") for name, value in kwargs.items()}
     return function(*args, **kwargs)
 
 

@@ -34,7 +34,7 @@ from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, C
 from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
 from ampfx.capture._scope import RunningMethod, Scope
-from ampfx.capture._stacks import SHARED, signature_of
+from ampfx.capture._stacks import NEW_BRANCH, SHARED, signature_of
 from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
 from ampfx.capture._traced_blocks import call_in_stack, role_of_call
 from ampfx.kernels.layers.attention._masks import start_call
@@ -223,6 +223,8 @@ class MethodWrapper:
         scope.call.root = module if self.state.is_root else None
         scope.call.results = None if model.gradients is None else []
         scope.recorder = RECORDING.get()
+        if self._is_driver:
+            scope.rules().casts.expects_repeats = True
         stats = model.statistics_below(self.state, module)
         autocast = autocast_devices() if any_autocast_enabled() else []
         set_autocast(autocast, enabled=False)  # A surrounding autocast would cast again what the lists have decided.
@@ -303,9 +305,17 @@ class MethodWrapper:
             scope.key, scope.method = compiled_key(scope.key), RunningMethod(module, state.module, True, manager)
             return start, args, kwargs
         is_ours = (outer.is_capturing or not callback) and not has_other_tracer and not policy_of(scope.key).compiled
-        if is_ours and self.name == "forward" and manager.stacks.is_cut(module, scope.signature):
-            scope.method = RunningMethod(module, module, not_captured=SHARED)
-            return _without_dynamo, args, kwargs
+        if outer.cut is not None and self.name == "forward" and outer.cut.ends_at_module(module):
+            scope.key = fp32_key(scope.key, NEW_BRANCH)
+        if is_ours and self.name == "forward":
+            if outer.is_driver and scope.call is not None and module is state.module and not torch.is_grad_enabled():
+                inputs = functools.partial(reachable_tensors, (args, kwargs), depth=5)
+                if start := manager.start_for_decoding(type(module), scope.call, inputs):
+                    scope.method = RunningMethod(module, module, True, manager)
+                    return start, args, kwargs
+            if cut := manager.stacks.cut_of(module, scope.signature):
+                scope.method = RunningMethod(module, module, not_captured=SHARED, cut=cut)
+                return _without_dynamo, args, kwargs
         if outer.is_capturing:
             scope.method = outer._replace(module=module, original=state.module)
             # Dynamo begins no graph in torch's own code. The scope serves those layers as well, but has no FP8.
@@ -326,8 +336,9 @@ class MethodWrapper:
         is_maintenance = (
             may_be_maintenance and self.name != "forward" and not reachable_tensors((args, kwargs), depth=3)
         )
+        kind = is_single_op, is_maintenance, self._is_driver, outer.cut if is_single_op else None
         scope.method = RunningMethod(
-            module, state.module, is_captured, manager if is_captured else None, why_not, is_single_op, is_maintenance
+            module, state.module, is_captured, manager if is_captured else None, why_not, *kind
         )
         return start, args, kwargs
 
@@ -348,7 +359,7 @@ class MethodWrapper:
     @functools.cached_property
     def _is_driver(self) -> bool:
         """Also if a module below has a driver of this name, to which an adapter's `generate` hands the call."""
-        kinds: set[type] = set(map(type, self.state.module.modules()))
+        kinds: set[type] = set() if self.name == "forward" else set(map(type, self.state.module.modules()))
         return any(self.name in wrapped_method_names(kind) and _drives_the_model(kind, self.name) for kind in kinds)
 
     def __getattr__(self, name: str) -> Any:

@@ -66,6 +66,33 @@ def uninstall():
     _libraries.pop()._destroy()
 
 
+@contextlib.contextmanager
+def replaying_reads(works):
+    """Inside, nothing is computed, but each of these functions reads from the device what it read before."""
+    read, current = {name: [] for name in works}, []
+
+    def replayed(name):
+        current[:] = reversed(read[name])
+        works[name]()
+
+    for name, work in works.items():
+        observers.append(
+            lambda op, args, kwargs, result, _, name=name: (
+                op is torch.ops.aten._local_scalar_dense.default and read[name].append(result)
+            )
+        )
+        work()
+        observers.pop()
+    uninstall()
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("_local_scalar_dense", lambda tensor: current.pop(), "CUDA", allow_override=True)
+    yield {name: functools.partial(replayed, name) for name in works}
+    library._destroy()
+    install(floats=False)
+
+
 def _cuda_ops():
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     names = {name.removeprefix("aten::") for name in registered if name.startswith("aten::")}

@@ -103,7 +103,7 @@ def _exported(
     function, args, kwargs = sample_call(model_copy, fresh_inputs(args), fresh_inputs(kwargs), method)
     for tensor in tree_leaves((args, kwargs)):
         if sizes_vary and isinstance(tensor, torch.Tensor):
-            let_sizes_vary(tensor)
+            let_sizes_vary(tensor, range(tensor.ndim))
     collector = _Collector(model_copy)
     with state_kept(model_copy), collector.recording():
         result = function(*args, **kwargs)

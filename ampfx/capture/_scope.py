@@ -28,9 +28,10 @@ from ampfx.capture._call import Call, Recorder, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._stacks import NEW_BRANCH, Cut
 from ampfx.capture._traced import trace_call
+from ampfx.kernels.layers.attention._masks import note_made
 from ampfx.optim._half_weights import record_of
 from ampfx.rules._apply import EAGERLY
-from ampfx.rules._catalog import UNCAST, Kind, op_of
+from ampfx.rules._catalog import UNCAST, Kind, Op, op_of
 from ampfx.rules._limits import has_limit, with_fp32_limits
 from ampfx.rules._marks import Feeds
 from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
@@ -39,6 +40,8 @@ from ampfx.rules._policy import fp32_key, policy_of
 
 if TYPE_CHECKING:
     from ampfx.capture._manager import CaptureManager
+
+_MAKE_FLOATS = Kind.CAST, Kind.FACTORY, Kind.BACKWARD
 
 
 class RunningMethod(NamedTuple):
@@ -109,8 +112,15 @@ class Scope(BaseScope):
             kwargs = {}
         if torch.compiler.is_dynamo_compiling():
             return trace_call(self, func, types, args, kwargs)
-        op, recorder = op_of(func), self.recorder
-        if op.kind in UNCAST or is_compiled_code(func, sys._getframe().f_back):
+        op = op_of(func)
+        result = self._run(op, func, args, kwargs)
+        if self.method.cut is not None:  # Its blocks' attention may be given the result.
+            note_made(op.name, args, kwargs, result, in_place=op.in_place)
+        return result
+
+    def _run(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self.recorder
+        if op.kind in UNCAST or is_compiled_code(func, sys._getframe(1).f_back):
             result = func(*args, **kwargs)
             if op.name in ("register_hook", "retain_grad") and self.call is not None:
                 self.call.tensor_hooks.append(args[1] if len(args) > 1 else kwargs.get("hook"))
@@ -122,6 +132,8 @@ class Scope(BaseScope):
             if recorder is not None:
                 recorder.after_op(op, None, args, kwargs, result)
             return result
+        if recorder is None and op.kind not in _MAKE_FLOATS and not any(map(_may_be_float, (*args, *kwargs.values()))):
+            return func(*args, **kwargs)
         # Such as a checkpoint's own bookkeeping, which must not count as its first op.
         if op.kind is Kind.UNLISTED and not any(tensor.is_floating_point() for tensor in tensors_in(args, kwargs)):
             result = func(*args, **kwargs)
@@ -256,6 +268,14 @@ class Scope(BaseScope):
                 fresh = {child for child, _ in node.next_functions if child is not None} - seen
                 seen |= fresh
                 stack += fresh
+
+
+def _may_be_float(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.dtype.is_floating_point or value.dtype.is_complex
+    return (
+        any(map(_may_be_float, value)) if isinstance(value, (tuple, list)) else isinstance(value, (float, torch.dtype))
+    )
 
 
 def _recompute_in_scope(pack: Any, unpack: Any, resume: Resume) -> None:

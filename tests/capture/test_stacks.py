@@ -5,13 +5,17 @@ import copy
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 from kit import BF16, Net, error, falls_back, grads, model_matches, two_modes_unless_slow
 from torch import nn
+from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch.utils.checkpoint import checkpoint
+from watching import waits_in
 
 import ampfx
 from ampfx.capture import _backend, _stacks
+from ampfx.capture._call import Call
 
 DEPTH = 10
 
@@ -215,3 +219,80 @@ def test_a_checkpoint_repeats_a_lasting_side_effect_as_in_torch(kind):
     model = Net(lambda net, x: checkpoint(body, net, x, use_reentrant=False), block=Block())
     ampfx.transform(model, dtype=BF16)[0](torch.randn(4, 8)).sum().backward()
     assert setting.value + len(calls) == 2
+
+
+@pytest.mark.parametrize("new", ["a layer", "a module", "a matmul"])
+def test_an_owners_new_branch_is_protected_from_its_first_call(new):
+    def forward(net, x, t):
+        if net.has_time:
+            angles = net.time(t) if new != "a matmul" else t @ net.time.weight.T
+            x = x + angles.sin()
+        for block in net.blocks:
+            x = block(x)
+        return x
+
+    time = Net(lambda m, t: m.layer(t), layer=nn.Linear(1, 8)) if new == "a module" else nn.Linear(1, 8)
+    plain = Net(forward, time=time, blocks=Stack().blocks)
+    model, x, t = ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0], torch.randn(32, 8), torch.rand(32, 1) * 1000
+    for has_time in (False, True, True):
+        plain.has_time = model.has_time = has_time
+        assert error(model(x, t), plain(x, t)) < 0.03
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        return x + self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.cuda
+def test_an_owners_mask_of_constants_is_read_once_and_any_other_at_each_call():
+    def forward(net, x, offset, hidden=None):
+        mask = ~torch.ones(12, 12, dtype=torch.bool, device=x.device).triu_(offset)[None]
+        if hidden is not None:
+            mask.data[..., 1] &= hidden
+        for block in net.blocks:
+            x = block(x, mask)
+        return x
+
+    plain, x = Net(forward, blocks=nn.ModuleList(Attending() for _ in range(8))), 3 * torch.randn(2, 12, 16)
+    model = ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0]
+    for args in ([1], [9], [1, torch.tensor(True)], [1, torch.tensor(False)]):
+        assert error(model(x, *args), plain(x, *args)) < 0.01
+    assert waits_in(lambda: model(x, 1)) == 0
+
+
+@pytest.mark.cpu
+def test_generate_casts_each_weight_once_and_its_later_steps_are_one_graph(monkeypatch):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    monkeypatch.setattr(_stacks, "FEWEST_BLOCKS", 3)
+    model = ampfx.transform(hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=3, **sizes)).eval(), dtype=BF16)[0]
+    prompt, options = torch.randint(3, 32, (2, 5)), {"output_logits": True, "return_dict_in_generate": True}
+
+    def generate(tokens=4):
+        found = model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options)
+        return torch.stack(found.logits[:2])
+
+    first = generate()
+    assert torch.equal(generate(), first)
+
+    graphs, offered, offer = [], [], CatchErrorsWrapper.__call__
+    monkeypatch.setattr(Call, "note_graph", lambda _, graph: graphs.append(graph))
+    monkeypatch.setattr(CatchErrorsWrapper, "__call__", lambda *args: offered.append(1) or offer(*args))
+    counts = []
+    for tokens in (4, 9):
+        with torch.profiler.profile(record_shapes=True) as run:
+            generate(tokens)
+        copies = [each for each in run.events() if each.name == "aten::_to_copy" and each.input_shapes[0] == [16, 24]]
+        counts.append((len(graphs), sum(each.input_dtypes[0] == "float" for each in copies)))
+        graphs.clear()
+    assert counts[1][0] - counts[0][0] == 5
+    assert [casts for _, casts in counts] == [3, 3]
+    assert not offered
+
+    model.lm_head.weight.data.neg_()  # No copy has outlived its call.
+    assert torch.equal(generate()[0], -first[0])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -42,6 +43,13 @@ def compiler_of(callback: Any) -> Compiler | None:
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     return Compiler(backend, getattr(converter, "_one_graph", False))
+
+
+def uses_cuda_graphs(backend: Any) -> bool:
+    from torch._inductor import config
+
+    asked = getattr(backend, "config", {}).get("triton.cudagraphs", config.triton.cudagraphs)
+    return bool(asked) or getattr(backend, "compiler_name", backend) == "cudagraphs"
 
 
 def split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
@@ -105,6 +113,21 @@ class _Callback(torch._dynamo.convert_frame.CatchErrorsWrapper):
         return answer or super().__call__(frame, cache, state)
 
 
+class _LoggedWhileTraced(set[Any]):
+    """The logging functions that torch 2.11 is to leave out of a graph, which it cannot move to its end.
+
+    A message that a library logs only once, as by `warning_once`, is left out too, and logged at once.
+    """
+
+    def __contains__(self, method: Any) -> bool:
+        asked = sys._getframe(1).f_locals
+        name, args = asked.get("name", ""), asked.get("args", ())
+        if name.startswith(_LOG_METHODS) and name.endswith("_once") and all(each.is_python_constant() for each in args):
+            method(*[each.as_python_constant() for each in args])
+            return True
+        return super().__contains__(method)
+
+
 class _Converter:
     """A replacement for Dynamo's `ConvertFrame`, which gives each frame that needs a graph to a handler."""
 
@@ -126,9 +149,13 @@ class _Converter:
                 "skip_tensor_guards_with_matching_dict_tags": False,  # and weights whose dtype changes in place.
                 "use_numpy_random_stream": True,
             }
-            # A logger's message then follows the graph, and does not cut it in two. torch 2.11 ignores this.
+            # A logger's message then follows the graph, and does not cut it in two.
             logs = {method for name, method in vars(logging.Logger).items() if name.startswith(_LOG_METHODS)}
             reordered = {"reorderable_logging_functions": logs | torch._dynamo.config.reorderable_logging_functions}
+            if torch.__version__ < "2.12":
+                reordered["ignore_logging_functions"] = _LoggedWhileTraced(
+                    torch._dynamo.config.ignore_logging_functions
+                )
             with torch._dynamo.config.patch({**faithful, **limits, **reordered}), _quiet_dynamo():
                 return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
 

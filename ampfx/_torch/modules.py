@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -134,3 +134,9 @@ def has_stale_buckets(wrapper: Any) -> bool:
     """Whether a weight's dtype has changed since DDP wrapped it. DDP's hook on its gradient is then gone."""
     buckets = wrapper.reducer._get_zeros_like_grad_buckets()
     return any(param.dtype is not bucket.buffer().dtype for bucket in buckets for param in bucket.parameters())
+
+
+def module_being_called(frame: FrameType) -> torch.nn.Module | None:
+    """The module whose `__call__` this frame is part of."""
+    is_call = frame.f_code.co_name in ("_call_impl", "inner") and frame.f_globals is vars(torch.nn.modules.module)
+    return frame.f_locals.get("self") if is_call else None

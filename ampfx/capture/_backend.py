@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import time
 from typing import Any
@@ -13,12 +12,11 @@ from torch.fx import GraphModule
 from ampfx._dtypes import FP32
 from ampfx._errors import brief
 from ampfx._torch.dynamo import share_graph_between_instances
-from ampfx._torch.frames import DynamoRestart
+from ampfx._torch.frames import DynamoRestart, uses_cuda_graphs
 from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
-from ampfx.capture._compile import compile_graph
 from ampfx.capture._cuts import can_be_cut, traced_in
 from ampfx.capture._planned_graph import PlannedGraph
-from ampfx.capture._stacks import ProbedError
+from ampfx.capture._stacks import ProbedError, ids_of_blocks
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.passes._node_info import (
     NotPlannableError,
@@ -38,8 +36,8 @@ from ampfx.rules._provenance import is_filter
 class Backend:
     """The callable that Dynamo hands each graph to. `lower` is the user's own backend, which runs after the passes."""
 
-    def __init__(self, lower: Any, disabled: frozenset[str]) -> None:
-        self._lower = lower
+    def __init__(self, lower: Any, disabled: frozenset[str], is_fullgraph: bool) -> None:
+        self._lower, self._is_fullgraph = lower, is_fullgraph
         self._disabled = disabled
         self.__name__ = "ampfx"
         self.breaks: dict[tuple[str, int], str] = {}
@@ -68,13 +66,11 @@ class Backend:
         planned.warnings |= capture.failed_passes
         capture.traced_at = time.thread_time()
         if self._lower != "eager":
-            # A backend may edit the graph that it gets, and `explain` still needs ours.
-            planned.graph = GraphModule(graph, copy.deepcopy(graph.graph))
-            planned.run = planned.graph.forward
+            planned.has_cuda_graphs = uses_cuda_graphs(self._lower)
+            # A CUDA graph is recorded for the addresses of its weights, and a user may ask for one graph.
+            blocks = set() if planned.has_cuda_graphs or self._is_fullgraph else ids_of_blocks(capture.module)
             try:
-                lowered = planned.plan_recomputation(inputs, is_compiled=True) or graph
-                planned.run = compile_graph(self._lower, lowered, inputs)
-                planned.is_compiled = True
+                planned.hand_to(self._lower, inputs, blocks)
             except DynamoRestart:
                 raise
             except Exception as error:
@@ -134,9 +130,9 @@ def _check(graph: GraphModule) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _shared(lower: Any, disabled: frozenset[str], is_fullgraph: bool) -> Backend:
-    return Backend(lower, disabled)
+    return Backend(lower, disabled, is_fullgraph)
 
 
 def backend_for(lower: Any, disabled: frozenset[str], is_fullgraph: bool) -> Backend:
     """Models with the same options get the same backend, so that Dynamo reuses their graphs."""
-    return _shared(lower, disabled, is_fullgraph) if isinstance(lower, str) else Backend(lower, disabled)
+    return _shared(lower, disabled, is_fullgraph) if isinstance(lower, str) else Backend(lower, disabled, is_fullgraph)

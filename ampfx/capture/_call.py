@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
@@ -15,14 +15,15 @@ from ampfx._dtypes import CASTABLE, FP32, HALF
 from ampfx._errors import Notices
 from ampfx._sources import Source, running_line
 from ampfx._torch.autograd import next_node_number
-from ampfx._torch.tensors import tree_leaves
+from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.capture._saved_activations import GraphRun
 from ampfx.passes.fp8._lower_to_fp8 import NARROWEST
 from ampfx.rules import _lists
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind, Op
-from ampfx.rules._decide import Decision, writes_integers
+from ampfx.rules._decide import Decision, lacks_kernel, writes_integers
 from ampfx.rules._extensions import is_castable
+from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 from ampfx.rules._policy import Policy
@@ -37,6 +38,7 @@ OUTER_TRACER_WARNING = (
     "under an outer torch.compile with fullgraph=True, or another tracer, this model gets the op lists but not the "
     "passes that protect fragile maths. For both, use torch.compile without fullgraph."
 )
+_LARGE = 1 << 20  # Elements.
 _FP8_EMULATED = (
     "FP8 is emulated here, since ampfx has it only on NVIDIA GPUs of compute capability 8.9 or more. The same "
     "roundings are computed in fp32, which predicts such a GPU's accuracy, and is slower than half."
@@ -108,6 +110,8 @@ class Call:
     """A matmul outside a graph is worth a warning."""
     outer_unpack: Any
     """The saved-tensor hook around the model. A checkpoint there recomputes by calling the model again."""
+    before_replay: Callable[[Sequence[Any]], None]
+    """To be called with the inputs of a graph that the compiler runs as a CUDA graph."""
     signature: Any = None
     """What tells this call from those that may run other code."""
     root: torch.nn.Module | None = None
@@ -124,12 +128,18 @@ class Call:
     has_fp8: bool = False
     unasked_fp32: str | None = None
     """The reason that a matmul ran in fp32 although nobody asked for that."""
+    large_fallback: str | None = None
+    """The warning of a large op that ran in fp32 for want of a half kernel."""
     fallback: str | None = None
     """Where, and why, a matmul first ran outside a graph."""
     rounded_integers: Source | None = None
     """Where integers were first written into a half tensor."""
 
-    def note_op(self, policy: Policy, op: Op, decision: Decision, method: RunningMethod) -> None:
+    def note_op(
+        self, policy: Policy, op: Op, decision: Decision, method: RunningMethod, args: Args, kwargs: Kwargs
+    ) -> None:
+        if is_fallback(op, decision) and self.large_fallback is None:
+            self.large_fallback = large_fallback(op, decision, tensors_in(args, kwargs), running_line())
         if op.kind is Kind.ALLOW:
             self.matmuls_in_half += decision.dtype in HALF
             self.unasked_fp32 = self.unasked_fp32 or unasked_fp32(policy, op, decision)
@@ -150,6 +160,7 @@ class Call:
         self.matmuls_in_half += graph.matmuls_in_half + graph.fused_heads
         self.fused_heads += graph.fused_heads
         self.unasked_fp32 = self.unasked_fp32 or graph.unasked_fp32
+        self.large_fallback = self.large_fallback or graph.large_fallback
         for topic, message in graph.warnings.items():
             self.notices.once(topic, message)
         for recipe in graph.fp8_recipes:
@@ -173,6 +184,8 @@ class Call:
                 "usual, but only a graph can protect all fragile maths. If that code has any, put it under "
                 "ampfx.fp32(); otherwise there is nothing to do. ampfx.explain lists its ops.",
             )
+        if self.large_fallback is not None:
+            self.notices.once("large fp32", self.large_fallback)
         if self.rounded_integers is not None:
             self.notices.once(
                 "integers",
@@ -191,3 +204,17 @@ def unasked_fp32(policy: Policy, op: Op, decision: Decision) -> str | None:
     """The reason for a matmul in fp32, unless the user chose that through ampfx."""
     asked = op.name in policy.deny or policy.fp32_reason not in (None, AUTHORS_REGION, AUTHORS_FUNCTION)
     return None if decision.dtype in HALF or asked else decision.reason or "its operands are not fp32"
+
+
+def is_fallback(op: Op, decision: Decision) -> bool:
+    """Whether a call runs in fp32 for want of a half kernel or of a rule, and not to protect its numbers."""
+    return decision.dtype is FP32 and (lacks_kernel(decision) or (op.is_extension and decision.reason == "in no list"))
+
+
+def large_fallback(op: Op, decision: Decision, tensors: list[torch.Tensor], source: Source) -> str | None:
+    """The warning for such a call, if it has an operand that is large and a weight."""
+    weights = [each for each in tensors if evident_feed(each) is Feed.WEIGHTS]
+    if max((size_hint(each.numel()) for each in weights), default=0) < _LARGE:
+        return None
+    advice = f'If its kernel takes half, pass allow=["{op.name}"]' if op.is_extension else "See ampfx.explain"
+    return f"{op.name} at {source} runs in fp32, on a large weight: {decision.reason}. {advice}."

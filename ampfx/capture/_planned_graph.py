@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32, HALF
+from ampfx._sources import source_of
 from ampfx._torch.autograd import in_function_forward, in_reentrant_backward, next_node_number
 from ampfx._torch.fx import module_calls
-from ampfx.capture._call import unasked_fp32
+from ampfx.capture._call import is_fallback, large_fallback, unasked_fp32
+from ampfx.capture._compile import compile_graph
 from ampfx.capture._saved_activations import GraphRun
 from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers.linear_cross_entropy._lazy import lazy_logits
@@ -24,6 +27,7 @@ from ampfx.passes._node_info import (
     info,
     is_added_cast,
     is_float,
+    planned,
 )
 from ampfx.passes._patterns import sole_user
 from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS, LazyOutput
@@ -32,6 +36,7 @@ from ampfx.passes.recompute._recompute import Recomputing, recomputing
 from ampfx.rules._catalog import Kind
 from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._modes import current_scope, only_scope
+from ampfx.rules._operands import tensors_in
 
 
 class PlannedGraph:
@@ -43,11 +48,11 @@ class PlannedGraph:
         self._share, self._repeats = share, repeats
         self._recomputing: Recomputing | None = None
         self.run: Callable[..., Any] = graph.forward
-        self.is_compiled = False
+        self.is_compiled = self.has_cuda_graphs = False
         self.warnings: dict[str, str] = {}
         """What failed in its making, by topic. Each model that runs it warns once."""
-        infos = [info(node) for part in all_graphs(graph) for node in part.graph.nodes]
-        self._draws = any(draws_numbers(node) for part in all_graphs(graph) for node in part.graph.nodes)
+        nodes = [node for part in all_graphs(graph) for node in part.graph.nodes]
+        infos, self._draws = list(map(info, nodes)), any(map(draws_numbers, nodes))
         matmuls = [own for own in infos if own.op.kind is Kind.ALLOW]
         self.matmuls_in_half = sum(own.decision.dtype in HALF for own in matmuls)
         self.fused_heads = sum(own.holds_half_matmul for own in infos)
@@ -56,6 +61,7 @@ class PlannedGraph:
         self.unasked_fp32 = next(
             filter(None, (unasked_fp32(own.policy, own.op, own.decision) for own in matmuls)), None
         )
+        self.large_fallback = next(filter(None, map(_large_fallback, nodes)), None)
         self._weight_uses = [
             (position, _uses(node))
             for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
@@ -73,9 +79,8 @@ class PlannedGraph:
             for position, node in enumerate(placeholders)
             if position not in self._written and (dtype := _only_cast(node))
         ]
-        for part in all_graphs(graph):
-            for node in part.graph.nodes:
-                info(node).module = next((names[key] for key in reversed(module_calls(node)) if key in names), "")
+        for node in nodes:
+            info(node).module = next((names[key] for key in reversed(module_calls(node)) if key in names), "")
 
     def __call__(self, *args: Any) -> Any:
         """Run it, with the scope out of the way."""
@@ -92,8 +97,10 @@ class PlannedGraph:
                     if (record := record_of(args[position])) is not None:
                         record.count_uses(args[position], uses)
             inputs = list(args)
-            if self._recomputing is None:  # At the first run, since only real tensors take the real kernels.
-                self.plan_recomputation(inputs, is_compiled=False)
+            if self._share < 1 and self._recomputing is None and not self.is_compiled and torch.is_grad_enabled():
+                self._plan_eager_recomputation(inputs)
+            if self.has_cuda_graphs and scope.call is not None:
+                scope.call.before_replay(inputs)
             for position in () if self._recomputing is None else self._recomputing.copied:
                 inputs[position] = snapshot(inputs[position])
             first_number = next_node_number()
@@ -121,13 +128,20 @@ class PlannedGraph:
                 scope.rules().casts.note_writes(args[position] for position in self._written)
         return outputs
 
-    def plan_recomputation(self, inputs: Sequence[Any], *, is_compiled: bool) -> GraphModule | None:
-        """The graph with the checkpoints of `activation_memory`, if it needs any."""
-        if self._share == 1 or self.is_compiled or not torch.is_grad_enabled():
-            return None
-        self._recomputing = recomputing(self.graph, inputs, self._share, self._repeats, is_compiled=is_compiled)
-        self.run = self._recomputing.graph.forward
-        return self._recomputing.graph
+    def hand_to(self, backend: Any, inputs: list[Any], blocks: Collection[int]) -> None:
+        """Have the graph run as the user's backend compiles it, each kind of these blocks once."""
+        graph, self.graph = self.graph, _copy_of(self.graph)  # A backend may edit it, and `explain` still needs ours.
+        self.run, plan = self.graph.forward, None
+        if self._share < 1 and torch.is_grad_enabled():
+            plan = recomputing(graph, inputs, self._share, self._repeats, is_compiled=True, blocks=blocks)
+        self.run = compile_graph(backend, blocks, graph, inputs)
+        self._recomputing, self.is_compiled = plan, True
+
+    def _plan_eager_recomputation(self, inputs: Sequence[Any]) -> None:
+        """At the first run, since only real tensors take the real kernels."""
+        graph = _copy_of(self.graph)
+        self._recomputing = recomputing(graph, inputs, self._share, self._repeats, is_compiled=False)
+        self.run = graph.forward
 
     def _with_lazy_logits(self, outputs: Any) -> Any:
         if not self.lazy_outputs:
@@ -141,6 +155,17 @@ class PlannedGraph:
         # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
         replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
         return self.graph.forward if replays else self.run
+
+
+def _large_fallback(node: Node) -> str | None:
+    own = info(node)
+    if not is_fallback(own.op, own.decision):
+        return None
+    return large_fallback(own.op, own.decision, tensors_in(*planned((node.args, node.kwargs))), source_of(node))
+
+
+def _copy_of(graph: GraphModule) -> GraphModule:
+    return GraphModule(graph, copy.deepcopy(graph.graph))
 
 
 def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:

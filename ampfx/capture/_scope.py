@@ -152,7 +152,7 @@ class Scope(BaseScope):
         decision = rules.decide(policy, op, func, args, kwargs, is_maintenance=self.method.is_maintenance)
         if decision.dtype is not None:
             if self.call is not None:
-                self.call.note_op(policy, op, decision, self.method)
+                self.call.note_op(policy, op, decision, self.method, args, kwargs)
                 if op.in_place and decision.dtype in HALF:
                     self.call.note_write(policy, op, args, kwargs)
             if self.counts_uses():

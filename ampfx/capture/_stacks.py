@@ -198,6 +198,10 @@ class ProbedError(Exception):
         self.can_share, self.traced = can_share, traced
 
 
+def ids_of_blocks(root: torch.nn.Module) -> set[int]:
+    return {id(block) for block, _ in _blocks_below(root)}
+
+
 def _blocks_below(root: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, int]]:
     """Each block of a deep stack, with the number of those of its kind before it."""
     for container in root.modules():

@@ -44,7 +44,7 @@ from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy, policy_of
 
 Route = Literal[
-    "as it is", "scoped", "factory", "write", "write cast", "higher order", "flex", "type", "new leaf", "end"
+    "as it is", "scoped", "factory", "write", "write cast", "higher order", "flex", "type", "new leaf", "method", "end"
 ]
 """How to trace a call. Dynamo guards on a named constant each time that it meets one, and on a literal never."""
 _MANY_ROUNDS, _MOST_REPEATED_OPS = 32, 800
@@ -188,6 +188,8 @@ def _route(
     if isinstance(function, HigherOrderOperator) or function is torch.utils.checkpoint.checkpoint:
         return "higher order", 0
     subclass = any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types)
+    if function is torch.Tensor.unflatten and not subclass:  # torch 2.11 would trace its Python, and fail at super().
+        return "method", op.name
     if op.kind in (*UNCAST, Kind.BACKWARD) or op.name == "getitem" or subclass:
         return "as it is", 0
     if op.in_place or writes or op.inplace_at == true_at:  # Dynamo must see a write for itself.
@@ -230,6 +232,8 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
     # Another mode, such as a default device, must see a factory call.
     if route == "scoped" or (route == "factory" and not function_modes()):
         return scoped_call(token, *args, **kwargs)
+    if route == "method":
+        return getattr(args[0], token)(*args[1:], **kwargs)
     if route == "new leaf":
         # Dynamo would end the graph here too, but only after it has traced all the rest, in each function around it.
         # Without gradients it ends too, so that an evaluation can use what training has decided on a stack of blocks.

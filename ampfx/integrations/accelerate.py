@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import SCALER_NAME
 
 from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, take_options
+from ampfx.model._module_state import ModuleState
 
 __all__ = ["AmpfxAccelerator"]
 
@@ -43,7 +44,9 @@ class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._ampfx.transform(model)
-        return super().prepare_model(model, *args, **kwargs)
+        prepared = super().prepare_model(model, *args, **kwargs)
+        ModuleState.adopt_copies(prepared)  # Its `generate` may come before any forward.
+        return prepared
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         self._ampfx.scaler.attach(optimizer)

@@ -9,6 +9,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,7 @@ from ampfx._torch.dynamo import (
     under_another_tracer,
 )
 from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices, transforms_ops
-from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, missing_forward
+from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, missing_forward, module_being_called
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
@@ -170,7 +171,18 @@ class MethodWrapper:
             return self._nested(module, scope, args, kwargs)
         if self.state.model.at_first_call and _after_unpickling(self.state):
             return getattr(module, self.name)(*args, **kwargs)
+        if self.name == "forward" and (copy := self._adopted_copy(module)) is not None:
+            return copy.forward(*args, **kwargs)
         return self._outermost(module, scope, args, kwargs)
+
+    @never_captured
+    def _adopted_copy(self, module: torch.nn.Module) -> torch.nn.Module | None:
+        """The module that was called, if that is a shallow copy, which holds this wrapper of the original's."""
+        called = module_being_called(sys._getframe(3))
+        if called is None or called is module or vars(called).get("forward") is not self:
+            return None
+        self.state.adopt_copies(called)
+        return called
 
     def _traced(self, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
         outer = scope.key
@@ -216,9 +228,12 @@ class MethodWrapper:
         model, key = self.state.model, self.state.key
         model.before_call(self.state, module)
         start_call()
+        model.replayed.start_call()
         scope = Scope(key if region is None else fp32_key(key, REGION), in_model=True, depth=autocast_depth())
         hooks = top_saved_tensor_hooks(False)
-        scope.call = Call(model.manager, model.notices, model.minds_fallbacks, hooks and hooks[1])
+        scope.call = Call(
+            model.manager, model.notices, model.minds_fallbacks, hooks and hooks[1], model.replayed.before_replay
+        )
         scope.call.signature = signature_of(module, self.name, args, kwargs)
         scope.call.root = module if self.state.is_root else None
         scope.call.results = None if model.gradients is None else []

@@ -20,6 +20,7 @@ from ampfx._torch.tensors import version_of
 from ampfx.capture._call import OUTER_TRACER_WARNING, RECORDING, Call
 from ampfx.capture._manager import CaptureManager
 from ampfx.model._gradient_readers import GradientReaders
+from ampfx.model._graphed_gradients import ReplayedWeights
 from ampfx.model._memory_checks import check_lazy_logits, check_share
 from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
@@ -49,6 +50,7 @@ class ModelState:
         self.notices = Notices()
         self.manager = CaptureManager(options.backend, options.disable_passes, self.modules)
         self.replicas: Replicas | None = None
+        self.replayed = ReplayedWeights()
         self.statistics: dict[Any, RunningStats] = {}
         self._module_states: weakref.WeakKeyDictionary[ModuleState, None] = weakref.WeakKeyDictionary()
         self._class_methods: dict[tuple[type, str], types.SimpleNamespace] = {}

@@ -77,6 +77,14 @@ class ModuleState:
         for name in overrides:
             attributes[name] = ModuleOverride(self, name, attributes.get(name))
 
+    @staticmethod
+    def adopt_copies(root: torch.nn.Module) -> None:
+        """Give shallow copies, as Accelerate's regional compilation makes, wrappers that run their own attributes."""
+        for module in root.modules():
+            if (state := state_of(module)) is not None and state.module is not module:
+                remove_attributes(vars(module))
+                ModuleState(module, state.model, state.fp32_reason, state.is_root).attach()
+
     def detach(self) -> None:
         remove_attributes(vars(self.module))
         self.retire()

@@ -173,6 +173,12 @@ def _no_kernel(device: str, dtype: torch.dtype) -> str:
     return f"{device} has no {short_name(dtype)} kernel for it"
 
 
+def lacks_kernel(decision: Decision) -> bool:
+    """Whether a call runs in fp32 only because torch could not, or might not, run it in half."""
+    reasons = "kernel for it", "sparse operand", _NO_MEMORY
+    return decision.dtype is FP32 and decision.reason.endswith(reasons)
+
+
 def _why_not_half(
     function: Any, half: torch.dtype, floats: list[torch.Tensor], args: Args, kwargs: Kwargs
 ) -> str | None:

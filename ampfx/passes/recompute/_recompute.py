@@ -8,8 +8,7 @@ The recomputation stops as soon as it has `a`, so that one costs no matmul.
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
@@ -17,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from ampfx._torch.fx import is_bookkeeping, recompile_now
 from ampfx.passes._aliases import is_barrier
 from ampfx.passes._node_info import draws_numbers, info
-from ampfx.passes._parts import call_in_place_of, part_of
+from ampfx.passes._parts import block_of, call_in_place_of, part_of
 from ampfx.passes._patterns import sole_user
 from ampfx.passes.recompute._checkpoint import recomputed
 from ampfx.passes.recompute._profile import profile, saved_bytes
@@ -26,9 +25,8 @@ from ampfx.rules._catalog import Kind
 
 
 class Recomputing(NamedTuple):
-    """A graph with its checkpoints."""
+    """What a graph with checkpoints needs, and what it gains."""
 
-    graph: GraphModule
     copied: list[int]
     """The places of the inputs that it must be given copies of. A compiler would remove a copy inside the graph."""
     saved: int
@@ -37,13 +35,18 @@ class Recomputing(NamedTuple):
 
 
 def recomputing(
-    graph: GraphModule, inputs: Sequence[Any], share: float, repeats: int, *, is_compiled: bool
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    share: float,
+    repeats: int,
+    *,
+    is_compiled: bool,
+    blocks: Collection[int] = (),
 ) -> Recomputing:
-    """The graph itself is left as it is."""
-    graph = GraphModule(graph, copy.deepcopy(graph.graph))
+    """Rewrite a graph in place. No checkpoint spans two of `blocks`, the ids of modules that are compiled apart."""
     _move_activations_to_their_readers(graph.graph)
     profiles = profile(graph, inputs, is_compiled=is_compiled)
-    segments, kept = choose_segments(profiles, share, repeats)
+    segments, kept = choose_segments(profiles, share, repeats, [block_of(each.node, blocks) for each in profiles])
     states = {each.node for each in profiles if any(one.is_state and one.last_write >= 0 for one in each.results)}
     changing = {memory for each in segments for memory in each.held if memory.may_change and memory.can_be_copied}
     placeholders = [each for each in profiles if each.node.op == "placeholder"]
@@ -51,7 +54,7 @@ def recomputing(
         _make_checkpoint(graph, [each.node for each in profiles[segment.first : segment.last + 1]], states)
     recompile_now(graph)
     copied = [at for at, each in enumerate(placeholders) if each.results & changing]
-    return Recomputing(graph, copied, saved_bytes(profiles), kept)
+    return Recomputing(copied, saved_bytes(profiles), kept)
 
 
 def _move_activations_to_their_readers(graph: Graph) -> None:

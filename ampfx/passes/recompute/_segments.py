@@ -25,8 +25,8 @@ class Segment:
 class _Search:
     """A division of a graph into segments, which are merged step by step."""
 
-    def __init__(self, profiles: list[NodeProfile]) -> None:
-        self._profiles = profiles
+    def __init__(self, profiles: list[NodeProfile], blocks: list[int | None]) -> None:
+        self._profiles, self._blocks = profiles, blocks
         self._places = {each.node: at for at, each in enumerate(profiles)}
         self.segments = [Segment(at, at, each.saved) for at, each in enumerate(profiles)]
         self._holders = collections.Counter(memory for each in profiles for memory in each.saved)
@@ -46,6 +46,8 @@ class _Search:
             segment = self.segments[start]
             nodes = self._profiles[segment.first : segment.last + 1]
             if not nodes[0].can_rerun or self.segments[end].last - segment.first > _LONGEST:
+                break
+            if self._blocks[segment.first] != self._blocks[self.segments[end].last]:
                 break
             for each in reversed(nodes):
                 inputs.discard(self._places[each.node])
@@ -86,9 +88,11 @@ def _stays(memory: Memory, first: int) -> bool:
     return memory.last_write < first and (memory.can_be_copied or not memory.may_change)
 
 
-def choose_segments(profiles: list[NodeProfile], share: float, repeats: int) -> tuple[list[Segment], int]:
+def choose_segments(
+    profiles: list[NodeProfile], share: float, repeats: int, blocks: list[int | None]
+) -> tuple[list[Segment], int]:
     """The checkpoints, and the bytes that the graph then keeps. A call runs it `repeats` times."""
-    search = _Search(profiles)
+    search = _Search(profiles, blocks)
     target, most_bytes = share * search.kept, search.kept * repeats / 8
     while True:
         for price in _PRICES:

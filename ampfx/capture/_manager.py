@@ -35,11 +35,10 @@ from ampfx._torch.frames import (
 )
 from ampfx.capture._backend import backend_for
 from ampfx.capture._decoding import Decoding
-from ampfx.capture._reasons import reason_for
+from ampfx.capture._reasons import REPORT, reason_for, reason_for_error
 from ampfx.capture._stacks import SHARED, Probe, ProbedError, Stack, Stacks
 from ampfx.capture._traced import Capture, Limits
 from ampfx.optim._half_weights import wide_grads_hidden
-from ampfx.passes._node_info import NotPlannableError
 from ampfx.passes._pipeline import OPTIONAL, PassError
 from ampfx.rules._modes import current_scope
 from ampfx.rules._policy import policy_of
@@ -53,7 +52,6 @@ _RECAPTURE_SECONDS, _RECAPTURE_FACTOR = 20.0, 5.0
 MOST_SECONDS = 300.0
 """Of processor time, for all the tracing of one model for one compiler. A user's backend compiles on top of that."""
 
-_REPORT = "That is a fault in ampfx; please report it."
 _OUT_OF_TIME = f"capturing this model has used up its {MOST_SECONDS:.0f} s"
 _LOGGING_FOLDER = os.path.dirname(logging.__file__) + os.sep
 _NUMBERS = itertools.count()
@@ -229,7 +227,7 @@ class CaptureManager:
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             if trials_without_memory() > lacked_memory:
                 return leave_frame(and_below=True)
-            self.failures[place] = capture.exceeded or _describe(error)
+            self.failures[place] = capture.exceeded or reason_for_error(error)
             self._note_stop(capture.stack or failure_stack(error), self.failures[place])
             if capture.exceeded:  # The functions around the loop would each unroll it again.
                 self._unrolled |= {(frame.filename, frame.name): capture.exceeded for frame in capture.stack}
@@ -292,9 +290,9 @@ class CaptureManager:
                 if not isinstance(crash, PassError):
                     raise
                 if crash.name not in OPTIONAL:
-                    self.warnings[crash.name] = f"{crash}, so part of the model gets the op lists alone. {_REPORT}"
+                    self.warnings[crash.name] = f"{crash}, so part of the model gets the op lists alone. {REPORT}"
                     raise
-                capture.failed_passes[crash.name] = f"{crash}, so part of the model runs without that pass. {_REPORT}"
+                capture.failed_passes[crash.name] = f"{crash}, so part of the model runs without that pass. {REPORT}"
                 capture.start_again()
 
     def _note_stop(self, frames: list[Any], why: str) -> None:
@@ -365,8 +363,3 @@ def _outside_capture(code: types.CodeType, scope: Any) -> Any:
     if is_own_file(code.co_filename) or scope is None or scope.method.manager is None:
         return leave_frame()
     return leave_frame(and_below=True) if in_function_forward() else None
-
-
-def _describe(error: BaseException) -> str:
-    cause = getattr(error, "inner_exception", error)
-    return str(cause) if isinstance(cause, (NotPlannableError, PassError)) else reason_for(str(cause))

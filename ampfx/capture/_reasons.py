@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import re
+import traceback
 
+from ampfx._errors import brief, is_own_file
+from ampfx.passes._node_info import NotPlannableError
+from ampfx.passes._pipeline import PassError
+
+REPORT = "That is a fault in ampfx; please report it."
 CHECKPOINT_WITH_SIDE_EFFECT = "it is checkpointed, and changes an object or a cache as it runs"
 _PLAIN_WORDS = (
     (r"HOP|HigherOrderOperator|[Cc]heckpoint", CHECKPOINT_WITH_SIDE_EFFECT),
@@ -27,3 +33,19 @@ def reason_for(message: str) -> str:
     title = lines[0] if lines else ""
     words = next((words for pattern, words in _PLAIN_WORDS if re.search(pattern, title)), None)
     return words or (f"{_ANY_OTHER}: {title[:120]}" if title else _ANY_OTHER)
+
+
+def reason_for_error(error: BaseException) -> str:
+    """For a capture that has raised. A model's own fault raises again in the scope, so this is never shown for one."""
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(cause, (NotPlannableError, PassError)):
+        return str(cause)
+    origin = cause
+    while origin.__cause__ or origin.__context__:
+        origin = origin.__cause__ or origin.__context__
+    frames = traceback.extract_tb(origin.__traceback__)
+    if (
+        frames and is_own_file(frames[-1].filename) and not isinstance(origin, RuntimeError)
+    ):  # torch's kernels raise that.
+        return f"ampfx's {frames[-1].name} failed ({brief(origin)}). {REPORT}"
+    return reason_for(str(cause))

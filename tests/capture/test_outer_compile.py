@@ -207,4 +207,9 @@ def test_reduce_overhead_records_the_graphs_once_although_steps_change_the_weigh
         step(compiled, scaler, optimizer, TIMES.cuda())
     manager = get_manager(0, create_if_none_exists=False)
     assert manager.new_graph_id().id == 2, "one for the forward, and one for the backward"
+
+    for _ in range(3):  # Gradients accumulate, although each replay overwrites the last one's.
+        torch.compiler.cudagraph_mark_step_begin()
+        scaler.backward(compiled(TIMES.cuda()).mean())
+    assert scaler.step(optimizer) is not None
     torch.compiler.reset()

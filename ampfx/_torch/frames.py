@@ -18,7 +18,8 @@ from ampfx._torch.modules import running_ddp
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_LOG_METHODS = ("debug", "info", "warning")  # Libraries add their own, such as `warning_once`.
+# Libraries add methods of their own, such as `warning_once`.
+_LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
 DynamoRestart = torch._dynamo.exc.RestartAnalysis
 lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend
@@ -114,18 +115,20 @@ class _Callback(torch._dynamo.convert_frame.CatchErrorsWrapper):
 
 
 class _LoggedWhileTraced(set[Any]):
-    """The logging functions that torch 2.11 is to leave out of a graph, which it cannot move to its end.
+    """The logging functions that Dynamo is to leave out of a graph. A logger's call is made when Dynamo asks about it.
 
-    A message that a library logs only once, as by `warning_once`, is left out too, and logged at once.
+    Such a call would cut the graph in two. Dynamo's option to move it to the end loses it, except in the root frame.
     """
 
     def __contains__(self, method: Any) -> bool:
-        asked = sys._getframe(1).f_locals
-        name, args = asked.get("name", ""), asked.get("args", ())
-        if name.startswith(_LOG_METHODS) and name.endswith("_once") and all(each.is_python_constant() for each in args):
-            method(*[each.as_python_constant() for each in args])
-            return True
-        return super().__contains__(method)
+        logger, asked = getattr(method, "__self__", None), sys._getframe(1).f_locals
+        level = _LOG_LEVELS.get(asked.get("name", "").partition("_")[0]) if isinstance(logger, logging.Logger) else None
+        if level is None or super().__contains__(method) or super().__contains__(getattr(method, "__func__", None)):
+            return super().__contains__(method)
+        is_constant = not asked["kwargs"] and all(each.is_python_constant() for each in asked["args"])
+        if is_constant:
+            method(*[each.as_python_constant() for each in asked["args"]])
+        return is_constant or not logger.isEnabledFor(level)  # type: ignore[union-attr]
 
 
 class _Converter:
@@ -149,14 +152,8 @@ class _Converter:
                 "skip_tensor_guards_with_matching_dict_tags": False,  # and weights whose dtype changes in place.
                 "use_numpy_random_stream": True,
             }
-            # A logger's message then follows the graph, and does not cut it in two.
-            logs = {method for name, method in vars(logging.Logger).items() if name.startswith(_LOG_METHODS)}
-            reordered = {"reorderable_logging_functions": logs | torch._dynamo.config.reorderable_logging_functions}
-            if torch.__version__ < "2.12":
-                reordered["ignore_logging_functions"] = _LoggedWhileTraced(
-                    torch._dynamo.config.ignore_logging_functions
-                )
-            with torch._dynamo.config.patch({**faithful, **limits, **reordered}), _quiet_dynamo():
+            logs = {"ignore_logging_functions": _LoggedWhileTraced(torch._dynamo.config.ignore_logging_functions)}
+            with torch._dynamo.config.patch({**faithful, **limits, **logs}), _quiet_dynamo():
                 return self._convert(frame, cache, hooks, state, skip=skip + 1)  # type: ignore[no-any-return]
 
         self.offered[id(frame.f_code)] = frame.f_code

@@ -1,6 +1,6 @@
-"""Compiles each kind of block in a graph once. The passes have seen the whole graph, so the cuts cost none of them.
+"""Compiles what repeats in a stack of blocks once. The passes have seen the whole graph, so the cuts cost none of them.
 
-    embed, block 0, block 1, ..., head      ->      first(...), block(...), block(...), ..., last(...)
+    embed, block 0, block 1, ..., head      ->      first(...), blocks(...), blocks(...), ..., last(...)
 
 The parts are called from one graph, so Dynamo is entered once, and its guards are those of the whole.
 """
@@ -25,6 +25,7 @@ from ampfx.passes._node_info import info
 from ampfx.passes._parts import Part, block_of, part_of
 
 Compile = Callable[[GraphModule, list[Any]], Any]
+_BLOCKS_IN_PART = 4  # Entering a compiled part costs the host half as much as a block's launches do.
 
 
 def compile_by_block(graph: GraphModule, blocks: Collection[int], compile_part: Compile) -> Any:
@@ -36,7 +37,7 @@ def compile_by_block(graph: GraphModule, blocks: Collection[int], compile_part: 
     sizes = [node for node in placeholders if isinstance(example_value(node), torch.SymInt)]
     parts = [_with_dense_outputs(part_of(graph, run, sizes)) for run in runs]
     forms = [_form_of(part.body) for part in parts]
-    if 2 * sum(map(len, set(forms))) > sum(map(len, forms)):
+    if 3 * sum(map(len, set(forms))) > 2 * sum(map(len, forms)):
         return None
 
     whole, compiled = Graph(), {}
@@ -68,17 +69,20 @@ def _as_function(compiled: Any) -> Callable[..., Any]:
 
 
 def _runs_of(graph: GraphModule, blocks: Collection[int]) -> list[list[Node]]:
-    """What comes before the blocks, each block with the code that follows it, and what comes after the last."""
+    """What comes before the blocks, each few blocks with the code that follows them, and what comes after the last."""
     nodes = [node for node in graph.graph.nodes if node.op not in ("placeholder", "output")]
-    starts, current, end = {0}, None, 0
+    starts, current, end = [], None, 0
     for at, node in enumerate(nodes):
         block = block_of(next(iter(node.users), node) if node.op == "get_attr" else node, blocks)
         if node.target is operator.getitem and not isinstance(_value_of(node.args[0]), torch.Tensor) and at == end:
             block = current
         if block is not None:
-            starts |= {at} if block != current else set()
+            starts += [at] if block != current else []
             current, end = block, at + 1
-    return [nodes[first:after] for first, after in itertools.pairwise(sorted({*starts, end, len(nodes)}))]
+    return [
+        nodes[first:after]
+        for first, after in itertools.pairwise(sorted({0, *starts[::_BLOCKS_IN_PART], end, len(nodes)}))
+    ]
 
 
 def _value_of(node: Any) -> Any:

@@ -47,9 +47,9 @@ def with_each_result(m, x):
 def half_without_gradients(m, x):
     hidden = m.first(x)
     with torch.no_grad():
-        for block in m.blocks[:4]:
+        for block in m.blocks[:6]:
             hidden = block(hidden, x)
-    for block in m.blocks[4:]:
+    for block in m.blocks[6:]:
         hidden = block(hidden + m.first(x), x)
     return m.last(hidden)
 
@@ -79,7 +79,7 @@ def compiled(plain, sizes, inner="aot_eager", **options):
 
 def test_what_a_backend_is_sent_does_not_grow_with_depth():
     totals = []
-    for depth in (10, 24):
+    for depth in (16, 28):
         compiled(stack(plainly, depth), sizes := [], "eager")(torch.randn(4, 8))
         totals.append(sum(sizes))
     assert totals[0] == totals[1]
@@ -96,7 +96,7 @@ def test_what_a_backend_is_sent_does_not_grow_with_depth():
     ],
 )
 def test_the_parts_compute_what_the_whole_does(forward, is_cut):
-    plain = stack(forward, 10)
+    plain = stack(forward, 16)
     model, whole = compiled(plain, sizes := []), ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0]
     for rows in (4, 6, 7) if forward is plainly else (4,):
         x = torch.randn(rows, 8)
@@ -110,8 +110,9 @@ def test_the_parts_compute_what_the_whole_does(forward, is_cut):
 @pytest.mark.filterwarnings("ignore:ampfx. activation_memory")
 def test_blocks_that_recompute_share_too():
     plain, x = stack(plainly, 16), torch.randn(64, 8)
+    plain.blocks[5].gain = 1
     lean, full = (
-        compiled(plain, sizes := [], activation_memory=0.5),
+        compiled(plain, sizes := [], activation_memory=0.0),
         ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0],
     )
     (lean(x).square().sum() + full(x).square().sum()).backward()

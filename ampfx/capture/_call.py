@@ -6,7 +6,7 @@ import contextvars
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.fx import GraphModule
@@ -17,6 +17,7 @@ from ampfx._sources import Source, running_line
 from ampfx._torch.autograd import next_node_number
 from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.capture._saved_activations import GraphRun
+from ampfx.capture._stacks import Cut
 from ampfx.passes.fp8._lower_to_fp8 import NARROWEST
 from ampfx.rules import _lists
 from ampfx.rules._apply import promotes_itself
@@ -28,29 +29,45 @@ from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 from ampfx.rules._policy import Policy
 
-if TYPE_CHECKING:
-    from ampfx.capture._manager import CaptureManager
-    from ampfx.capture._planned_graph import PlannedGraph
-    from ampfx.capture._scope import RunningMethod
-
 OUTER_TRACER = "an outer torch.compile or another tracer runs the model"
 OUTER_TRACER_WARNING = (
     "under an outer torch.compile with fullgraph=True, or another tracer, this model gets the op lists but not the "
     "passes that protect fragile maths. For both, use torch.compile without fullgraph."
 )
 _LARGE = 1 << 20  # Elements.
-_FP8_EMULATED = (
-    "FP8 is emulated here, since ampfx has it only on NVIDIA GPUs of compute capability 8.9 or more. The same "
-    "roundings are computed in fp32, which predicts such a GPU's accuracy, and is slower than half."
-)
-_FP8_EAGER = (
-    "this model is not compiled, so FP8 is slower than half: each scaling and cast is several kernels. Call "
-    "torch.compile(model) after transform."
-)
 _FP8_UNUSED = (
     "fp8 has had no effect on this call: no layer qualifies. It takes linear layers in a graph, with sides of at least "
     f"{NARROWEST:,}, apart from heads and routers. ampfx.explain gives each layer's reason."
 )
+
+
+class Capturer(Protocol):
+    """What a call asks of its model's `CaptureManager`."""
+
+    warnings: dict[str, str]
+
+    def why_outside(self) -> str: ...
+
+
+class RunningMethod(NamedTuple):
+    """The innermost wrapped method that was entered outside a graph, and how it is being run."""
+
+    module: torch.nn.Module | None = None
+    original: torch.nn.Module | None = None
+    """The module, or the one that DataParallel has made it a replica of."""
+    is_capturing: bool = False
+    """Dynamo is watching the frames below, or has been switched off in them."""
+    manager: Capturer | None = None
+    not_captured: str | None = None
+    """Why the method was not given to Dynamo at all."""
+    is_single_op: bool = False
+    """The module is one of torch's single ops, in which a pass would see no more than the scope."""
+    is_maintenance: bool = False
+    """Neither it nor the methods around it are a forward or were given a tensor, as in the merge of an adapter."""
+    is_driver: bool = False
+    """It calls the model in a loop, as `generate` does."""
+    cut: Cut | None = None
+    """Set in the owner of a stack whose blocks share their graphs, and in the single ops that it calls."""
 
 
 class UncapturedOp(NamedTuple):
@@ -104,7 +121,7 @@ def uncaptured_op(
 class Call:
     """The record of one outermost call of a model."""
 
-    manager: CaptureManager
+    manager: Capturer
     notices: Notices
     minds_fallbacks: bool
     """A matmul outside a graph is worth a warning."""
@@ -155,20 +172,6 @@ class Call:
         """For a write to a half tensor, which only a graph could have widened in time."""
         if self.rounded_integers is None and not policy.everything_half and writes_integers(op, args, kwargs):
             self.rounded_integers = running_line()
-
-    def note_graph(self, graph: PlannedGraph) -> None:
-        self.matmuls_in_half += graph.matmuls_in_half + graph.fused_heads
-        self.fused_heads += graph.fused_heads
-        self.unasked_fp32 = self.unasked_fp32 or graph.unasked_fp32
-        self.large_fallback = self.large_fallback or graph.large_fallback
-        for topic, message in graph.warnings.items():
-            self.notices.once(topic, message)
-        for recipe in graph.fp8_recipes:
-            self.has_fp8 = True
-            if recipe.is_emulated:
-                self.notices.once("fp8 emulated", _FP8_EMULATED)
-            if not graph.is_compiled and RECORDING.get() is None:  # `explain` goes round an outer torch.compile.
-                self.notices.once("fp8 eager", _FP8_EAGER)
 
     def why_outside(self, method: RunningMethod) -> str:
         return self.manager.why_outside() if method.is_capturing else method.not_captured or "it was not captured"

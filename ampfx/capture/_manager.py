@@ -187,7 +187,8 @@ class CaptureManager:
 
     def convert(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
-        before = (dict(self.failures), dict(self._unrolled)) if target.compiler.is_fullgraph else None
+        must_capture = target.compiler.is_fullgraph and _is_start(code)  # In a later frame, the method has already run.
+        before = (dict(self.failures), dict(self._unrolled)) if must_capture else None
         result = self.decline(target, code, scope) or self._capture(target, code, scope, convert)
         if before is not None and result.guarded_code is None:
             (self.failures, self._unrolled), target.is_refused = before, True

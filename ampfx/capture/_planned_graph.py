@@ -13,7 +13,7 @@ from ampfx._dtypes import FP32, HALF
 from ampfx._sources import source_of
 from ampfx._torch.autograd import in_function_forward, in_reentrant_backward, next_node_number
 from ampfx._torch.fx import module_calls
-from ampfx.capture._call import is_fallback, large_fallback, unasked_fp32
+from ampfx.capture._call import RECORDING, Call, is_fallback, large_fallback, unasked_fp32
 from ampfx.capture._compile import compile_graph
 from ampfx.capture._saved_activations import GraphRun
 from ampfx.kernels.layers._cast_linear import cast_linear
@@ -37,6 +37,15 @@ from ampfx.rules._catalog import Kind
 from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._modes import current_scope, only_scope
 from ampfx.rules._operands import tensors_in
+
+_FP8_EMULATED = (
+    "FP8 is emulated here, since ampfx has it only on NVIDIA GPUs of compute capability 8.9 or more. The same "
+    "roundings are computed in fp32, which predicts such a GPU's accuracy, and is slower than half."
+)
+_FP8_EAGER = (
+    "this model is not compiled, so FP8 is slower than half: each scaling and cast is several kernels. Call "
+    "torch.compile(model) after transform."
+)
 
 
 class PlannedGraph:
@@ -90,7 +99,7 @@ class PlannedGraph:
         scope.arrange_resumption()
         scope.note_read(args)
         if scope.call is not None:
-            scope.call.note_graph(self)
+            self._report_to(scope.call)
         with only_scope(None):
             if self._weight_uses and scope.counts_uses():
                 for position, uses in self._weight_uses:
@@ -127,6 +136,20 @@ class PlannedGraph:
             if self._written:
                 scope.rules().casts.note_writes(args[position] for position in self._written)
         return outputs
+
+    def _report_to(self, call: Call) -> None:
+        call.matmuls_in_half += self.matmuls_in_half + self.fused_heads
+        call.fused_heads += self.fused_heads
+        call.unasked_fp32 = call.unasked_fp32 or self.unasked_fp32
+        call.large_fallback = call.large_fallback or self.large_fallback
+        for topic, message in self.warnings.items():
+            call.notices.once(topic, message)
+        for recipe in self.fp8_recipes:
+            call.has_fp8 = True
+            if recipe.is_emulated:
+                call.notices.once("fp8 emulated", _FP8_EMULATED)
+            if not self.is_compiled and RECORDING.get() is None:  # `explain` goes round an outer torch.compile.
+                call.notices.once("fp8 eager", _FP8_EAGER)
 
     def hand_to(self, backend: Any, inputs: list[Any], blocks: Collection[int]) -> None:
         """Have the graph run as the user's backend compiles it, each kind of these blocks once."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -24,9 +24,9 @@ from ampfx._torch.autograd import (
 from ampfx._torch.dynamo import is_compiled_code, never_captured
 from ampfx._torch.modes import autocast_depth, running_function_asks_for_fp32
 from ampfx._torch.tensors import base_of, tree_leaves
-from ampfx.capture._call import Call, Recorder, uncaptured_op
+from ampfx.capture._call import Call, Recorder, RunningMethod, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
-from ampfx.capture._stacks import NEW_BRANCH, Cut
+from ampfx.capture._stacks import NEW_BRANCH
 from ampfx.capture._traced import trace_call
 from ampfx.kernels.layers.attention._masks import note_made
 from ampfx.optim._half_weights import record_of
@@ -38,31 +38,7 @@ from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_sco
 from ampfx.rules._operands import tensors_in
 from ampfx.rules._policy import fp32_key, policy_of
 
-if TYPE_CHECKING:
-    from ampfx.capture._manager import CaptureManager
-
 _MAKE_FLOATS = Kind.CAST, Kind.FACTORY, Kind.BACKWARD
-
-
-class RunningMethod(NamedTuple):
-    """The innermost wrapped method that was entered outside a graph, and how it is being run."""
-
-    module: torch.nn.Module | None = None
-    original: torch.nn.Module | None = None
-    """The module, or the one that DataParallel has made it a replica of."""
-    is_capturing: bool = False
-    """Dynamo is watching the frames below, or has been switched off in them."""
-    manager: CaptureManager | None = None
-    not_captured: str | None = None
-    """Why the method was not given to Dynamo at all."""
-    is_single_op: bool = False
-    """The module is one of torch's single ops, in which a pass would see no more than the scope."""
-    is_maintenance: bool = False
-    """Neither it nor the methods around it are a forward or were given a tensor, as in the merge of an adapter."""
-    is_driver: bool = False
-    """It calls the model in a loop, as `generate` does."""
-    cut: Cut | None = None
-    """Set in the owner of a stack whose blocks share their graphs, and in the single ops that it calls."""
 
 
 class Resume(NamedTuple):
@@ -271,8 +247,9 @@ class Scope(BaseScope):
 
 
 def _may_be_float(value: Any) -> bool:
+    """An integer parameter counts: it may be a quantized weight."""
     if isinstance(value, torch.Tensor):
-        return value.dtype.is_floating_point or value.dtype.is_complex
+        return value.dtype.is_floating_point or value.dtype.is_complex or type(value) is not torch.Tensor
     return (
         any(map(_may_be_float, value)) if isinstance(value, (tuple, list)) else isinstance(value, (float, torch.dtype))
     )

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from ampfx._torch.autograd import backward_returns_gradients, hooks_of
+from ampfx._torch.tensors import base_of
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 
 
@@ -48,8 +49,9 @@ class ReplayedWeights:
             if (weight := ref()) is None:
                 del self._weights[key]
             elif (grad := weight.grad) is not None and (safe is None or safe() is not grad):
-                with torch.inference_mode(False):
-                    grad.data = grad.detach().clone()  # The scaler knows a gradient by its tensor.
+                if base_of(grad) is grad:  # A view, as of DDP's bucket, is in no graph's memory.
+                    with torch.inference_mode(False):
+                        grad.data = grad.detach().clone()
                 self._note(weight)
 
 

@@ -31,10 +31,10 @@ from ampfx._torch.dynamo import (
 )
 from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices, transforms_ops
 from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, missing_forward, module_being_called
-from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call
+from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call, RunningMethod
 from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
-from ampfx.capture._scope import RunningMethod, Scope
+from ampfx.capture._scope import Scope
 from ampfx.capture._stacks import NEW_BRANCH, SHARED, signature_of
 from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
 from ampfx.capture._traced_blocks import call_in_stack, role_of_call

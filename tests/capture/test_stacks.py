@@ -15,7 +15,7 @@ from watching import waits_in
 
 import ampfx
 from ampfx.capture import _backend, _stacks
-from ampfx.capture._call import Call
+from ampfx.capture._planned_graph import PlannedGraph
 
 DEPTH = 10
 
@@ -281,7 +281,7 @@ def test_generate_casts_each_weight_once_and_its_later_steps_are_one_graph(monke
     assert torch.equal(generate(), first)
 
     graphs, offered, offer = [], [], CatchErrorsWrapper.__call__
-    monkeypatch.setattr(Call, "note_graph", lambda _, graph: graphs.append(graph))
+    monkeypatch.setattr(PlannedGraph, "_report_to", lambda graph, _: graphs.append(graph))
     monkeypatch.setattr(CatchErrorsWrapper, "__call__", lambda *args: offered.append(1) or offer(*args))
     counts = []
     for tokens in (4, 9):

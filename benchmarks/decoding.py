@@ -43,12 +43,11 @@ if __name__ == "__main__":
     for depth in map(int, sys.argv[1:] or (8, 32)):
         for has_lora in (False, True):
             works = works_of(llama(depth, has_lora=has_lora))
-            first = {name: seconds_for(work, DEVICE) for name, work in works.items()}
+            first, second = (seconds_for(works["O2"], DEVICE) for _ in range(2))
+            works["autocast"]()
             with host_alone(works) as timed:
                 times = interleave(timed, ROUNDS, DEVICE, lambda: None)
             ratio = quartiles([own / peer for own, peer in zip(times["O2"], times["autocast"], strict=True)])["median"]
             token = 1000 * quartiles(times["O2"])["median"] / TOKENS
             name = f"{depth} layers{' with LoRA' * has_lora}"
-            print(
-                f"{name}: {ratio:.2f} times autocast's, {token:.1f} ms a token; the first call took {first['O2']:.0f} s"
-            )
+            print(f"{name}: {ratio:.2f} times autocast's, {token:.1f} ms a token; starts {first:.0f} s, {second:.0f} s")

@@ -224,7 +224,8 @@ def apexs_ddp_shares_weights_and_leaves_buffers(rank):
     model[1].running_mean.fill_(rank)
     with warnings.catch_warnings():
         warnings.simplefilter("error", FutureWarning)
-        ampfx.parallel.DistributedDataParallel(model)(batch()).sum().backward()
+        wrapped = ampfx.parallel.DistributedDataParallel(model)  # Backward needs it alive.
+        wrapped(batch()).sum().backward()
     assert torch.equal(weights(model[0]), weights(build()))
     assert model[1].running_mean.eq(rank).all()
 
@@ -329,7 +330,7 @@ def lazy_logits_and_recomputation(rank, wrapper, level):
     found = [each.grad.full_tensor() if wrapper == "fsdp" else each.grad for each in model.parameters()]
     assert error(flat(found), grads(plain)) < 0.02
     scaler.step(torch.optim.SGD(model.parameters(), 10.0))
-    assert logits._numbers.operands is not None
+    assert logits._numbers.compute is not None
     assert error(logits, plain(batch(rank))[1]) < 0.02
 
 

@@ -44,12 +44,11 @@ def _cacheable(graph: GraphModule) -> dict[str, str]:
         torch.get_num_threads(),
     )
     digest = hashlib.sha256(repr(settings).encode()).hexdigest()
+    own = {each for each in called if each.__module__.startswith("ampfx.")}
+    has_others = any(each.__module__.partition(".")[0] not in ("ampfx", "torch") for each in called)
     # The cache knows a function by its name alone, and does not look into the body of a checkpoint.
-    if any(each.__closure__ for each in called if each.__module__.startswith("ampfx.")) or not all(
-        each.__module__.partition(".")[0] in ("ampfx", "torch") for each in called
-    ):
-        return {"ampfx": digest}
-    names = (f"{each.__module__}.{each.__name__}" for each in called if each.__module__.startswith("ampfx."))
+    is_named = not has_others and not any(each.__closure__ for each in own)
+    names = [f"{each.__module__}.{each.__name__}" for each in own] if is_named else []
     return dict.fromkeys(["ampfx", *sorted(names)], digest)
 
 

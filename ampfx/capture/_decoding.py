@@ -35,10 +35,8 @@ class Decoding:
             inputs = tensors()
             if is_whole:  # Dynamo would trace it all once more to find which sizes vary.
                 for tensor, shape in zip(inputs, shapes, strict=False):
-                    varying = [
-                        at for at, sizes in enumerate(zip(tensor.shape, shape, strict=False)) if len(set(sizes)) > 1
-                    ]
-                    let_sizes_vary(tensor, varying)
+                    pairs = enumerate(zip(tensor.shape, shape, strict=False))
+                    let_sizes_vary(tensor, [at for at, (size, last) in pairs if size != last])
             shapes = None if is_whole else [each.shape for each in inputs]
         self._last[call.signature] = weakref.ref(call), shapes
         return is_whole

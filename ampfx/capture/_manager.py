@@ -172,9 +172,8 @@ class CaptureManager:
         if ((type(scope.method.original), scope.signature), place[:2]) in self._broken and _hands_call_on(code):
             return leave_frame()
         most_captures = MOST_CAPTURES * self.stacks.sharers.get(scope.method.original, 1)
-        if (
-            target.captures[_counted_as(code, scope)] >= most_captures
-        ):  # Those that it calls would most likely do so too.
+        # The functions that it calls would most likely do the same.
+        if target.captures[_counted_as(code, scope)] >= most_captures:
             self.failures[place] = f"it was captured {most_captures} times and keeps changing"
             return leave_frame(and_below=True)
         if target.seconds >= MOST_SECONDS:
@@ -197,10 +196,8 @@ class CaptureManager:
 
     def _capture(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         place = code.co_filename, code.co_name, code.co_firstlineno
-        call, repeats = (
-            (type(scope.method.original), scope.signature),
-            self.stacks.sharers.get(scope.method.original, 1),
-        )
+        call = type(scope.method.original), scope.signature
+        repeats = self.stacks.sharers.get(scope.method.original, 1)
         started, breaks = time.thread_time(), count_graph_breaks()
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.method.original.parameters())

@@ -44,8 +44,7 @@ def reason_for_error(error: BaseException) -> str:
     while origin.__cause__ or origin.__context__:
         origin = origin.__cause__ or origin.__context__
     frames = traceback.extract_tb(origin.__traceback__)
-    if (
-        frames and is_own_file(frames[-1].filename) and not isinstance(origin, RuntimeError)
-    ):  # torch's kernels raise that.
+    # torch's kernels raise a RuntimeError in the frame that calls them.
+    if frames and is_own_file(frames[-1].filename) and not isinstance(origin, RuntimeError):
         return f"ampfx's {frames[-1].name} failed ({brief(origin)}). {REPORT}"
     return reason_for(str(cause))

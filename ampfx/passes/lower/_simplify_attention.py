@@ -19,7 +19,7 @@ from ampfx._dtypes import HALF
 from ampfx._torch.modes import isolated
 from ampfx.kernels.layers.attention._by_hand import attention_by_hand
 from ampfx.kernels.layers.attention._gpu import chosen_mask, gpu_attention, is_square_mask
-from ampfx.kernels.layers.attention._masks import Pattern, note_from_graph, pattern_of
+from ampfx.kernels.layers.attention._masks import Pattern, note_from_graph, pattern_of, without_pattern
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
     add_before,
@@ -51,8 +51,7 @@ def simplify_attention(graph: GraphModule) -> None:
             simpler = _mask_for(recipe, mask, node, dropout_p, masks)
             if simpler is not None:
                 mask, unread = simpler, [*unread, *recipe.steps]
-        if isinstance(mask, Pattern):
-            mask, is_causal = None, mask is Pattern.CAUSAL
+        mask, is_causal = without_pattern(mask, is_causal)
         if simpler is not None:
             node.args, node.kwargs = (q, k, v, mask, dropout_p, is_causal), options
             remark = "its mask goes if it is causal or hides nothing" if is_eager else "it needs no mask"

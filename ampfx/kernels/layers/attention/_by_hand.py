@@ -8,7 +8,7 @@ from ampfx._torch.modes import is_traced_by_compile, transforms_ops
 from ampfx.kernels.layers.attention import attention
 from ampfx.kernels.layers.attention._definition import SecondDerivative, in_torch_ops
 from ampfx.kernels.layers.attention._gpu import gpu_attention
-from ampfx.kernels.layers.attention._masks import SWALLOWS_SCORES, Mask, Pattern
+from ampfx.kernels.layers.attention._masks import SWALLOWS_SCORES, Mask, without_pattern
 
 
 def attention_by_hand(
@@ -29,8 +29,7 @@ def attention_by_hand(
     The mask is boolean or an fp32 bias. With `is_filled` it stands for a finite fill. `is_learned` says that the bias
     is a weight, and so hides no key.
     """
-    if isinstance(attn_mask, Pattern):
-        attn_mask, is_causal = None, attn_mask is Pattern.CAUSAL
+    attn_mask, is_causal = without_pattern(attn_mask, is_causal)
     if is_filled and attn_mask is not None:  # A row that is all filled weighs all keys alike, and has no gradient.
         is_blind = ~attn_mask.any(-1, keepdim=True)
         query, attn_mask = query.masked_fill(is_blind, 0), attn_mask | is_blind

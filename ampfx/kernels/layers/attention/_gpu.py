@@ -24,7 +24,7 @@ from ampfx.kernels.layers.attention._choice import (
     is_replayed_with_dropout,
 )
 from ampfx.kernels.layers.attention._definition import SecondDerivative, in_torch_ops
-from ampfx.kernels.layers.attention._masks import BUILDERS, Mask, Pattern, is_from_graph, read_mask
+from ampfx.kernels.layers.attention._masks import BUILDERS, Mask, is_from_graph, read_mask, without_pattern
 
 _ALIGNMENT = 8  # Half numbers in the 16 bytes that the kernels load at once.
 _MOST_ON_GRID = 65535  # The kernels put batch and heads on the axes of CUDA's grid that end there.
@@ -46,8 +46,7 @@ def gpu_attention(
 
     With `is_by_hand` it stands for the model's own ops, so it has a second derivative, and needs no kernel to be on.
     """
-    if isinstance(attn_mask, Pattern):
-        attn_mask, is_causal = None, attn_mask is Pattern.CAUSAL
+    attn_mask, is_causal = without_pattern(attn_mask, is_causal)
     call = Call(query, key, value, attn_mask, dropout_p, is_causal)
     if not _is_ordinary(call, enable_gqa):
         return F.scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)

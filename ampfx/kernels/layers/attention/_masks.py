@@ -62,6 +62,11 @@ BUILDERS: list[MaskBuilder] = []
 """A graph names one by its place here."""
 
 
+def without_pattern(mask: Any, is_causal: bool) -> tuple[Any, bool]:
+    """A mask that may be a `Pattern`, as torch's `attn_mask` and `is_causal`."""
+    return (None, mask is Pattern.CAUSAL) if isinstance(mask, Pattern) else (mask, is_causal)
+
+
 def start_call() -> None:
     """A model is being called. Its inputs may have been written to since the last call, through `.data` even."""
     global _call_number

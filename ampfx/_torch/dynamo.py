@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -34,6 +34,10 @@ def is_compiling() -> bool:
     )
 
 
+def in_functorch_transform() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def under_another_tracer() -> bool:
     """Whether torch.compile, torch.export, torch.jit, torch.func or fake tensors own the running call."""
     return (
@@ -41,7 +45,7 @@ def under_another_tracer() -> bool:
         or torch.compiler.is_exporting()
         or torch._C._is_tracing()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-        or torch._C._functorch.peek_interpreter_stack() is not None
+        or in_functorch_transform()
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
     )
@@ -72,6 +76,7 @@ def captured_below(function: _Function) -> _Function:
 
 
 captured_below(under_another_tracer)
+captured_below(in_functorch_transform)
 captured_below(dynamo_is_watching)
 
 
@@ -98,7 +103,7 @@ class OwnCompile(NamedTuple):
 def traced_through_compile() -> OwnCompile | None:
     """The outermost such code around the op that is being traced."""
     is_called_by_root = True
-    for frame in reversed(_traced_frames()[:-1]):
+    for frame in reversed(traced_frames()[:-1]):
         name, owner = frame.f_code.co_name, getattr(frame.funcvar, "obj", None)
         if name.startswith("getattr_and_trace"):  # Dynamo's stand-in for the wrapper of a function.
             if is_compiled(wrapper := frame.symbolic_locals["args"].items[0].wrapper_obj):
@@ -148,7 +153,7 @@ def traced_pass() -> Any:
     return InstructionTranslator.current_tx().output
 
 
-def _traced_frames() -> list[Any]:
+def traced_frames() -> list[Any]:
     """Innermost first."""
     frames = [InstructionTranslator.current_tx().output.current_tx]
     while frames[-1].parent is not None:
@@ -156,22 +161,14 @@ def _traced_frames() -> list[Any]:
     return frames
 
 
-def traced_calls() -> list[torch.nn.Module]:
-    """The modules whose calls Dynamo is inside, outermost first. Empty unless the last is the frame's `module`."""
-    frames = _traced_frames()
-    modules = [
-        frame.symbolic_locals.get("module") for frame in reversed(frames) if is_own_file(frame.f_code.co_filename)
-    ]
-    known = {id(value): value for each in modules if isinstance(value := getattr(each, "value", None), torch.nn.Module)}
-    keys = [int(key.partition("@")[0]) for key in frames[0].nn_module_stack if key[:1].isdigit()]
-    is_called = keys and keys[-1] == id(getattr(modules[-1], "value", None))
-    return [known[key] for key in keys if key in known] if is_called else []
+def traced_modules() -> dict[str, Any]:
+    """The modules' calls that Dynamo is inside, as it notes them on a node."""
+    return dict(traced_frames()[0].nn_module_stack)
 
 
-def traced_methods() -> list[tuple[CodeType, type]]:
-    """The methods that Dynamo has stepped into, outermost first, each with the class of its object."""
-    owners = [(frame.f_code, getattr(frame.funcvar, "obj", None)) for frame in reversed(_traced_frames()[:-1])]
-    return [(code, type(getattr(owner, "value", None))) for code, owner in owners if owner is not None]
+def set_traced_modules(stack: dict[str, Any]) -> None:
+    """For the rest of the function that is being traced."""
+    traced_frames()[0].nn_module_stack = dict(stack)
 
 
 def constant_folded(function: _Function) -> _Function:
@@ -199,16 +196,23 @@ def is_compiled_code(function: object, caller: FrameType | None) -> bool:
     return False
 
 
+def value_of_source(source: Any, known: dict[Any, Any]) -> Any:
+    """The object behind one of Dynamo's expressions in the call that is being captured. `known` is a cache."""
+    output = traced_pass()
+    names = {"L": output.local_scope, "G": output.global_scope, **torch._dynamo.guards._get_closure_vars()}
+    return source.get_value(names, {}, known)
+
+
 def share_graph_between_instances(is_interchangeable: Callable[[Any], bool]) -> None:
     """Drop the running capture's guards on the identity of an instance's own `forward`, where that says nothing.
 
     Dynamo has traced through such a callable, and so guards on its type and on all of it that was read.
     """
     output = InstructionTranslator.current_tx().output
-    scope = {"L": output.local_scope, "G": output.global_scope, **torch._dynamo.guards._get_closure_vars()}
+    values: dict[Any, Any] = {}
     for guard in list(output.guards):
         is_on_forward = guard.create_fn is torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH and guard.name.endswith(
             ".forward"
         )
-        if is_on_forward and is_interchangeable(eval(guard.name, scope)):
+        if is_on_forward and is_interchangeable(value_of_source(guard.originating_source, values)):
             output.guards.inner.discard(guard)

@@ -85,11 +85,6 @@ def compiler_options(**options: Any) -> contextlib.AbstractContextManager[Any]:
     return config.patch(options | joined)  # type: ignore[no-any-return]
 
 
-def varying_module_ints() -> contextlib.AbstractContextManager[Any]:
-    """Inside, an int attribute of a module that differs from the last capture's becomes an input of the graph."""
-    return torch._dynamo.config.patch(allow_unspec_int_on_nn_module=True)  # type: ignore[no-any-return]
-
-
 def leave_frame(*, and_below: bool = False) -> ConvertFrameReturn:
     """A frame handler's answer: run this one call without a graph."""
     below = FrameAction.SKIP if and_below else FrameAction.DEFAULT

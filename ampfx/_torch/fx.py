@@ -108,7 +108,22 @@ def graph_input(placeholder: torch.fx.Node) -> GraphInput | None:
     return GraphInput(found.example, found.source) if is_tensor else None  # type: ignore[union-attr]
 
 
+def drop_unread_outputs_of_bodies(graph: torch.fx.GraphModule) -> None:
+    """Dynamo has a checkpoint's graph give every value, and at the end takes out those that nobody reads."""
+    torch._dynamo.dce_extra_outputs.dce_hop_extra_outputs(graph)
+
+
+def module_stack(node: torch.fx.Node) -> dict[str, Any]:
+    return node.meta.get("nn_module_stack") or {}
+
+
 def module_calls(node: torch.fx.Node) -> list[int]:
     """The ids of the modules whose calls a node was traced in, outermost first."""
     # Dynamo keys its stack by each module's id, and adds "@n" for a module's later calls.
-    return [int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack") or () if key[:1].isdigit()]
+    return [int(key.partition("@")[0]) for key in module_stack(node) if key[:1].isdigit()]
+
+
+def modules_of_twin(stack: dict[str, Any] | None, depth: int, twins: dict[str, str]) -> dict[str, Any]:
+    """A stack of modules' calls past the first `depth`, with other modules in the place of those with these ids."""
+    inner = ((*key.partition("@"), entry) for key, entry in list((stack or {}).items())[depth:])
+    return {twins.get(module, module) + at + count: entry for module, at, count, entry in inner}

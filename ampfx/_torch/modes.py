@@ -16,9 +16,9 @@ from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
 from ampfx._torch.autograd import in_forward_mode
-from ampfx._torch.dynamo import is_compiling, never_captured, under_another_tracer
+from ampfx._torch.dynamo import in_functorch_transform, is_compiling, never_captured, under_another_tracer
 
-__all__ = ["function_modes", "no_dispatch_modes"]
+__all__ = ["function_modes", "in_functorch_transform", "no_dispatch_modes"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -71,7 +71,7 @@ def is_traced_by_compile(tensor: torch.Tensor) -> bool:
         and type(tensor) is FunctionalTensor
         and CompileContext.try_get() is not None
         and not (torch.compiler.is_exporting() or in_forward_mode())
-        and torch._C._functorch.peek_interpreter_stack() is None
+        and not in_functorch_transform()
     )
 
 

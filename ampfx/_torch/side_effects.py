@@ -3,45 +3,51 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
-from torch._dynamo import config
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables.base import is_side_effect_safe
+import torch
+
+from ampfx._torch.dynamo import traced_pass
+from ampfx._torch.variables import Variable, is_constant
 
 _MISSING = object()
 
 
-class SideEffectsSince:
-    """A mark in that record, made inside a checkpoint."""
-
-    def __init__(self) -> None:
-        self._record: Any = InstructionTranslator.current_tx().output.side_effects
-        self._counts = {id(item): len(stacks) for item, stacks in self._record.mutation_user_stacks.items()}
-        self._attributes = {id(item): dict(stored) for item, stored in self._record.store_attr_mutations.items()}
-
-    def are_undone(self) -> bool:
-        """Whether each object from outside the checkpoint is as it was at the mark."""
-        if config.side_effect_replay_policy == "silent":  # Dynamo then does not count them.
-            return False
-        return all(
-            len(stacks) == self._counts.get(id(item)) or is_side_effect_safe(item.mutation_type) or self._is_back(item)
-            for item, stacks in self._record.mutation_user_stacks.items()
-        )
-
-    def _is_back(self, item: Any) -> bool:
-        stored, before = self._record.store_attr_mutations.get(item), self._attributes.get(id(item), {})
-        for name, now in (stored or {}).items():
-            if now is before.get(name):
-                continue
-            if name in before:
-                old = _constant(before[name])
-            else:
-                old = inspect.getattr_static(getattr(item, "value", None), name, _MISSING)
-            if type(old) not in (bool, int, float, str, type(None)) or _constant(now) != old:
-                return False
-        return bool(stored)
+def records_changes() -> bool:
+    return bool(torch._dynamo.config.side_effect_replay_policy != "silent")
 
 
-def _constant(variable: Any) -> Any:
-    return variable.as_python_constant() if variable.is_python_constant() else _MISSING
+def changed_variables() -> list[Variable]:
+    """Dynamo's variable for each object that the trace has written to."""
+    return list(traced_pass().side_effects.mutation_user_stacks)
+
+
+def changes(variables: Iterable[Variable]) -> dict[Variable, Any]:
+    """For each of these that has changed, a value that tells its states apart.
+
+    An attribute that has been changed back, as a context variable is, does not count.
+    """
+    record, found = traced_pass().side_effects, {}
+    for item in filter(record.mutation_user_stacks.__contains__, variables):
+        stored = record.store_attr_mutations.get(item)
+        if stored is None or "items" in vars(item):
+            found[item] = len(record.mutation_user_stacks[item])
+        elif new := tuple((name, now) for name in stored if (now := _new_value(item, name, stored[name])) is not None):
+            found[item] = new
+    return found
+
+
+def _new_value(item: Variable, name: str, variable: Variable) -> Any:
+    if not is_constant(variable):
+        return variable
+    value, old = variable.as_python_constant(), inspect.getattr_static(vars(item).get("value"), name, _MISSING)
+    return None if type(old) is type(value) and old == value else (type(value), value)
+
+
+def only_new_objects_differ(before: dict[Variable, Any]) -> bool:
+    """Inside a checkpoint: whether each object from outside it is as it was when `changes` gave this."""
+    now, is_new = changes(changed_variables()), torch._dynamo.variables.base.is_side_effect_safe
+    return records_changes() and all(
+        now.get(each) == before.get(each) or is_new(each.mutation_type) for each in now | before
+    )

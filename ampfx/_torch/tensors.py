@@ -10,9 +10,9 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-__all__ = ["FakeTensor", "is_fake", "tree_leaves", "tree_map"]
+__all__ = ["FakeTensor", "is_fake", "tree_flatten", "tree_leaves", "tree_map"]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -126,3 +126,8 @@ def value_hint(number: torch.SymInt | torch.SymFloat) -> int | float:
     """As `size_hint`, for any number."""
     hint: Any = number.node.hint
     return 1 if hint is None else hint  # type: ignore[no-any-return]
+
+
+def expression_of(size: int | torch.SymInt) -> Any:
+    """What compares equal for sizes that are always equal, without adding a guard."""
+    return size if isinstance(size, int) else size.node.expr

@@ -14,16 +14,16 @@ from ampfx._errors import brief
 from ampfx._torch.dynamo import share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart, uses_cuda_graphs
 from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
-from ampfx.capture._cuts import can_be_cut, traced_in
+from ampfx.capture._expand import expand_repeats
 from ampfx.capture._planned_graph import PlannedGraph
-from ampfx.capture._stacks import ProbedError, ids_of_blocks
 from ampfx.capture._traced import running_capture, unwrap
+from ampfx.capture._twins import ids_of_blocks
 from ampfx.passes._node_info import (
     NotPlannableError,
     all_graphs,
     info,
 )
-from ampfx.passes._pipeline import LOWER, run_passes
+from ampfx.passes._pipeline import run_passes
 from ampfx.passes.fp8._lower_to_fp8 import ENDS_MODEL
 from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS
 from ampfx.rules._catalog import Kind
@@ -46,23 +46,17 @@ class Backend:
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> PlannedGraph:
         capture = running_capture()
         assert capture is not None
+        expand_repeats(graph)
         _check(graph)
         share_graph_between_instances(lambda forward: type(forward).__module__.startswith("ampfx."))
         unwrap(graph, capture.policy)
         _read_feeds(graph, capture.feeds)
         _find_wide_weights(graph)
-        probed = [] if capture.probe is None else capture.probe.probed(in_this_pass=True)
-        disabled = {*self._disabled, *capture.failed_passes, *(each.name for each in (LOWER if probed else ()))}
-        traced = traced_in(graph) if probed else None
+        disabled = {*self._disabled, *capture.failed_passes}
         graph.meta |= {LAZY_OUTPUTS: [], ENDS_MODEL: capture.is_root and not ends_at_graph_break(graph)}
         run_passes(graph, everything_half=capture.policy.everything_half, disabled=disabled)
-        if traced is not None:
-            raise ProbedError([stack for stack in probed if can_be_cut(graph, capture.module, stack)], traced)
-        names, share = (
-            {id(each): name for name, each in capture.module.named_modules()},
-            capture.policy.activation_memory,
-        )
-        planned = PlannedGraph(graph, names, share, capture.repeats)
+        names = {id(each): name for name, each in capture.module.named_modules()}
+        planned = PlannedGraph(graph, names, capture.policy.activation_memory)
         planned.warnings |= capture.failed_passes
         capture.traced_at = time.thread_time()
         if self._lower != "eager":

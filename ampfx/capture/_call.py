@@ -17,7 +17,6 @@ from ampfx._sources import Source, running_line
 from ampfx._torch.autograd import next_node_number
 from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.capture._saved_activations import GraphRun
-from ampfx.capture._stacks import Cut
 from ampfx.passes.fp8._lower_to_fp8 import NARROWEST
 from ampfx.rules import _lists
 from ampfx.rules._apply import promotes_itself
@@ -64,10 +63,6 @@ class RunningMethod(NamedTuple):
     """The module is one of torch's single ops, in which a pass would see no more than the scope."""
     is_maintenance: bool = False
     """Neither it nor the methods around it are a forward or were given a tensor, as in the merge of an adapter."""
-    is_driver: bool = False
-    """It calls the model in a loop, as `generate` does."""
-    cut: Cut | None = None
-    """Set in the owner of a stack whose blocks share their graphs, and in the single ops that it calls."""
 
 
 class UncapturedOp(NamedTuple):
@@ -115,6 +110,12 @@ def uncaptured_op(
             (each, decision.dtype) for each in operands if each.dtype in CASTABLE and each.dtype is not decision.dtype
         ]
     return UncapturedOp(module, op, decision, casts, running_line(), why)
+
+
+def signature_of(module: torch.nn.Module, method: str, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
+    """What most often sends a call down other branches."""
+    given = [name for name, value in (*enumerate(args), *kwargs.items()) if value is not None and value is not False]
+    return type(module), method, frozenset(given), module.training
 
 
 @dataclasses.dataclass

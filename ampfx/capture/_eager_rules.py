@@ -150,11 +150,19 @@ class EagerRules:
             and result_is_narrowable(policy, op, args, kwargs, self._operands(read))
         )
         for each in results:
-            self._feeds.mark(each, feed)
-            if is_widened:
-                self._widened.set(each, True)
-            if is_narrowable:
-                self._feeds.narrowable.set(each, True)
+            self.set_marks(each, (feed, bool(is_widened), is_narrowable))
+
+    def marks_of(self, tensor: torch.Tensor) -> tuple[Feed, bool, bool]:
+        """All that `follow` has noted of a tensor."""
+        return self._feeds.of(tensor), bool(self._widened.get(tensor)), self._feeds.is_narrowable(tensor)
+
+    def set_marks(self, tensor: torch.Tensor, marks: tuple[Feed, bool, bool]) -> None:
+        feed, is_widened, is_narrowable = marks
+        self._feeds.mark(tensor, feed)
+        if is_widened:
+            self._widened.set(tensor, True)
+        if is_narrowable:
+            self._feeds.narrowable.set(tensor, True)
 
     def _operands(self, tensors: list[torch.Tensor]) -> list[Operand]:
         feeds, widened = self._feeds, self._widened

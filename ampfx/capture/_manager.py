@@ -14,7 +14,7 @@ import os
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,12 +31,10 @@ from ampfx._torch.frames import (
     failure_stack,
     graph_breaks,
     leave_frame,
-    varying_module_ints,
 )
 from ampfx.capture._backend import backend_for
-from ampfx.capture._decoding import Decoding
 from ampfx.capture._reasons import REPORT, reason_for, reason_for_error
-from ampfx.capture._stacks import SHARED, Probe, ProbedError, Stack, Stacks
+from ampfx.capture._repeats import Repeats
 from ampfx.capture._traced import Capture, Limits
 from ampfx.optim._half_weights import wide_grads_hidden
 from ampfx.passes._pipeline import OPTIONAL, PassError
@@ -79,6 +77,17 @@ def _hands_call_on(code: types.CodeType) -> bool:
     return _is_start(code) or bool(is_variadic and set(code.co_freevars) - {"__class__"} and code.co_name != "forward")
 
 
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Nearly all that a trace allocates lives to its end, and looking for garbage would take a fifth of its time."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 1_000_000), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
 class NotOneGraphError(Exception):
     """Raised under `fullgraph=True`, before the method runs, if the passes cannot have it as one graph."""
 
@@ -105,8 +114,6 @@ class CaptureManager:
         self._modules = modules
         self._disabled = disabled
         self._own = _Target(Compiler(lower, is_fullgraph=False), disabled, is_users=False)
-        self._whole = _Target(Compiler(lower, is_fullgraph=True), disabled, is_users=False)
-        self._decoding = Decoding()
         self._users: list[_Target] = []
         self._by_callback: weakref.WeakKeyDictionary[Any, _Target | None] = weakref.WeakKeyDictionary()
         self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
@@ -121,9 +128,9 @@ class CaptureManager:
         """The classes of the modules that were captured for a user's `torch.compile`."""
         self.warnings: dict[str, str] = {}
         """Crashes of a pass that no graph can do without."""
-        self.stacks = Stacks()
         self._left_garbage = False
         self._loops: set[Source] = set()
+        self._without_stand_ins: set[type] = set()
         self._broken: set[Any] = set()
         """The functions that have had a graph break, each with the class of its module and the call's signature."""
         self._unrolled: dict[tuple[str, str], str] = {}
@@ -131,12 +138,6 @@ class CaptureManager:
     def start_for(self, owner: type, name: str) -> Callable[..., Any] | None:
         """The function through which a method is captured, or None if Dynamo is not available."""
         return _start_in(self._own, owner, name)
-
-    def start_for_decoding(self, owner: type, call: Any, tensors: Callable[[], Any]) -> Callable[..., Any] | None:
-        """For a forward that a driver calls without gradients, if this one is to be captured whole."""
-        if self._whole.is_refused or not self.stacks.cache_methods(call.signature):
-            return None
-        return _start_in(self._whole, owner, "forward") if self._decoding.is_whole(call, tensors) else None
 
     def start_for_users_compile(self, callback: Any, owner: type, name: str) -> Callable[..., Any] | None:
         """Likewise for the `torch.compile` that set this callback. Its backend gets the graphs after the passes."""
@@ -162,27 +163,21 @@ class CaptureManager:
         return self._outer_starts[owner, name]
 
     def decline(self, target: _Target, code: types.CodeType, scope: Any) -> Any:
-        """The answer for a frame that is to get no graph, or else None. Decoding asks this for every block."""
-        if self._may_cut(target) and (left := self._left_for_stack(code, scope)) is not None:
-            return left
+        """The answer for a frame that is to get no graph, or else None. A warm call asks this too."""
         place = code.co_filename, code.co_name, code.co_firstlineno
         if place[:2] in self._unrolled:
             self.failures[place] = self._unrolled[place[:2]]
         # It would trace all up to that break again, for a graph that holds nothing.
         if ((type(scope.method.original), scope.signature), place[:2]) in self._broken and _hands_call_on(code):
             return leave_frame()
-        most_captures = MOST_CAPTURES * self.stacks.sharers.get(scope.method.original, 1)
         # The functions that it calls would most likely do the same.
-        if target.captures[_counted_as(code, scope)] >= most_captures:
-            self.failures[place] = f"it was captured {most_captures} times and keeps changing"
+        if target.captures[_counted_as(code, scope)] >= MOST_CAPTURES:
+            self.failures[place] = f"it was captured {MOST_CAPTURES} times and keeps changing"
             return leave_frame(and_below=True)
         if target.seconds >= MOST_SECONDS:
             self.failures[place] = _OUT_OF_TIME
             return leave_frame(and_below=True)
         return leave_frame() if place in self.failures else None
-
-    def _may_cut(self, target: _Target) -> bool:
-        return target is self._own and target.compiler.backend == "eager"
 
     def convert(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
@@ -197,7 +192,6 @@ class CaptureManager:
     def _capture(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         place = code.co_filename, code.co_name, code.co_firstlineno
         call = type(scope.method.original), scope.signature
-        repeats = self.stacks.sharers.get(scope.method.original, 1)
         started, breaks = time.thread_time(), count_graph_breaks()
         allowed = _RECAPTURE_SECONDS + _RECAPTURE_FACTOR * self._first_seconds.get(code, math.inf)
         most_ops = BASE_OPS + OPS_PER_WEIGHT * sum(1 for _ in scope.method.original.parameters())
@@ -205,23 +199,19 @@ class CaptureManager:
         too_slow = "capturing it again, for other shapes, takes too long"
         seconds, why = min((allowed, too_slow), (MOST_SECONDS - target.seconds, _OUT_OF_TIME))
         limits = Limits(most_ops, started + seconds, why, self._loops)
-        capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds(), repeats)
+        capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds())
         capture.is_root = scope.call is not None and scope.call.root is scope.method.module
-        if self._may_cut(target) and scope.method.module is scope.method.original:
-            capture.probe = Probe(self.stacks, scope.method.module, scope.signature, None if _is_start(code) else code)
         verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"
         activity = f"{verb} {type(scope.method.original).__name__}"
         lacked_memory = trials_without_memory()
-        # A block hands its place in the stack to the cache.
-        has_cache = scope.method.original in self.stacks.sharers and self.stacks.cache_methods(scope.signature)
         try:
             with (
                 capture.running(),
+                _rare_collections(),
                 wide_grads_hidden(self._weights(scope.method.original)),
                 progress(activity),
-                varying_module_ints() if has_cache else contextlib.nullcontext(),
             ):
-                result = self._after_any_probe(capture, code, scope, convert)
+                result = self._try_until_sound(capture, convert)
         except Exception as error:  # If the user's code is at fault, it will raise again, as itself, in the scope.
             if trials_without_memory() > lacked_memory:
                 return leave_frame(and_below=True)
@@ -248,50 +238,28 @@ class CaptureManager:
         """Those that a method of this model may read. Another model's are another thread's to step meanwhile."""
         return [*module.parameters(), *(param for each in self._modules() for param in each.parameters(recurse=False))]
 
-    def _left_for_stack(self, code: types.CodeType, scope: Any) -> Any:
-        """The answer for a frame that runs in the scope, so that some blocks can share their graphs."""
-        method = scope.method
-        if cut := self.stacks.cut_of(method.original, scope.signature, None if _is_start(code) else code):
-            scope.method = method._replace(is_capturing=False, manager=None, not_captured=SHARED, cut=cut)
-        elif code not in self.stacks.cache_methods(scope.signature):
-            return None
-        return leave_frame(and_below=True)
-
-    def _after_any_probe(self, capture: Capture, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
-        """A capture that has left blocks out only decides on them, and is then made again."""
-        unjudged: list[Stack] = []
+    def _try_until_sound(self, capture: Capture, convert: Callable[[], Any]) -> Any:
+        """Capture again without a pass that has crashed and left its graph half rewritten, or without a stand-in."""
         while True:
+            repeats = Repeats(capture.module, capture.rules, self._without_stand_ins)
             try:
-                return self._without_failing_passes(capture, convert)
-            except Exception as error:
-                probe, cause = capture.probe, getattr(error, "inner_exception", None)
-                if probe is None or not probe.probed():
-                    for stack in unjudged:  # The probe was not at fault, so a function further in may try again.
-                        self.stacks.forget(stack, scope.signature)
-                    raise
-                unjudged += [] if isinstance(cause, ProbedError) else probe.probed()
-                for stack in probe.probed():
-                    traced = cause.traced if isinstance(cause, ProbedError) and stack in cause.can_share else None
-                    self.stacks.decide(stack, scope.signature, traced)
-                probe.forget()
-                capture.start_again()
-            if (left := self._left_for_stack(code, scope)) is not None:
-                return left
-
-    def _without_failing_passes(self, capture: Capture, convert: Callable[[], Any]) -> Any:
-        """A pass that crashes leaves its graph half rewritten, so the function is captured again without it."""
-        while True:
-            try:
-                return convert()
+                with repeats.running():
+                    result = convert()
+                if not repeats.must_start_again():
+                    return result
             except Exception as error:
                 crash = getattr(error, "inner_exception", None)
-                if not isinstance(crash, PassError):
-                    raise
-                if crash.name not in OPTIONAL:
+                if isinstance(crash, PassError) and crash.name in OPTIONAL:
+                    without = f"{crash}, so part of the model runs without that pass. {REPORT}"
+                    capture.failed_passes[crash.name] = without
+                elif isinstance(crash, PassError):
                     self.warnings[crash.name] = f"{crash}, so part of the model gets the op lists alone. {REPORT}"
                     raise
-                capture.failed_passes[crash.name] = f"{crash}, so part of the model runs without that pass. {REPORT}"
-                capture.start_again()
+                elif not repeats.must_start_again():
+                    raise
+            if repeats.fault is not None:
+                self.warnings["repeats"] = f"{repeats.fault}, so each module is traced, which is slower. {REPORT}"
+            capture.start_again()
 
     def _note_stop(self, frames: list[Any], why: str) -> None:
         if self.first_stop is None or not self.first_stop[0].file or is_library_file(self.first_stop[0].file):

@@ -51,10 +51,10 @@ _FP8_EAGER = (
 class PlannedGraph:
     """A rewritten graph. It holds no module and no weight: models of one class share it."""
 
-    def __init__(self, graph: GraphModule, names: dict[int, str], share: float, repeats: int) -> None:
-        """`share` is `activation_memory`, and `repeats` the number of blocks that share the graph."""
+    def __init__(self, graph: GraphModule, names: dict[int, str], share: float) -> None:
+        """`share` is `activation_memory`."""
         self.graph = graph
-        self._share, self._repeats = share, repeats
+        self._share = share
         self._recomputing: Recomputing | None = None
         self.run: Callable[..., Any] = graph.forward
         self.is_compiled = self.has_cuda_graphs = False
@@ -156,14 +156,14 @@ class PlannedGraph:
         graph, self.graph = self.graph, _copy_of(self.graph)  # A backend may edit it, and `explain` still needs ours.
         self.run, plan = self.graph.forward, None
         if self._share < 1 and torch.is_grad_enabled():
-            plan = recomputing(graph, inputs, self._share, self._repeats, is_compiled=True, blocks=blocks)
+            plan = recomputing(graph, inputs, self._share, is_compiled=True, blocks=blocks)
         self.run = compile_graph(backend, blocks, graph, inputs)
         self._recomputing, self.is_compiled = plan, True
 
     def _plan_eager_recomputation(self, inputs: Sequence[Any]) -> None:
         """At the first run, since only real tensors take the real kernels."""
         graph = _copy_of(self.graph)
-        self._recomputing = recomputing(graph, inputs, self._share, self._repeats, is_compiled=False)
+        self._recomputing = recomputing(graph, inputs, self._share, is_compiled=False)
         self.run = graph.forward
 
     def _with_lazy_logits(self, outputs: Any) -> Any:

@@ -40,11 +40,15 @@ def reason_for_error(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
     if isinstance(cause, (NotPlannableError, PassError)):
         return str(cause)
-    origin = cause
-    while origin.__cause__ or origin.__context__:
-        origin = origin.__cause__ or origin.__context__
-    frames = traceback.extract_tb(origin.__traceback__)
+    fault = _own_fault(cause)
+    return reason_for(str(cause)) if fault is None else f"{fault}. {REPORT}"
+
+
+def _own_fault(error: BaseException) -> str | None:
+    """What has failed, if an error began in ampfx's own code."""
+    while error.__cause__ or error.__context__:
+        error = error.__cause__ or error.__context__ or error
+    frames = traceback.extract_tb(error.__traceback__)
     # torch's kernels raise a RuntimeError in the frame that calls them.
-    if frames and is_own_file(frames[-1].filename) and not isinstance(origin, RuntimeError):
-        return f"ampfx's {frames[-1].name} failed ({brief(origin)}). {REPORT}"
-    return reason_for(str(cause))
+    is_own = frames and is_own_file(frames[-1].filename) and not isinstance(error, RuntimeError)
+    return f"ampfx's {frames[-1].name} failed ({brief(error)})" if is_own else None

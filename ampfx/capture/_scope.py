@@ -26,12 +26,10 @@ from ampfx._torch.modes import autocast_depth, running_function_asks_for_fp32
 from ampfx._torch.tensors import base_of, tree_leaves
 from ampfx.capture._call import Call, Recorder, RunningMethod, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
-from ampfx.capture._stacks import NEW_BRANCH
 from ampfx.capture._traced import trace_call
-from ampfx.kernels.layers.attention._masks import note_made
 from ampfx.optim._half_weights import record_of
 from ampfx.rules._apply import EAGERLY
-from ampfx.rules._catalog import UNCAST, Kind, Op, op_of
+from ampfx.rules._catalog import UNCAST, Kind, op_of
 from ampfx.rules._limits import has_limit, with_fp32_limits
 from ampfx.rules._marks import Feeds
 from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
@@ -88,15 +86,8 @@ class Scope(BaseScope):
             kwargs = {}
         if torch.compiler.is_dynamo_compiling():
             return trace_call(self, func, types, args, kwargs)
-        op = op_of(func)
-        result = self._run(op, func, args, kwargs)
-        if self.method.cut is not None:  # Its blocks' attention may be given the result.
-            note_made(op.name, args, kwargs, result, in_place=op.in_place)
-        return result
-
-    def _run(self, op: Op, func: Any, args: Any, kwargs: Any) -> Any:
-        recorder = self.recorder
-        if op.kind in UNCAST or is_compiled_code(func, sys._getframe(1).f_back):
+        op, recorder = op_of(func), self.recorder
+        if op.kind in UNCAST or is_compiled_code(func, sys._getframe(1)):
             result = func(*args, **kwargs)
             if op.name in ("register_hook", "retain_grad") and self.call is not None:
                 self.call.tensor_hooks.append(args[1] if len(args) > 1 else kwargs.get("hook"))
@@ -120,9 +111,7 @@ class Scope(BaseScope):
             self.forget_casts()
             return func(*args, **kwargs)
         self.arrange_resumption()
-        key, cut = self.policy_key(), self.method.cut
-        policy = policy_of(fp32_key(key, NEW_BRANCH) if cut is not None and cut.ends_at_op(op, args, kwargs) else key)
-        rules = self.rules()
+        policy, rules = policy_of(self.policy_key()), self.rules()
         if has_limit(policy, args, kwargs):
             args, kwargs = with_fp32_limits(policy.half, op, args, kwargs, running_lines(), EAGERLY.call)
         decision = rules.decide(policy, op, func, args, kwargs, is_maintenance=self.method.is_maintenance)

@@ -29,12 +29,15 @@ from ampfx._torch.dynamo import (
     traced_through_compile,
     tracing_custom_function,
 )
-from ampfx._torch.modes import function_modes, pop_function_mode, push_function_mode
+from ampfx._torch.modes import (
+    function_modes,
+    pop_function_mode,
+    push_function_mode,
+)
 from ampfx._torch.ops import HigherOrderOperator, flex_attention_op
-from ampfx._torch.side_effects import SideEffectsSince
+from ampfx._torch.side_effects import changed_variables, changes, only_new_objects_differ
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._reasons import CHECKPOINT_WITH_SIDE_EFFECT
-from ampfx.capture._stacks import Probe
 from ampfx.passes._node_info import add_info, all_graphs, call_target
 from ampfx.rules import _lists
 from ampfx.rules._catalog import UNCAST, Kind, op_of
@@ -84,14 +87,10 @@ class Capture:
     """The optional passes that crashed in an earlier try, each with its warning."""
     feeds: Feeds
     """Those of the call that is being captured."""
-    repeats: int = 1
-    """How many blocks of a stack share the graph."""
     is_root: bool = False
     """The module is the one that was transformed, and the user has called it."""
-    probe: Probe | None = None
-    """None if the graph is to stay whole, as for a compiler."""
-    checkpoints: list[SideEffectsSince] = dataclasses.field(default_factory=list)
-    """A mark for each that Dynamo is inside."""
+    checkpoints: list[dict[Any, Any]] = dataclasses.field(default_factory=list)
+    """For each that Dynamo is inside, the changes to objects before it."""
     ops: int = 0
     visits: collections.Counter[Any] = dataclasses.field(default_factory=collections.Counter)
     """How often each op has been traced, by its module and the place in each frame."""
@@ -99,7 +98,7 @@ class Capture:
     """When the passes were done."""
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
-    rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(_traced_line, Feeds(), in_graph=True))
+    rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(traced_line, Feeds(), in_graph=True))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -129,7 +128,7 @@ class Capture:
         self.visits[place] += 1
         if self.visits[place] == 1:
             return False
-        line = _traced_line()
+        line = traced_line()
         if self.visits[place] > _MANY_ROUNDS and self.visits.total() - len(self.visits) > _MOST_REPEATED_OPS:
             self.limits.loops.add(line)
         return line in self.limits.loops
@@ -139,7 +138,7 @@ def running_capture() -> Capture | None:
     return getattr(_THREAD, "capture", None)
 
 
-def _traced_line() -> Source:
+def traced_line() -> Source:
     return users_line(Source(frame.filename, frame.lineno) for frame in reversed(traced_stack()))
 
 
@@ -175,8 +174,6 @@ def _route(
                 capture.exceeded = "it calls code that has its own torch.compile"
                 raise CaptureLimitError(capture.exceeded)
             return "end", OWN_COMPILE
-        if capture.probe is not None and capture.probe.is_in_cache(_traced_line):
-            return "end", "it is in a cache, which blocks that share their graphs are handed"
         if function is torch.Tensor.requires_grad_:
             return "new leaf", 0
         if op.kind not in UNCAST:
@@ -236,7 +233,6 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
         return getattr(args[0], token)(*args[1:], **kwargs)
     if route == "new leaf":
         # Dynamo would end the graph here too, but only after it has traced all the rest, in each function around it.
-        # Without gradients it ends too, so that an evaluation can use what training has decided on a stack of blocks.
         if not args[0].requires_grad:
             graph_break(msg="it makes a tensor require a gradient")
         return function(*args, **kwargs)
@@ -272,8 +268,8 @@ def _in_scope(scope: Any, body: Any) -> Any:
 
 
 _is_capturing = constant_folded(lambda: running_capture() is not None)
-_mark_side_effects = constant_folded(lambda: _THREAD.capture.checkpoints.append(SideEffectsSince()))
-_side_effects_are_undone = constant_folded(lambda: _THREAD.capture.checkpoints.pop().are_undone())
+_mark_side_effects = constant_folded(lambda: _THREAD.capture.checkpoints.append(changes(changed_variables())))
+_side_effects_are_undone = constant_folded(lambda: only_new_objects_differ(_THREAD.capture.checkpoints.pop()))
 
 
 def _with_undone_side_effects(body: Any) -> Any:

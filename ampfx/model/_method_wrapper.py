@@ -31,13 +31,12 @@ from ampfx._torch.dynamo import (
 )
 from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices, transforms_ops
 from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, missing_forward, module_being_called
-from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call, RunningMethod
+from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call, RunningMethod, signature_of
 from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
+from ampfx.capture._repeats import trace_forward
 from ampfx.capture._scope import Scope
-from ampfx.capture._stacks import NEW_BRANCH, SHARED, signature_of
 from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
-from ampfx.capture._traced_blocks import call_in_stack, role_of_call
 from ampfx.kernels.layers.attention._masks import start_call
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.model._graphed_gradients import watch_captured_call
@@ -111,11 +110,6 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 @never_captured
-def _without_dynamo(wrapper: MethodWrapper, module: torch.nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    return wrapper.invoke(module, args, kwargs)
-
-
-@never_captured
 def _after_unpickling(state: ModuleState) -> bool:
     """Whether that has given the module new wrappers."""
     while state.model.at_first_call:
@@ -162,11 +156,11 @@ class MethodWrapper:
                 return self._traced_outermost(module, args, kwargs)
             if is_compiled_in_place(module) and leaves_to_its_compiler(type(module)):
                 graph_break(msg=OWN_COMPILE)
-            if self.name == "forward" and (role := role_of_call()):
-                return call_in_stack(role, functools.partial(self._traced, module, scope), args, kwargs)
-            if scope.key == self.state.key:
-                return self.invoke(module, args, kwargs)
-            return self._traced(module, scope, args, kwargs)
+            if scope.key != self.state.key and (key := _nested_key(scope.key, self.state.key)) != scope.key:
+                return self._traced_with(key, module, scope, args, kwargs)
+            if self.name == "forward":
+                return trace_forward(scope, self.invoke, module, (args, kwargs))
+            return self.invoke(module, args, kwargs)
         if scope is not None and scope.in_model:
             return self._nested(module, scope, args, kwargs)
         if self.state.model.at_first_call and _after_unpickling(self.state):
@@ -184,11 +178,8 @@ class MethodWrapper:
         self.state.adopt_copies(called)
         return called
 
-    def _traced(self, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
+    def _traced_with(self, key: int, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
         outer = scope.key
-        key = _nested_key(outer, self.state.key)
-        if key == outer:
-            return self.invoke(module, args, kwargs)
         set_key(scope, key)
         try:
             return self.invoke(module, args, kwargs)
@@ -319,18 +310,6 @@ class MethodWrapper:
         if start is not None:
             scope.key, scope.method = compiled_key(scope.key), RunningMethod(module, state.module, True, manager)
             return start, args, kwargs
-        is_ours = (outer.is_capturing or not callback) and not has_other_tracer and not policy_of(scope.key).compiled
-        if outer.cut is not None and self.name == "forward" and outer.cut.ends_at_module(module):
-            scope.key = fp32_key(scope.key, NEW_BRANCH)
-        if is_ours and self.name == "forward":
-            if outer.is_driver and scope.call is not None and module is state.module and not torch.is_grad_enabled():
-                inputs = functools.partial(reachable_tensors, (args, kwargs), depth=5)
-                if start := manager.start_for_decoding(type(module), scope.call, inputs):
-                    scope.method = RunningMethod(module, module, True, manager)
-                    return start, args, kwargs
-            if cut := manager.stacks.cut_of(module, scope.signature):
-                scope.method = RunningMethod(module, module, not_captured=SHARED, cut=cut)
-                return _without_dynamo, args, kwargs
         if outer.is_capturing:
             scope.method = outer._replace(module=module, original=state.module)
             # Dynamo begins no graph in torch's own code. The scope serves those layers as well, but has no FP8.
@@ -351,9 +330,8 @@ class MethodWrapper:
         is_maintenance = (
             may_be_maintenance and self.name != "forward" and not reachable_tensors((args, kwargs), depth=3)
         )
-        kind = is_single_op, is_maintenance, self._is_driver, outer.cut if is_single_op else None
         scope.method = RunningMethod(
-            module, state.module, is_captured, manager if is_captured else None, why_not, *kind
+            module, state.module, is_captured, manager if is_captured else None, why_not, is_single_op, is_maintenance
         )
         return start, args, kwargs
 

@@ -163,3 +163,23 @@ def test_a_deleted_model_is_freed_even_if_its_scaler_lives(mode):
     gc.collect()
     assert [type(found()) for found in alive if found() is not None] == []
     assert scaler.stats()["steps_skipped"] == 1
+
+
+def test_a_method_that_hands_its_call_to_a_loop_is_not_unrolled():
+    class Sampler(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+        def sample(self, x):
+            for _ in range(20):
+                x = self(x)
+            return x
+
+    class Adapter(Net):
+        def sample(self, x):
+            return self.inner.sample(x)
+
+    model, sizes = Adapter(None, inner=Sampler(8, 8)), []
+    ampfx.transform(model, dtype=BF16, backend=lambda graph, _: sizes.append(len(graph.graph.nodes)) or graph.forward)
+    model.sample(torch.randn(4, 8))
+    assert 0 < max(sizes) < 20

@@ -5,8 +5,9 @@ import logging
 
 import pytest
 import torch
-from kit import BF16, Net
+from kit import BF16, Net, falls_back
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ampfx
 from ampfx.capture import _backend, _traced
@@ -66,3 +67,39 @@ def test_a_large_op_that_falls_back_to_fp32_warns(capture):
         model(1024)(torch.randn(2, 8))
     model(1024, allow=["ampfx_test::own_matmul"])(torch.randn(2, 8))
     model(8)(torch.randn(2, 8))
+
+
+class Setting:
+    value = None
+
+
+def test_a_checkpoint_that_undoes_its_side_effect_is_captured():
+    setting = Setting()
+
+    def body(net, x):
+        before, setting.value = setting.value, {"gain": 2}
+        out = net.block(x) * setting.value["gain"]
+        setting.value = before
+        return out
+
+    model = Net(lambda net, x: checkpoint(body, net, x, use_reentrant=False), block=nn.Linear(8, 8))
+    assert not ampfx.explain(ampfx.transform(model, dtype=BF16)[0], torch.randn(4, 8)).outside
+    assert setting.value is None
+
+
+@falls_back
+@pytest.mark.parametrize("kind", ["attribute", "list"])
+def test_a_checkpoint_repeats_a_lasting_side_effect_as_in_torch(kind):
+    setting, calls = Setting(), []
+    setting.value = 0
+
+    def body(net, x):
+        if kind == "list":
+            calls.append(1)
+        else:
+            setting.value += 1
+        return net.block(x)
+
+    model = Net(lambda net, x: checkpoint(body, net, x, use_reentrant=False), block=nn.Linear(8, 8))
+    ampfx.transform(model, dtype=BF16)[0](torch.randn(4, 8)).sum().backward()
+    assert setting.value + len(calls) == 2

@@ -35,18 +35,12 @@ class Recomputing(NamedTuple):
 
 
 def recomputing(
-    graph: GraphModule,
-    inputs: Sequence[Any],
-    share: float,
-    repeats: int,
-    *,
-    is_compiled: bool,
-    blocks: Collection[int] = (),
+    graph: GraphModule, inputs: Sequence[Any], share: float, *, is_compiled: bool, blocks: Collection[int] = ()
 ) -> Recomputing:
     """Rewrite a graph in place. No checkpoint spans two of `blocks`, the ids of modules that are compiled apart."""
     _move_activations_to_their_readers(graph.graph)
     profiles = profile(graph, inputs, is_compiled=is_compiled)
-    segments, kept = choose_segments(profiles, share, repeats, [block_of(each.node, blocks) for each in profiles])
+    segments, kept = choose_segments(profiles, share, [block_of(each.node, blocks) for each in profiles])
     states = {each.node for each in profiles if any(one.is_state and one.last_write >= 0 for one in each.results)}
     changing = {memory for each in segments for memory in each.held if memory.may_change and memory.can_be_copied}
     placeholders = [each for each in profiles if each.node.op == "placeholder"]

@@ -88,18 +88,16 @@ def _stays(memory: Memory, first: int) -> bool:
     return memory.last_write < first and (memory.can_be_copied or not memory.may_change)
 
 
-def choose_segments(
-    profiles: list[NodeProfile], share: float, repeats: int, blocks: list[int | None]
-) -> tuple[list[Segment], int]:
-    """The checkpoints, and the bytes that the graph then keeps. A call runs it `repeats` times."""
+def choose_segments(profiles: list[NodeProfile], share: float, blocks: list[int | None]) -> tuple[list[Segment], int]:
+    """The checkpoints, and the bytes that the graph then keeps."""
     search = _Search(profiles, blocks)
-    target, most_bytes = share * search.kept, search.kept * repeats / 8
+    target, most_bytes = share * search.kept, search.kept / 8
     while True:
         for price in _PRICES:
             at = 0
             while at < len(search.segments) and search.kept > target:
                 at = search.merge_best(at, price, most_bytes)
         # Backward holds all of one segment at once. Once that is more than what is kept, longer ones gain nothing.
-        if search.kept <= target or search.kept * repeats <= most_bytes:
+        if search.kept <= target or search.kept <= most_bytes:
             return [each for each in search.segments if each.cost], search.kept
         most_bytes *= 2

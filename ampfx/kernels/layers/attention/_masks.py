@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ampfx._torch.modes import no_dispatch_modes
-from ampfx._torch.tensors import is_module_state, is_plain, is_unwritten, tree_leaves, version_of, watch_for_writes
+from ampfx._torch.tensors import is_module_state, is_plain, is_unwritten, version_of, watch_for_writes
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 
 HIDES = -1e4
@@ -25,11 +24,6 @@ HIDES = -1e4
 SWALLOWS_SCORES = -(2.0**28)
 """A score that this is added to is rounded away: from here on, fp32 numbers are 32 apart."""
 _MOST_REMEMBERED = 1024
-_LONGEST_FORMULA = 4096
-_BUILDS_MASKS = re.compile(
-    "ones|zeros|full|arange|eye|new_(ones|zeros|full)|tril|triu|eq|ne|lt|le|gt|ge|(logical_|bitwise_)?(not|and|or|xor)|"
-    "invert|add|r?sub|mul|abs|neg|where|masked_fill|fill|to|bool|float|contiguous|clone|repeat"
-)
 _NUMBERS = itertools.count()
 _call_number = 0
 
@@ -51,10 +45,6 @@ class _Memory:
     number: int
     writes: int = 0
     is_from_graph: bool = False
-    formula: str | None = None
-    """The ops that have filled it from sizes and constants alone."""
-    filled_at: tuple[int, int] = (-1, -1)
-    """The call, and the version, for which that holds."""
 
 
 _MEMORIES: Any = WeakIdKeyDictionary()
@@ -131,33 +121,6 @@ def is_from_graph(mask: torch.Tensor) -> bool:
     return is_plain(mask) and _memory_of(mask).is_from_graph
 
 
-def note_made(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any, *, in_place: bool) -> None:
-    """An op outside any graph has run. A mask that is made by the same ops from the same constants is the same mask."""
-    is_known = bool(_BUILDS_MASKS.fullmatch(name.strip("_")))
-    result = args[0] if in_place and args else result
-    if not (in_place or (is_known and not (args and result is args[0]))) or not _is_versioned(result):
-        return
-    operands = [*args[name.startswith("new_") :], *kwargs.values()]
-    parts = [_formula(each, is_written=each is result) for each in tree_leaves(operands)]
-    formula = f"{name}({' '.join(map(str, [*parts, *kwargs]))}){result.dtype, tuple(result.shape), result.stride()}"
-    memory, is_whole = _memory_of(result), result.nbytes == result.untyped_storage().nbytes()
-    is_known &= is_whole and None not in parts and len(formula) < _LONGEST_FORMULA
-    memory.formula, memory.filled_at = formula if is_known else None, (_call_number, version_of(result))
-
-
-def _is_versioned(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.is_cuda and is_plain(value) and not value.is_inference()
-
-
-def _formula(value: Any, *, is_written: bool = False) -> str | None:
-    if not isinstance(value, torch.Tensor):
-        return repr(value) if value is None or isinstance(value, (int, float, str, torch.dtype, torch.device)) else None
-    memory = _MEMORIES.get(value.untyped_storage()) if _is_versioned(value) else None
-    if memory is None or memory.formula is None or memory.filled_at != (_call_number, version_of(value) - is_written):
-        return None
-    return f"{memory.formula}{value.dtype, tuple(value.shape), value.storage_offset(), value.stride()}"
-
-
 def _memory_of(tensor: torch.Tensor) -> _Memory:
     return _MEMORIES.setdefault(tensor.untyped_storage(), _Memory(next(_NUMBERS)))  # type: ignore[no-any-return]
 
@@ -168,19 +131,11 @@ def _identity(value: Any, is_read: bool) -> Any:
     kind = value.shape, value.dtype, value.device
     if not is_read:
         return kind
-    return _formula(value) or (
-        kind,
-        _memory_of(value).number,
-        value.storage_offset(),
-        value.stride(),
-        version_of(value),
-    )
+    return kind, _memory_of(value).number, value.storage_offset(), value.stride(), version_of(value)
 
 
 def _count_writes(tensor: torch.Tensor) -> int:
     """A number that changes with the writes that a tensor's version misses."""
-    if _formula(tensor):
-        return 0
     if not is_module_state(tensor):
         return next(_NUMBERS) if tensor.is_inference() else _call_number
     memory = _memory_of(tensor)

@@ -1,0 +1,260 @@
+"""A sample: the nodes of one traced call, kept so that a later call can be one node until it is expanded into them.
+
+A call that uses a cache has a stretch of nodes up to each use. The cache's methods are traced anew for each repeat.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, GraphModule, Node, Proxy
+
+from ampfx._torch.dynamo import set_traced_modules, traced_modules
+from ampfx._torch.fx import example_value, graph_input, modules_of_twin
+from ampfx._torch.modes import symbolic_sizes
+from ampfx._torch.side_effects import changes
+from ampfx._torch.tensors import FakeTensor, expression_of, storage_id
+from ampfx._torch.traced_calls import NotRepeatableError, Reads, TracedCall
+from ampfx._torch.variables import Variable, flatten, is_constant, is_unread, node_of, outer_node
+from ampfx.capture._eager_rules import EagerRules
+from ampfx.capture._expand import BODY, REPEAT, Repeat, copy_of_body, expand, repeated
+from ampfx.capture._twins import Layout
+
+
+class Method(NamedTuple):
+    """A method of one of a call's arguments."""
+
+    place: int
+    """That of the object, among the flat arguments."""
+    name: str
+
+
+class _Attribute(NamedTuple):
+    """A constant of the module's that is only handed to a method, as a layer's place is to a cache."""
+
+    variable: Variable
+
+
+class _Stretch(NamedTuple):
+    """Some of a call's nodes, and what they give to a method or to the caller."""
+
+    nodes: list[Node]
+    leaves: list[Any]
+    """Each is a node, the place of an operand, an `_Attribute`, or the variable of a constant."""
+    spec: Any
+    outputs: dict[Node, tuple[FakeTensor, Any]]
+    """Each with its fake value and its marks at that time, which later code may change."""
+    method: Method | None = None
+    modules: dict[str, Any] | None = None
+    """Dynamo's stack of the modules' calls that the method's is in."""
+    answer: tuple[Any, ...] = ()
+    """The form of the method's result."""
+    answered: tuple[Node, ...] = ()
+
+
+def form_of(leaf: Variable, operands: dict[Node, Variable]) -> Any:
+    """All of a tensor or a constant that can steer a trace, but for its marks. A new node is added to `operands`."""
+    if is_unread(leaf):
+        return leaf
+    if (node := node_of(leaf)) is None:
+        if not is_constant(leaf):
+            raise NotRepeatableError
+        return leaf.python_type(), leaf.as_python_constant()
+    value = example_value(node)
+    if type(value) not in (FakeTensor, torch.SymInt) or changes([leaf]):
+        raise NotRepeatableError
+    operands.setdefault(node, leaf)
+    return list(operands).index(node), _metadata(value) if isinstance(value, FakeTensor) else expression_of(value)
+
+
+def marks_of(nodes: Iterable[Node], rules: EagerRules) -> tuple[Any, ...]:
+    return tuple(map(rules.marks_of, _tensors_of(nodes)))
+
+
+def _tensors_of(nodes: Iterable[Node]) -> list[FakeTensor]:
+    return [value for value in map(example_value, nodes) if isinstance(value, FakeTensor)]
+
+
+def _form_of_answer(answer: Variable, given: list[Variable], rules: EagerRules) -> tuple[Any, dict[Node, Variable]]:
+    """The form of a method's result, and those of its nodes that the method was not given."""
+    leaves, spec = flatten(answer)
+    nodes: dict[Node, Variable] = dict.fromkeys(filter(None, map(node_of, given)))
+    form = str(spec), *[form_of(each.realize(), nodes) for each in leaves], marks_of(nodes, rules)
+    return form, {node: variable for node, variable in nodes.items() if variable is not None}
+
+
+class Recording:
+    """A call that is being traced, and may become a sample."""
+
+    def __init__(self, call: TracedCall, layout: Layout, operands: list[Node], rules: EagerRules) -> None:
+        self.call, self._layout, self._operands, self._rules = call, layout, operands, rules
+        self._stretches: list[_Stretch] = []
+        self._given: list[Variable] = []
+        self._effects = self._effects_at_method = call.effects()
+        """As they must be at the end: the call's own changes undone, and those of the methods kept."""
+
+    def end_stretch(self, given: Variable, method: Method | None = None) -> Any:
+        """At a method's call, or at the end. Gives what is handed over, in which no attribute can be read."""
+        self._effects_at_method = self.call.effects()
+        self._given, spec = flatten(given)
+        leaves = list(map(self._leaf, self._given))
+        values = {leaf: example_value(leaf) for leaf in leaves if isinstance(leaf, Node)}
+        if not all(type(value) is FakeTensor for value in values.values()):
+            raise NotRepeatableError
+        outputs = {node: (_like(value), self._rules.marks_of(value)) for node, value in values.items()}
+        self._stretches.append(_Stretch(self.call.take_nodes(), leaves, spec, outputs, method, traced_modules()))
+        pairs = zip(leaves, self._given, strict=True)
+        return spec.unflatten([each.peek_value() if isinstance(leaf, _Attribute) else each for leaf, each in pairs])
+
+    def _leaf(self, variable: Variable) -> Any:
+        if is_unread(variable):
+            return _Attribute(variable) if self.call.is_attribute(variable.original_source()) else variable
+        if (node := node_of(variable.realize())) is None and not is_constant(variable):
+            raise NotRepeatableError
+        return self._operands.index(node) if node in self._operands else node or variable
+
+    def start_stretch(self, answer: Variable) -> None:
+        """After a method's call, whose own nodes and effects are no part of the sample."""
+        form, nodes = _form_of_answer(answer, [each.unwrap() for each in self._given], self._rules)
+        self._stretches[-1] = self._stretches[-1]._replace(answer=form, answered=tuple(nodes))
+        self.call.take_nodes()
+        before, now = self._effects_at_method, self.call.effects()
+        for each in before | now:
+            if before.get(each) != now.get(each):
+                if before.get(each) != self._effects.pop(each, None):
+                    raise NotRepeatableError
+                self._effects |= {each: now[each]} if each in now else {}
+
+    def guard_on_attributes(self) -> None:
+        """Those that methods were handed. Afterwards they would count as read by the module itself."""
+        for leaf in (leaf for stretch in self._stretches for leaf in stretch.leaves if isinstance(leaf, _Attribute)):
+            leaf.variable.realize()
+
+    def finish(self, result: Variable) -> Sample:
+        if self.call.effects() != self._effects:
+            raise NotRepeatableError
+        self.end_stretch(result)
+        reads, graph = self.call.reads(self._layout.modules), Graph()
+        nodes = [node for stretch in self._stretches for node in stretch.nodes]
+        own = [*self._operands, *reads.tensors.values()]
+        answered = [node for stretch in self._stretches for node in stretch.answered]
+        read = [outer_node(each) for node in nodes for each in node.all_input_nodes]
+        read += [node for stretch in self._stretches for node in stretch.outputs]
+        known = {*nodes, *own, *answered}
+        shared = [node for node in dict.fromkeys(read) if node not in known]
+        given = _tensors_of((*own, *shared, *answered))
+        returned = {storage_id(example_value(node)) for node in self._stretches[-1].outputs}
+        if not (
+            all(map(self._is_plain, nodes))
+            and all(map(self._is_shared, shared))
+            and len(known) == len(nodes) + len(set(own)) + len(answered)
+            and returned.isdisjoint(map(storage_id, given))  # Dynamo would not know that they share memory.
+        ):
+            raise NotRepeatableError
+
+        # Dynamo goes on editing its own nodes. Outputs end the stretches, and the answers are inputs that follow them.
+        inputs = [graph.placeholder("given") for _ in (*own, *shared)]
+        copies = dict(zip((*own, *shared), inputs, strict=True))
+        for stretch in self._stretches:
+            for node in stretch.nodes:
+                copies[node] = graph.node_copy(node, lambda each: copies[outer_node(each)])
+                if node.op == "get_attr":
+                    copies[node].meta[BODY] = copy_of_body(self.call.held_by(node))
+            graph.output(tuple(copies[node] for node in stretch.outputs))
+            copies.update((node, graph.placeholder("answer")) for node in stretch.answered)
+        expand(graph)
+        proxies = list(map(self.call.outer_proxy, shared))
+        marks = marks_of(self._operands, self._rules)
+        objects = {at: each for at, each in enumerate(self._layout.objects) if self.call.has_read(each)}
+        return Sample(
+            graph, self._stretches, proxies, reads, objects, marks, self._layout.modules, len(self.call.modules)
+        )
+
+    def _is_plain(self, node: Node) -> bool:
+        """Whether a copy of it would do: it is no constant of the trace, and gives no number that tensors decide."""
+        if node.op == "get_attr":
+            body = self.call.held_by(node)
+            return isinstance(body, GraphModule) and all(map(self._is_plain, body.graph.nodes))
+        value = example_value(node)
+        is_dense = not isinstance(value, torch.Tensor) or (type(value) is FakeTensor and value.layout is torch.strided)
+        return is_dense and not (isinstance(value, torch.SymFloat) or node.meta.get("unbacked_bindings"))
+
+    def _is_shared(self, node: Node) -> bool:
+        """Whether a twin would read this very node, which is no operand and not known as a tensor of the module."""
+        found = graph_input(node)
+        is_own = found is not None and (self.call.is_attribute(found.source) or id(found.value) in self._layout.places)
+        return not (is_own or isinstance(example_value(node), torch.SymFloat))
+
+
+class Sample(NamedTuple):
+    """A traced call that its module's twins can repeat."""
+
+    graph: Graph
+    """Its first inputs are the operands, the module's tensors, and `shared`."""
+    stretches: list[_Stretch]
+    shared: list[Proxy]
+    reads: Reads
+    objects: dict[int, object]
+    """Those of the layout's that were read, by place."""
+    marks: tuple[Any, ...]
+    """Those that the operands had after it."""
+    modules: list[torch.nn.Module]
+    depth: int
+    """How many modules' calls it was traced in."""
+
+    def tensors_of(self, call: TracedCall, layout: Layout) -> list[Proxy]:
+        """A twin's, in the place of the module's own."""
+        if any(layout.objects[at] is not each for at, each in self.objects.items()):
+            raise NotRepeatableError
+        tensors = call.read_likewise(self.reads)
+        for own, other in zip(tensors, self.reads.tensors.values(), strict=True):
+            if _metadata(example_value(own.node)) != _metadata(example_value(other)):
+                raise NotRepeatableError
+        return tensors
+
+    def repeat(
+        self, call: TracedCall, layout: Layout, operands: dict[Node, Variable], tensors: list[Proxy], rules: EagerRules
+    ) -> Generator[tuple[Method | None, Any], Variable, None]:
+        """Add a node for each stretch. Yields each method with its arguments, to be sent its result; then the end."""
+        twins = {str(id(old)): str(id(new)) for old, new in zip(self.modules, layout.modules, strict=True)}
+        repeat, inputs = (
+            Repeat(self.graph, self.depth, twins, {}),
+            [*(each.proxy for each in operands.values()), *tensors, *self.shared],
+        )
+        for value, marks in zip(_tensors_of(operands), self.marks, strict=True):
+            rules.set_marks(value, marks)
+        for at, stretch in enumerate(self.stretches):
+            values = [_like(value) for value, _ in stretch.outputs.values()]
+            for value, (_, marks) in zip(values, stretch.outputs.values(), strict=True):
+                rules.set_marks(value, marks)
+            node, results = call.add_node(repeated, inputs, values)
+            node.meta[REPEAT] = repeat, at
+            found = dict([*zip(stretch.outputs, results, strict=True), *enumerate(operands.values())])
+            given = [self._leaf_of(call, leaf, found) for leaf in stretch.leaves]
+            set_traced_modules(call.modules | modules_of_twin(stretch.modules, self.depth, twins))
+            answer = yield stretch.method, stretch.spec.unflatten(given)
+            set_traced_modules(call.modules)
+            form, nodes = _form_of_answer(answer, given, rules)
+            if form != stretch.answer:
+                raise NotRepeatableError
+            inputs = [each.proxy for each in nodes.values()]
+
+    def _leaf_of(self, call: TracedCall, leaf: Any, results: dict[Any, Variable]) -> Variable:
+        if isinstance(leaf, _Attribute):
+            return call.attribute_like(self.reads, leaf.variable.source)
+        return results.get(leaf, leaf)
+
+
+def _metadata(value: torch.Tensor) -> tuple[Any, ...]:
+    sizes = tuple(map(expression_of, (*value.shape, *value.stride())))
+    return value.dtype, value.device, sizes, value.requires_grad
+
+
+def _like(value: FakeTensor) -> FakeTensor:
+    """Not a leaf, since later code may write to it."""
+    options = {"dtype": value.dtype, "device": value.device}
+    with value.fake_mode, symbolic_sizes(), torch.enable_grad():
+        leaf = torch.empty((), requires_grad=value.requires_grad, **options)
+        return torch.empty_strided(value.shape, value.stride(), **options).copy_(leaf)

@@ -59,6 +59,7 @@ def let_sizes_vary(tensor: torch.Tensor, dims: Iterable[int]) -> None:
 # Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise
 # refuse.
 allow_side_effects: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
 mark_static: Callable[..., None] = torch._dynamo.mark_static
 graph_break: Callable[..., None] = torch._dynamo.graph_break
 
@@ -201,6 +202,26 @@ def value_of_source(source: Any, known: dict[Any, Any]) -> Any:
     output = traced_pass()
     names = {"L": output.local_scope, "G": output.global_scope, **torch._dynamo.guards._get_closure_vars()}
     return source.get_value(names, {}, known)
+
+
+def way_between(start: Any, end: Any) -> Callable[[Any], list[Any]]:
+    """For two of Dynamo's expressions: a function from the first one's object to all on the way to the second's."""
+
+    def way(holder: Any) -> list[Any]:
+        known = {start: holder}
+        found = end.get_value(dict(torch._dynamo.guards._get_closure_vars()), {}, known)
+        return [*known.values(), found]
+
+    return way
+
+
+def guard_on(source: Any, holds: Callable[[Any], bool], text: str) -> None:
+    """Have Dynamo use the graph that it is building only while this is true of the object behind an expression."""
+
+    def add_guard(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{text}: {guard.name}"], guard.user_stack)
+
+    traced_pass().guards.add(source.make_guard(add_guard))
 
 
 def share_graph_between_instances(is_interchangeable: Callable[[Any], bool]) -> None:

@@ -72,6 +72,11 @@ def count_graph_breaks() -> int:
     return len(torch._dynamo.utils.graph_break_reasons)
 
 
+def is_crash(error: BaseException) -> bool:
+    """Whether a capture has failed in a way that Dynamo does not foresee."""
+    return type(error).__name__ in ("InternalTorchDynamoError", "AssertionError")
+
+
 def failure_stack(error: BaseException) -> list[Any]:
     """The user's frames at which a capture failed."""
     return list(getattr(error, "real_stack", None) or ())

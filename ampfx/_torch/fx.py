@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.utils.checkpoint
-from torch._dynamo.guards import install_guard
 
 from ampfx._torch.ops import checkpoint_op
 
@@ -92,14 +90,6 @@ class GraphInput(NamedTuple):
     @property
     def is_in_place_of_parameter(self) -> bool:
         return "._parameters[" in self.source.name or self.source.name.endswith(".weight")
-
-    def guard(self, holds: Callable[[Any], bool], text: str) -> None:
-        """Have Dynamo use the graph that it is building only while this is true of the input."""
-
-        def add_guard(builder: Any, guard: Any) -> None:
-            builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{text}: {guard.name}"], guard.user_stack)
-
-        install_guard(self.source.make_guard(add_guard))
 
 
 def graph_input(placeholder: torch.fx.Node) -> GraphInput | None:

@@ -5,11 +5,12 @@ A *source* is Dynamo's expression for a value, such as `L['self']._modules['3']`
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import functools
+import itertools
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch.fx import Node, Proxy
@@ -17,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 
 from ampfx._torch.dynamo import traced_modules, traced_pass, value_of_source
 from ampfx._torch.side_effects import changed_variables, changes, records_changes
-from ampfx._torch.variables import CONSTANTS, Variable, node_of, reachable_from, variable_for
+from ampfx._torch.variables import Variable, node_of, reachable_from, variable_for
 
+_MODULE_TABLES = "_modules", "_parameters", "_buffers"
 _LOCAL = re.compile(r"\bL\['(\w+)'\]")
 
 
@@ -26,13 +28,42 @@ class NotRepeatableError(Exception):
     """Raised for a call whose trace may depend on more than its module and its arguments."""
 
 
-class Reads(NamedTuple):
-    """What a trace has read of one module. The keys are sources."""
+class Reads:
+    """What a trace has read of one module, by the guards that it has left on it."""
 
-    module: Any
-    guards: list[Any]
-    constants: dict[Any, Any]
-    tensors: dict[Any, Node]
+    def __init__(self, call: TracedCall) -> None:
+        self.source, self._call, self._tracked = call.source, call, traced_pass().side_effects
+        self.tensors: dict[Any, Node] = {}
+        """By source."""
+        self._names: dict[int, set[Any]] = collections.defaultdict(set)
+        self._guards: dict[int, set[str]] = collections.defaultdict(set)
+        for guard in [each for each in traced_pass().guards if call.is_attribute(each.originating_source)]:
+            source, given = guard.originating_source, getattr(guard.create_fn, "keywords", {})
+            if torch.is_tensor(value := call.value_of(source)):
+                self.tensors[source] = call.input_at(source).node
+            self._guards[id(value)].add(guard.create_fn_name())
+            self._names[id(value)] |= {given[name] for name in ("attr", "key") if name in given}
+            for step in itertools.takewhile(lambda each: each != call.source, _chain(source)):
+                self._names[id(call.value_of(step.base))].add(getattr(step, "member", getattr(step, "index", None)))
+
+    def has(self, value: object) -> bool:
+        return id(value) in self._guards or value in self._tracked
+
+    def attributes_of(self, value: Any) -> list[str] | None:
+        """Those that were read. None if the trace may have gone by its identity, or read more than guards show."""
+        if not torch.is_tensor(value):
+            is_ordinary = type(value).__new__ is object.__new__ and not getattr(value, "__slots__", ())
+            is_own = value not in self._tracked or self._call.is_attribute(self._tracked[value].source)
+            guards = self._guards.get(id(value), ())
+            if not (is_ordinary and is_own and "TYPE_MATCH" in guards and "ID_MATCH" not in guards):
+                return None
+        held = getattr(value, "__dict__", {})
+        names = self._names[id(value)] | self._names[id(held)]
+        if not all(isinstance(name, str) or name is None for name in names):  # It has gone through all of them.
+            names = set(held)
+        # Dynamo leaves no guard on an attribute whose object it knows as a global.
+        known = [name for name, each in held.items() if name in _MODULE_TABLES or each in self._tracked]
+        return sorted({*known, *filter(None, names)})
 
 
 class TracedCall:
@@ -41,7 +72,7 @@ class TracedCall:
     def __init__(self, module: Variable) -> None:
         self.module: torch.nn.Module = module.value
         self.modules = traced_modules()
-        self._output, self._source = traced_pass(), module.source
+        self._output, self.source = traced_pass(), module.source
         self._graph = self._output.current_tracer.graph
         self._last = next(iter(reversed(self._graph.nodes)), None)
         self._values: dict[Any, Any] = {}
@@ -51,7 +82,7 @@ class TracedCall:
         """The function modes, and the state of each changed object that a module can read without being handed it."""
         changed = _older_objects_changed()
         # The module itself does not show what the trace has done to it.
-        if self._source is None or not records_changes() or any(self.is_attribute(each.source) for each in changed):
+        if self.source is None or not records_changes() or any(self.is_attribute(each.source) for each in changed):
             raise NotRepeatableError
         shared = list(reachable_from([each for each in changed if self._is_within_reach(each.source)]))
         if not set(operands).isdisjoint(map(node_of, shared)):  # The trace would not show by which way it came.
@@ -99,70 +130,55 @@ class TracedCall:
 
     def is_attribute(self, source: Any) -> bool:
         """Whether a source leads through the module."""
-        while source is not None and self._source.name in source.name:
-            if source == self._source:
-                return True
-            source = getattr(source, "base", None)
-        return False
+        return source is not None and self.source.name in source.name and self.source in _chain(source)
 
-    def reads(self, parts: list[torch.nn.Module]) -> Reads:
-        """What the trace has read of the module so far. `parts` are the modules in it."""
-        tracked = self._output.side_effects
-        if any(each in tracked and not self.is_attribute(tracked[each].source) for each in parts):
-            raise NotRepeatableError  # Dynamo has met that part under another name, and guards on it by that.
-        guards = [each for each in self._output.guards if self.is_attribute(each.originating_source)]
-        values = {each.originating_source: self._value_of(each.originating_source) for each in guards}
-        tensors = {source: self._input_at(source).node for source, value in values.items() if torch.is_tensor(value)}
-        constants = {source: value for source, value in values.items() if type(value) in CONSTANTS}
-        return Reads(
-            self._source, [each for each in guards if each.originating_source not in tensors], constants, tensors
-        )
-
-    def has_read(self, value: object) -> bool:
-        """After `reads`, for an object that the module holds."""
-        return value in self._output.side_effects or any(each is value for each in self._values.values())
-
-    def read_likewise(self, reads: Reads) -> list[Proxy]:
-        """Guard on this module as on the one that was read, and give its tensors in the place of that one's."""
-        moved = functools.partial(self._moved, reads.module)
-        if any(self._value_of(moved(source)) != value for source, value in reads.constants.items()):
-            raise NotRepeatableError
-        guards = []
-        for guard in reads.guards:
-            source, create = moved(guard.originating_source), guard.create_fn
-            if (other := getattr(create, "keywords", {}).get("source_b")) is not None:  # Both are one object.
-                create = functools.partial(create, source_b=moved(other))
-                if self._value_of(source) is not self._value_of(moved(other)):
-                    raise NotRepeatableError
-            guards.append(type(guard)(source, create, stack=guard.stack, user_stack=guard.user_stack))
-        self._output.guards.update(guards)
-        return [self._input_at(moved(source)) for source in reads.tensors]
+    def tensors_like(self, reads: Reads) -> list[Proxy]:
+        """This module's, in the place of those that were read of another."""
+        return [self.input_at(self._moved(reads.source, source)) for source in reads.tensors]
 
     def attribute_like(self, reads: Reads, source: Any) -> Variable:
-        """This module's attribute in the place of one of the module that was read."""
-        moved = self._moved(reads.module, source)
-        return variable_for(self._value_of(moved), moved)
+        """Likewise for one constant."""
+        moved = self._moved(reads.source, source)
+        return variable_for(self.value_of(moved), moved)
+
+    def holder_with(self, reads: Reads) -> Any:
+        """The source of the nearest object that holds both this module and another."""
+        others = set(_chain(reads.source))
+        for source in _chain(self.source):
+            if source in others and not isinstance(
+                self.value_of(source), dict
+            ):  # Dynamo takes no guard of ours on one.
+                return source
+        raise NotRepeatableError
 
     def _moved(self, module: Any, source: Any) -> Any:
         """The same expression, with this module in the place of another."""
-        known = self._moves.setdefault(module, {module: self._source})
+        known = self._moves.setdefault(module, {module: self.source})
         if source not in known:
             parts = {field.name: getattr(source, field.name) for field in dataclasses.fields(source) if field.init}
             inner = {name: self._moved(module, part) for name, part in parts.items() if hasattr(part, "make_guard")}
             known[source] = type(source)(**parts | inner) if module.name in source.name else source
         return known[source]
 
-    def _value_of(self, source: Any) -> Any:
+    def value_of(self, source: Any) -> Any:
         try:
             return value_of_source(source, self._values)
         except AttributeError:  # torch 2.11 guards in this way on an attribute that is not there.
             return None
 
-    def _input_at(self, source: Any) -> Proxy:
-        variable = variable_for(self._value_of(source), source).realize()
+    def input_at(self, source: Any) -> Proxy:
+        """The graph's input for a tensor, on which Dynamo then guards."""
+        variable = variable_for(self.value_of(source), source).realize()
         if node_of(variable) is None:
             raise NotRepeatableError
         return variable.proxy  # type: ignore[no-any-return]
+
+
+def _chain(source: Any) -> Iterator[Any]:
+    """A source, the one that it is an attribute or an item of, and so on."""
+    while source is not None:
+        yield source
+        source = getattr(source, "base", None)
 
 
 def _older_objects_changed() -> dict[Variable, Any]:

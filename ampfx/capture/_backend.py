@@ -11,13 +11,13 @@ from torch.fx import GraphModule
 
 from ampfx._dtypes import FP32
 from ampfx._errors import brief
-from ampfx._torch.dynamo import share_graph_between_instances
+from ampfx._torch.dynamo import guard_on, share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart, uses_cuda_graphs
 from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
+from ampfx.capture._by_block import ids_of_blocks
 from ampfx.capture._expand import expand_repeats
 from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._traced import running_capture, unwrap
-from ampfx.capture._twins import ids_of_blocks
 from ampfx.passes._node_info import (
     NotPlannableError,
     all_graphs,
@@ -84,7 +84,7 @@ def _read_feeds(graph: GraphModule, feeds: Feeds) -> None:
             info(node).feed = Feed.WEIGHTS
         elif (value.dtype is FP32 or value.is_complex()) and not found.is_buffer:
             feed = info(node).feed = feeds.of(found.value)
-            found.guard(functools.partial(_has_feed, feed), f"its feed is {feed.name}")
+            guard_on(found.source, functools.partial(_has_feed, feed), f"its feed is {feed.name}")
 
 
 def _find_wide_weights(graph: GraphModule) -> None:
@@ -101,8 +101,10 @@ def _find_wide_weights(graph: GraphModule) -> None:
         own.is_constant = is_wide(found.value)
         own.is_narrowable = may_narrow and not own.is_constant
         if may_narrow or own.is_constant or (not own.value.requires_grad and is_filter(own.value)):
-            found.guard(
-                functools.partial(_is_wide, own.is_constant), f"it is {'' if own.is_constant else 'not '}a wide weight"
+            guard_on(
+                found.source,
+                functools.partial(_is_wide, own.is_constant),
+                f"it is {'' if own.is_constant else 'not '}a wide weight",
             )
 
 

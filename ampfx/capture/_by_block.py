@@ -7,6 +7,7 @@ The parts are called from one graph, so Dynamo is entered once, and its guards a
 
 from __future__ import annotations
 
+import collections
 import itertools
 import operator
 from collections.abc import Callable, Collection
@@ -19,13 +20,28 @@ from torch.fx.node import map_arg
 
 from ampfx._torch.fx import example_value, is_bookkeeping, selective_options, sets_grad_enabled
 from ampfx._torch.modes import symbolic_sizes
+from ampfx._torch.modules import own_modules
 from ampfx._torch.tensors import FakeTensor
 from ampfx.passes._aliases import is_written
 from ampfx.passes._node_info import info
 from ampfx.passes._parts import Part, block_of, part_of
 
 Compile = Callable[[GraphModule, list[Any]], Any]
+_FEWEST_BLOCKS = 8
+_FEWEST_WEIGHTS = 4  # Entering the graph of a smaller block would cost more than running it.
 _BLOCKS_IN_PART = 4  # Entering a compiled part costs the host half as much as a block's launches do.
+
+
+def ids_of_blocks(root: torch.nn.Module) -> set[int]:
+    """The blocks of each deep stack: many children of one class. Convolutions keep their layout only in one graph."""
+    found = set()
+    for container in root.modules():
+        counts = collections.Counter(map(type, own_modules(container).values()))
+        for block in container.children():
+            weights = list(block.parameters()) if counts[type(block)] >= _FEWEST_BLOCKS else []
+            if len(weights) >= _FEWEST_WEIGHTS and all(weight.ndim < 4 for weight in weights):
+                found.add(id(block))
+    return found
 
 
 def compile_by_block(graph: GraphModule, blocks: Collection[int], compile_part: Compile) -> Any:

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from ampfx._errors import is_library_file, is_own_file
+from ampfx._errors import brief, is_library_file, is_own_file
 from ampfx._progress import progress
 from ampfx._sources import Source, python_stack, users_line
 from ampfx._torch.autograd import in_function_forward
@@ -30,6 +30,7 @@ from ampfx._torch.frames import (
     count_graph_breaks,
     failure_stack,
     graph_breaks,
+    is_crash,
     leave_frame,
 )
 from ampfx.capture._backend import backend_for
@@ -128,6 +129,8 @@ class CaptureManager:
         """The classes of the modules that were captured for a user's `torch.compile`."""
         self.warnings: dict[str, str] = {}
         """Crashes of a pass that no graph can do without."""
+        self.watches: dict[Any, Any] = {}
+        """What each `TwinGuard` has last found of this model."""
         self._left_garbage = False
         self._loops: set[Source] = set()
         self._without_stand_ins: set[type] = set()
@@ -240,11 +243,14 @@ class CaptureManager:
 
     def _try_until_sound(self, capture: Capture, convert: Callable[[], Any]) -> Any:
         """Capture again without a pass that has crashed and left its graph half rewritten, or without a stand-in."""
+        fault = None
         while True:
             repeats = Repeats(capture.module, capture.rules, self._without_stand_ins)
             try:
                 with repeats.running():
                     result = convert()
+                if fault is not None:  # Without them it has worked.
+                    self.warnings["repeats"] = f"{fault}, so each module is traced, which is slower. {REPORT}"
                 if not repeats.must_start_again():
                     return result
             except Exception as error:
@@ -256,9 +262,9 @@ class CaptureManager:
                     self.warnings[crash.name] = f"{crash}, so part of the model gets the op lists alone. {REPORT}"
                     raise
                 elif not repeats.must_start_again():
-                    raise
-            if repeats.fault is not None:
-                self.warnings["repeats"] = f"{repeats.fault}, so each module is traced, which is slower. {REPORT}"
+                    if capture.exceeded or not is_crash(error) or not repeats.stop():
+                        raise
+                    fault = f"repeating a module's trace failed ({brief(error)})"
             capture.start_again()
 
     def _note_stop(self, frames: list[Any], why: str) -> None:

@@ -15,13 +15,12 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from ampfx._errors import brief
 from ampfx._torch.dynamo import constant_folded, in_functorch_transform, traced_pass, traced_through_compile
 from ampfx._torch.modes import autocast_devices
 from ampfx._torch.ops import enabled_attention_kernels
@@ -29,9 +28,9 @@ from ampfx._torch.side_effects import changed_variables
 from ampfx._torch.traced_calls import NotRepeatableError, TracedCall
 from ampfx._torch.variables import Variable, flatten, object_in, reachable_from, traced_local, variable_for_object
 from ampfx.capture._eager_rules import EagerRules
-from ampfx.capture._samples import Method, Recording, Sample, form_of, marks_of
+from ampfx.capture._samples import Method, Recording, Sample, Steps, form_of, marks_of
 from ampfx.capture._traced import traced_line
-from ampfx.capture._twins import Layout
+from ampfx.capture._twins import Plan
 from ampfx.rules._modes import author_key, current_scope
 from ampfx.rules._operands import Args, Kwargs
 
@@ -65,7 +64,7 @@ class _Open(NamedTuple):
     key: tuple[Any, ...]
     arguments: _Arguments
     recording: Recording | None = None
-    steps: Generator[tuple[Method | None, Any], Variable, None] | None = None
+    steps: Steps | None = None
 
 
 class Repeats:
@@ -78,10 +77,10 @@ class Repeats:
         """The model's classes of modules that get no stand-in, and of objects that have none. `object` stops all."""
         self._at_stake: set[type] = set()
         """What is refused if the trace ends now. A stand-in, or a part of a repeat, cannot be taken back."""
-        self.fault: str | None = None
         self._pass: Any = None
         self._called: set[torch.nn.Module] = set()
         self._samples: dict[tuple[Any, ...], list[Sample]] = {}
+        self._repeated: dict[int, Plan] = {}
         self._open: list[_Open] = []
 
     @contextlib.contextmanager
@@ -92,27 +91,22 @@ class Repeats:
         finally:
             _THREAD.repeats = before
 
-    def run(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Call one of its methods for the traced code. After a fault of ours, the next try does without repeats."""
-        try:
-            return method(self, *args)
-        except NotRepeatableError:
-            raise
-        except Exception as error:
-            self.fault = f"repeating a module's trace failed ({brief(error)})"
-            self._at_stake.add(object)
-            raise
-
     def must_start_again(self) -> bool:
         """After a try at the capture: whether a stand-in may have spoilt it. The next try does without."""
         is_spoilt = not self._at_stake <= self._refused
         self._refused |= self._at_stake
         return is_spoilt
 
+    def stop(self) -> bool:
+        """After a crash: have the model do without repeats, if it may have been their fault."""
+        has_tried = bool(self._open) and object not in self._refused
+        self._refused |= {object} if has_tried else set()
+        return has_tried
+
     def start(self, key: int, depth: int) -> tuple[int, Any]:
         """The call's number, and its arguments if it is to be traced as a sample. Its number is -1 if it is neither."""
         if self._pass is not traced_pass():  # Dynamo starts again after it has met a graph break.
-            self._pass, self._called, self._samples = traced_pass(), set(), {}
+            self._pass, self._called, self._samples, self._repeated = traced_pass(), set(), {}, {}
         module = traced_local("module").value
         # One module that is called again and again is a loop, which the capture's limits must see.
         is_new = self._counts[type(module)] > 1 and module not in self._called
@@ -124,23 +118,24 @@ class Repeats:
         return -1, None
 
     def _start(self, call: TracedCall, arguments: _Arguments) -> tuple[int, Any]:
-        layout, number = Layout(call.module), len(self._open)
+        number = len(self._open)
         key, leaves = (
-            (layout.kind, marks_of(arguments.operands, self._rules), arguments.setting, arguments.context),
+            (type(call.module), marks_of(arguments.operands, self._rules), arguments.setting, arguments.context),
             list(arguments.leaves),
         )
         if arguments.objects:
             self._at_stake.add(type(call.module))
         for sample in self._samples.get(key, ()):
             with contextlib.suppress(NotRepeatableError):
-                steps = sample.repeat(call, layout, arguments.operands, sample.tensors_of(call, layout), self._rules)
+                steps = sample.repeat(call, arguments.operands, self._rules)
+                self._repeated[id(call.module)] = sample.plan
                 self._open.append(_Open(key, arguments, steps=steps))
                 return number, None
         for place, kind in arguments.objects.items():
             stand_in = object.__new__(_stand_in_class(kind))
             vars(stand_in)["_ampfx_place"] = number, place
             leaves[place] = variable_for_object(stand_in)
-        self._open.append(_Open(key, arguments, Recording(call, layout, list(arguments.operands), self._rules)))
+        self._open.append(_Open(key, arguments, Recording(call, list(arguments.operands), self._rules)))
         return number, arguments.spec.unflatten(leaves) if arguments.objects else ()
 
     def _arguments_of(self, call: TracedCall, key: int, depth: int) -> _Arguments:
@@ -171,7 +166,7 @@ class Repeats:
         with contextlib.suppress(NotRepeatableError):
             after = self._arguments_of(found.recording.call, key, depth)
             if (after.setting, after.context) == found.key[2:]:
-                self._samples.setdefault(found.key, []).append(found.recording.finish(result))
+                self._samples.setdefault(found.key, []).append(found.recording.finish(result, self._repeated))
         found.recording.guard_on_attributes()
 
     def next_step(self, number: int, is_first: bool) -> tuple[Any, ...]:
@@ -221,12 +216,12 @@ def _is_single_op(module: torch.nn.Module) -> bool:
 
 
 # Dynamo traces the functions below, and runs these. They read their caller's locals by name.
-_start = constant_folded(lambda *args: _THREAD.repeats.run(Repeats.start, *args) if _THREAD.repeats else (-1, None))
-_finish = constant_folded(lambda *args: _THREAD.repeats.run(Repeats.finish, *args))
-_next_step = constant_folded(lambda *args: _THREAD.repeats.run(Repeats.next_step, *args))
-_enter_method = constant_folded(lambda *args: _THREAD.repeats.run(Repeats.enter_method, *args))
-_leave_method = constant_folded(lambda: _THREAD.repeats.run(Repeats.leave_method))
-_refuse_object = constant_folded(lambda: _THREAD.repeats.run(Repeats.refuse_object))
+_start = constant_folded(lambda *args: _THREAD.repeats.start(*args) if _THREAD.repeats else (-1, None))
+_finish = constant_folded(lambda *args: _THREAD.repeats.finish(*args))
+_next_step = constant_folded(lambda *args: _THREAD.repeats.next_step(*args))
+_enter_method = constant_folded(lambda *args: _THREAD.repeats.enter_method(*args))
+_leave_method = constant_folded(lambda: _THREAD.repeats.leave_method())
+_refuse_object = constant_folded(lambda: _THREAD.repeats.refuse_object())
 
 
 def trace_forward(

@@ -5,13 +5,14 @@ A call that uses a cache has a stretch of nodes up to each use. The cache's meth
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node, Proxy
 
-from ampfx._torch.dynamo import set_traced_modules, traced_modules
+from ampfx._torch.dynamo import guard_on, set_traced_modules, traced_modules, way_between
 from ampfx._torch.fx import example_value, graph_input, modules_of_twin
 from ampfx._torch.modes import symbolic_sizes
 from ampfx._torch.side_effects import changes
@@ -20,7 +21,7 @@ from ampfx._torch.traced_calls import NotRepeatableError, Reads, TracedCall
 from ampfx._torch.variables import Variable, flatten, is_constant, is_unread, node_of, outer_node
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._expand import BODY, REPEAT, Repeat, copy_of_body, expand, repeated
-from ampfx.capture._twins import Layout
+from ampfx.capture._twins import Comparison, Plan, TwinGuard, plan_for
 
 
 class Method(NamedTuple):
@@ -29,6 +30,10 @@ class Method(NamedTuple):
     place: int
     """That of the object, among the flat arguments."""
     name: str
+
+
+Steps = Generator[tuple[Method | None, Any], Variable, None]
+"""A repeat, which adds a node for each stretch. It yields each method with its arguments, and at last the result."""
 
 
 class _Attribute(NamedTuple):
@@ -88,8 +93,8 @@ def _form_of_answer(answer: Variable, given: list[Variable], rules: EagerRules) 
 class Recording:
     """A call that is being traced, and may become a sample."""
 
-    def __init__(self, call: TracedCall, layout: Layout, operands: list[Node], rules: EagerRules) -> None:
-        self.call, self._layout, self._operands, self._rules = call, layout, operands, rules
+    def __init__(self, call: TracedCall, operands: list[Node], rules: EagerRules) -> None:
+        self.call, self._operands, self._rules = call, operands, rules
         self._stretches: list[_Stretch] = []
         self._given: list[Variable] = []
         self._effects = self._effects_at_method = call.effects()
@@ -132,11 +137,11 @@ class Recording:
         for leaf in (leaf for stretch in self._stretches for leaf in stretch.leaves if isinstance(leaf, _Attribute)):
             leaf.variable.realize()
 
-    def finish(self, result: Variable) -> Sample:
+    def finish(self, result: Variable, repeated: dict[int, Plan]) -> Sample:
         if self.call.effects() != self._effects:
             raise NotRepeatableError
         self.end_stretch(result)
-        reads, graph = self.call.reads(self._layout.modules), Graph()
+        reads, graph = Reads(self.call), Graph()
         nodes = [node for stretch in self._stretches for node in stretch.nodes]
         own = [*self._operands, *reads.tensors.values()]
         answered = [node for stretch in self._stretches for node in stretch.answered]
@@ -167,10 +172,8 @@ class Recording:
         expand(graph)
         proxies = list(map(self.call.outer_proxy, shared))
         marks = marks_of(self._operands, self._rules)
-        objects = {at: each for at, each in enumerate(self._layout.objects) if self.call.has_read(each)}
-        return Sample(
-            graph, self._stretches, proxies, reads, objects, marks, self._layout.modules, len(self.call.modules)
-        )
+        plan = plan_for(self.call.module, reads, repeated)
+        return Sample(self.call, graph, self._stretches, proxies, reads, plan, marks, {})
 
     def _is_plain(self, node: Node) -> bool:
         """Whether a copy of it would do: it is no constant of the trace, and gives no number that tensors decide."""
@@ -184,45 +187,48 @@ class Recording:
     def _is_shared(self, node: Node) -> bool:
         """Whether a twin would read this very node, which is no operand and not known as a tensor of the module."""
         found = graph_input(node)
-        is_own = found is not None and (self.call.is_attribute(found.source) or id(found.value) in self._layout.places)
+        held = itertools.chain(self.call.module.parameters(), self.call.module.buffers())
+        is_own = found is not None and (
+            self.call.is_attribute(found.source) or any(found.value is each for each in held)
+        )
         return not (is_own or isinstance(example_value(node), torch.SymFloat))
 
 
 class Sample(NamedTuple):
     """A traced call that its module's twins can repeat."""
 
+    call: TracedCall
     graph: Graph
     """Its first inputs are the operands, the module's tensors, and `shared`."""
     stretches: list[_Stretch]
     shared: list[Proxy]
     reads: Reads
-    objects: dict[int, object]
-    """Those of the layout's that were read, by place."""
+    plan: Plan
     marks: tuple[Any, ...]
     """Those that the operands had after it."""
-    modules: list[torch.nn.Module]
-    depth: int
-    """How many modules' calls it was traced in."""
+    guards: dict[Any, TwinGuard]
+    """By the source of what holds its module and some twins."""
 
-    def tensors_of(self, call: TracedCall, layout: Layout) -> list[Proxy]:
-        """A twin's, in the place of the module's own."""
-        if any(layout.objects[at] is not each for at, each in self.objects.items()):
+    def repeat(self, call: TracedCall, operands: dict[Node, Variable], rules: EagerRules) -> Steps:
+        """Take the call's module as a twin, and guard on that."""
+        found = Comparison(self.call.module, call.module, self.plan)
+        if not found.are_twins:
             raise NotRepeatableError
-        tensors = call.read_likewise(self.reads)
+        holder, tensors = call.holder_with(self.reads), call.tensors_like(self.reads)
         for own, other in zip(tensors, self.reads.tensors.values(), strict=True):
             if _metadata(example_value(own.node)) != _metadata(example_value(other)):
                 raise NotRepeatableError
-        return tensors
+        if holder not in self.guards:
+            self.guards[holder] = TwinGuard(self.plan, way_between(holder, self.call.source))
+            guard_on(holder, self.guards[holder], "the modules that repeat a trace are alike")
+        self.guards[holder].twins.append(way_between(holder, call.source))
+        twins = {str(old): str(id(new)) for old, new in found.counterparts.items()}
+        return self._steps(call, Repeat(self.graph, len(self.call.modules), twins, {}), operands, tensors, rules)
 
-    def repeat(
-        self, call: TracedCall, layout: Layout, operands: dict[Node, Variable], tensors: list[Proxy], rules: EagerRules
-    ) -> Generator[tuple[Method | None, Any], Variable, None]:
-        """Add a node for each stretch. Yields each method with its arguments, to be sent its result; then the end."""
-        twins = {str(id(old)): str(id(new)) for old, new in zip(self.modules, layout.modules, strict=True)}
-        repeat, inputs = (
-            Repeat(self.graph, self.depth, twins, {}),
-            [*(each.proxy for each in operands.values()), *tensors, *self.shared],
-        )
+    def _steps(
+        self, call: TracedCall, repeat: Repeat, operands: dict[Node, Variable], tensors: list[Proxy], rules: EagerRules
+    ) -> Steps:
+        inputs = [*(each.proxy for each in operands.values()), *tensors, *self.shared]
         for value, marks in zip(_tensors_of(operands), self.marks, strict=True):
             rules.set_marks(value, marks)
         for at, stretch in enumerate(self.stretches):
@@ -233,7 +239,7 @@ class Sample(NamedTuple):
             node.meta[REPEAT] = repeat, at
             found = dict([*zip(stretch.outputs, results, strict=True), *enumerate(operands.values())])
             given = [self._leaf_of(call, leaf, found) for leaf in stretch.leaves]
-            set_traced_modules(call.modules | modules_of_twin(stretch.modules, self.depth, twins))
+            set_traced_modules(call.modules | modules_of_twin(stretch.modules, repeat.depth, repeat.twins))
             answer = yield stretch.method, stretch.spec.unflatten(given)
             set_traced_modules(call.modules)
             form, nodes = _form_of_answer(answer, given, rules)

@@ -1,82 +1,143 @@
-"""Tells which modules are twins: built alike, so that they differ only in their tensors' numbers."""
+"""Twins: modules that are alike in all that a trace has read of one of them, but for their tensors' numbers.
+
+Dynamo guards on the module that it traced, and `TwinGuard` on the others being its twins. Dynamo's own guards for each
+block would take a second to build, and with an adapter on each layer longer to check than a token takes to decode.
+"""
 
 from __future__ import annotations
 
 import collections
-import enum
 import functools
-import inspect
+import itertools
+import operator
 import types
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import torch
 
-from ampfx._torch.modules import own_modules
+from ampfx._torch.dynamo import dict_version
+from ampfx._torch.traced_calls import Reads
+from ampfx._torch.variables import CONSTANTS
+from ampfx.rules._modes import current_scope
 
-_FEWEST_BLOCKS = 8
-_FEWEST_WEIGHTS = 4  # Entering the graph of a smaller block would cost more than running it.
-_BY_VALUE = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
+Plan: TypeAlias = "dict[Any, Plan] | None"
+"""What to compare of a value: these of its attributes or items, or if None the value as a whole."""
 
-
-class Layout:
-    """How a module is built."""
-
-    def __init__(self, root: torch.nn.Module) -> None:
-        self.modules: list[torch.nn.Module] = []
-        self.objects: list[object] = []
-        """Those of other classes that it holds. Twins must hold the same one only where it is read."""
-        self.places: dict[int, int] = {}
-        """By the ids of its modules and tensors, the order in which they were met."""
-        self.kind = self._kind_of(root)
-        """Equal for twins. An int or a string that has a name may differ too, as a layer's place does."""
-
-    def _kind_of(self, value: Any) -> Any:
-        kind = type(value)
-        if kind in _BY_VALUE:
-            return kind, value
-        if kind in (tuple, list):
-            return kind, *map(self._kind_of, value)
-        if kind in (set, frozenset):
-            return kind, frozenset(map(self._kind_of, value))
-        if kind in (dict, collections.OrderedDict):
-            return kind, *self._named(value)
-        if isinstance(value, torch.nn.Module) or kind in (torch.Tensor, torch.nn.Parameter):
-            return self.places[id(value)] if id(value) in self.places else self._kind_of_part(value)
-        if kind is types.MethodType:
-            return value.__func__, self._kind_of(value.__self__)
-        if kind is functools.partial:
-            return kind, self._kind_of((value.func, value.args, tuple(value.keywords.items())))
-        if kind is types.FunctionType and not value.__closure__:
-            return value.__code__, id(value.__globals__), self._kind_of(value.__defaults__)
-        if kind.__module__.startswith("ampfx."):
-            return kind, self._kind_of(getattr(value, "inner", None))
-        if inspect.isroutine(value) or isinstance(value, (type, enum.Enum, types.ModuleType)):
-            return kind, id(value)
-        self.objects.append(value)
-        return kind
-
-    def _kind_of_part(self, part: torch.nn.Module | torch.Tensor) -> Any:
-        self.places[id(part)] = len(self.places)
-        if isinstance(part, torch.nn.Module):
-            self.modules.append(part)
-        form = () if isinstance(part, torch.nn.Module) else (part.dtype, part.device, part.layout, part.requires_grad)
-        own = {name: value for name, value in vars(part).items() if not name.startswith("_dynamo")}
-        return type(part), *form, *self._named(own)
-
-    def _named(self, values: dict[Any, Any]) -> list[Any]:
-        return [
-            (self._kind_of(name), type(value) if type(value) in (int, str) else self._kind_of(value))
-            for name, value in values.items()
-        ]
+_CONTAINERS = (tuple, list, dict, collections.OrderedDict)
+_FIELDS = {
+    functools.partial: ("func", "args", "keywords"),
+    types.MethodType: ("__func__", "__self__"),
+    types.FunctionType: ("__code__", "__defaults__", "__kwdefaults__", "__closure__", "__module__"),
+}
+_MISSING = object()
+_MOST_WATCHES = 4096
 
 
-def ids_of_blocks(root: torch.nn.Module) -> set[int]:
-    """The blocks of each deep stack: many children of one class. Convolutions keep their layout only in one graph."""
-    found = set()
-    for container in root.modules():
-        counts = collections.Counter(map(type, own_modules(container).values()))
-        for block in container.children():
-            weights = list(block.parameters()) if counts[type(block)] >= _FEWEST_BLOCKS else []
-            if len(weights) >= _FEWEST_WEIGHTS and all(weight.ndim < 4 for weight in weights):
-                found.add(id(block))
-    return found
+def _items_of(value: Any) -> dict[Any, Any]:
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if type(value) in _FIELDS:
+        return {name: getattr(value, name) for name in _FIELDS[type(value)]}
+    return value if isinstance(value, dict) else vars(value)
+
+
+def plan_for(root: torch.nn.Module, reads: Reads, repeated: dict[int, Plan]) -> Plan:
+    """`repeated` has, by id, the plans of modules whose calls were repeats, which Dynamo did not see being read."""
+    seen = set()
+
+    def plan_of(value: Any) -> Plan:
+        if type(value) in _CONTAINERS or type(value) in _FIELDS:
+            items = _items_of(value).items()
+            return {
+                key: plan_of(each) for key, each in items if not isinstance(each, torch.nn.Module) or reads.has(each)
+            }
+        names = reads.attributes_of(value)
+        if names is None or id(value) in seen:
+            return None if names is None else {}
+        seen.add(id(value))
+        return _joined({name: plan_of(vars(value).get(name, _MISSING)) for name in names}, repeated.get(id(value), {}))
+
+    return plan_of(root)
+
+
+def _joined(one: Plan, other: Plan) -> Plan:
+    if one is None or other is None:
+        return None
+    return {key: _joined(one.get(key, {}), other.get(key, {})) for key in one | other}
+
+
+class Comparison:
+    """One of a module with a sample's, by the sample's plan."""
+
+    def __init__(self, sample: torch.nn.Module, module: torch.nn.Module, plan: Plan) -> None:
+        self.counterparts: dict[int, Any] = {}
+        """By the id of each of the sample's parts, the module's."""
+        self.compared: list[Any] = []
+        self.are_twins = self._are_alike(sample, module, plan)
+
+    def _are_alike(self, one: Any, other: Any, plan: Plan) -> bool:
+        if type(one) is not type(other):
+            return False
+        if type(one) is not set and one is other:
+            return self.counterparts.setdefault(id(one), other) is other
+        if plan is None:
+            self.compared += (one, other) if type(one) is set else ()
+            return type(one) in (*CONSTANTS, set, frozenset, torch.Size) and bool(one == other)
+        self.compared += one, other
+        first, second = _items_of(one), _items_of(other)
+        if type(one) in _CONTAINERS:
+            is_alike = list(first) == list(second)
+        else:  # What the sample holds twice, its twin must.
+            is_alike = type(one) in _FIELDS or self.counterparts.setdefault(id(one), other) is other
+        return is_alike and all(
+            self._are_alike(first.get(key, _MISSING), second.get(key, _MISSING), inner) for key, inner in plan.items()
+        )
+
+
+class Watch:
+    """A quick test that some objects still have the classes, attributes and items that they had."""
+
+    def __init__(self, objects: Iterable[Any]) -> None:
+        found = list({id(each): each for each in objects}.values())
+        self._objects = found  # So that no other object gets the id of one.
+        self._modules = [each for each in found if isinstance(each, torch.nn.Module)]
+        dicts = (each if isinstance(each, dict) else getattr(each, "__dict__", None) for each in found)
+        self._dicts = [each for each in dicts if isinstance(each, dict)]
+        self._others = [each for each in found if isinstance(each, (list, set))]
+        self._items = list(itertools.chain.from_iterable(self._others))
+        self._state = self._state_now()
+
+    def _state_now(self) -> list[Any]:
+        return [*map(type, self._modules), *map(dict_version, self._dicts), *map(len, self._others)]
+
+    def is_unchanged(self) -> bool:
+        items = itertools.chain.from_iterable(self._others)
+        return self._state_now() == self._state and all(map(operator.is_, items, self._items))
+
+
+class TwinGuard:
+    """Dynamo calls it on an object that holds a sample's module and its twins. It keeps none of them alive."""
+
+    def __init__(self, plan: Plan, sample: Callable[[Any], list[Any]]) -> None:
+        self._plan, self._sample = plan, sample
+        self.twins: list[Callable[[Any], list[Any]]] = []
+        """Each gives the objects on the way from the holder to a module, and that last."""
+
+    def __call__(self, holder: Any) -> bool:
+        method = getattr(current_scope(), "method", None)
+        is_kept = method is not None and method.manager is not None and method.module is method.original
+        watches = method.manager.watches if is_kept else {}  # type: ignore[union-attr]
+        if (watch := watches.pop((self, id(holder)), None)) is None or not watch.is_unchanged():
+            objects = self._sample(holder)
+            sample = objects[-1]
+            for way in self.twins:
+                objects += way(holder)
+                found = Comparison(sample, objects[-1], self._plan)
+                if not found.are_twins:
+                    return False
+                objects += found.compared
+            watch = Watch(objects)
+        if len(watches) < _MOST_WATCHES:
+            watches[self, id(holder)] = watch
+        return True

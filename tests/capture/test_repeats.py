@@ -64,8 +64,9 @@ def traced(plain, run, *, may_repeat=True, **options):
         run_passes(graph, **kwargs)
 
     def noting_repeat(sample, call, *args):
+        steps = repeat(sample, call, *args)
         repeats[type(call.module).__name__] += 1
-        return repeat(sample, call, *args)
+        return steps
 
     torch.compiler.reset()
     model = ampfx.transform(copy.deepcopy(plain), dtype=BF16, **options)[0]
@@ -330,7 +331,7 @@ def test_a_caches_methods_are_called_for_each_block(body, short, count):
 
 
 def test_a_fault_in_repeating_costs_only_time(monkeypatch):
-    monkeypatch.setattr(_repeats, "Layout", None)
+    monkeypatch.setattr(_samples, "Comparison", None)
     model = ampfx.transform(stack(), dtype=BF16)[0]
     with pytest.warns(UserWarning, match="each module is traced.*fault in ampfx"):
         model(X)

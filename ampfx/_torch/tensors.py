@@ -131,3 +131,8 @@ def value_hint(number: torch.SymInt | torch.SymFloat) -> int | float:
 def expression_of(size: int | torch.SymInt) -> Any:
     """What compares equal for sizes that are always equal, without adding a guard."""
     return size if isinstance(size, int) else size.node.expr
+
+
+def metadata_of(tensor: torch.Tensor, size_of: Callable[[Any], Any] = expression_of) -> tuple[Any, ...]:
+    """All of a dense tensor but its numbers."""
+    return tensor.dtype, tensor.device, tuple(map(size_of, (*tensor.shape, *tensor.stride()))), tensor.requires_grad

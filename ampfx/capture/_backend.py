@@ -64,7 +64,7 @@ class Backend:
             # A CUDA graph is recorded for the addresses of its weights, and a user may ask for one graph.
             blocks = set() if planned.has_cuda_graphs or self._is_fullgraph else ids_of_blocks(capture.module)
             try:
-                planned.hand_to(self._lower, inputs, blocks)
+                planned.hand_to(self._lower, inputs, blocks, is_in_loop=capture.is_in_loop)
             except DynamoRestart:
                 raise
             except Exception as error:

@@ -204,6 +204,7 @@ class CaptureManager:
         limits = Limits(most_ops, started + seconds, why, self._loops)
         capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds())
         capture.is_root = scope.call is not None and scope.call.root is scope.method.module
+        capture.is_in_loop = scope.rules().casts.expects_repeats
         verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"
         activity = f"{verb} {type(scope.method.original).__name__}"
         lacked_memory = trials_without_memory()

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import FP32, HALF
 from ampfx._sources import source_of
 from ampfx._torch.autograd import in_function_forward, in_reentrant_backward, next_node_number
-from ampfx._torch.fx import module_calls
+from ampfx._torch.fx import example_value, module_calls
 from ampfx.capture._call import RECORDING, Call, is_fallback, large_fallback, unasked_fp32
 from ampfx.capture._compile import compile_graph
 from ampfx.capture._saved_activations import GraphRun
@@ -57,7 +57,7 @@ class PlannedGraph:
         self._share = share
         self._recomputing: Recomputing | None = None
         self.run: Callable[..., Any] = graph.forward
-        self.is_compiled = self.has_cuda_graphs = False
+        self.is_compiled = self.has_cuda_graphs = self._takes_half_weights = False
         self.warnings: dict[str, str] = {}
         """What failed in its making, by topic. Each model that runs it warns once."""
         nodes = [node for part in all_graphs(graph) for node in part.graph.nodes]
@@ -95,7 +95,7 @@ class PlannedGraph:
         """Run it, with the scope out of the way."""
         scope = current_scope()
         if scope is None:
-            return self._with_lazy_logits(self._runner()(*args))
+            return self._with_lazy_logits(self._run(list(args)))
         scope.arrange_resumption()
         scope.note_read(args)
         if scope.call is not None:
@@ -117,11 +117,11 @@ class PlannedGraph:
                 share = 1.0 if self._recomputing is None else self._recomputing.kept / max(self._recomputing.saved, 1)
                 outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs, share)
             else:
-                if self._cast_weights and not self.is_compiled:
+                if self._cast_weights and (self._takes_half_weights or not self.is_compiled):
                     casts = scope.rules().casts
                     if casts.expects_repeats or scope.has_run(self):  # The graph's own casts then have nothing to do.
                         casts.share_all(inputs, self._cast_weights)
-                outputs = self._runner()(*inputs)
+                outputs = self._run(inputs)
             if self._recomputing is not None and scope.call is not None:
                 kept = None if self.is_compiled else self._recomputing.kept
                 scope.call.graph_runs.append(
@@ -151,14 +151,23 @@ class PlannedGraph:
             if not self.is_compiled and RECORDING.get() is None:  # `explain` goes round an outer torch.compile.
                 call.notices.once("fp8 eager", _FP8_EAGER)
 
-    def hand_to(self, backend: Any, inputs: list[Any], blocks: Collection[int]) -> None:
-        """Have the graph run as the user's backend compiles it, each kind of these blocks once."""
+    def hand_to(self, backend: Any, inputs: list[Any], blocks: Collection[int], *, is_in_loop: bool) -> None:
+        """Have the graph run as the user's backend compiles it, each kind of these blocks once.
+
+        In a loop such as `generate`'s it is given its weights in half, so that they are cast once for all its runs.
+        """
         graph, self.graph = self.graph, _copy_of(self.graph)  # A backend may edit it, and `explain` still needs ours.
         self.run, plan = self.graph.forward, None
         if self._share < 1 and torch.is_grad_enabled():
             plan = recomputing(graph, inputs, self._share, is_compiled=True, blocks=blocks)
+        # A CUDA graph would copy weights that are at a new address in each call.
+        takes_half_weights = is_in_loop and not (torch.is_grad_enabled() or self.has_cuda_graphs)
+        inputs, placeholders = list(inputs), graph.graph.find_nodes(op="placeholder")
+        for position, dtype in self._cast_weights if takes_half_weights else ():
+            node = placeholders[position]
+            inputs[position] = node.meta["example_value"] = example_value(node).detach().to(dtype)
         self.run = compile_graph(backend, blocks, graph, inputs)
-        self._recomputing, self.is_compiled = plan, True
+        self._recomputing, self.is_compiled, self._takes_half_weights = plan, True, takes_half_weights
 
     def _plan_eager_recomputation(self, inputs: Sequence[Any]) -> None:
         """At the first run, since only real tensors take the real kernels."""
@@ -174,10 +183,13 @@ class PlannedGraph:
             values[at] = lazy_logits(outputs[at], outputs[weight], None if bias is None else outputs[bias], head, dtype)
         return tuple(values)
 
-    def _runner(self) -> Callable[..., Any]:
+    def _run(self, inputs: list[Any]) -> Any:
+        for position, dtype in self._cast_weights if self._takes_half_weights else ():
+            if inputs[position].dtype is not dtype:
+                inputs[position] = inputs[position].to(dtype)
         # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
         replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
-        return self.graph.forward if replays else self.run
+        return (self.graph.forward if replays else self.run)(*inputs)
 
 
 def _large_fallback(node: Node) -> str | None:

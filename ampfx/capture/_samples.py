@@ -6,7 +6,7 @@ A call that uses a cache has a stretch of nodes up to each use. The cache's meth
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from ampfx._torch.dynamo import guard_on, set_traced_modules, traced_modules, wa
 from ampfx._torch.fx import example_value, graph_input, modules_of_twin
 from ampfx._torch.modes import symbolic_sizes
 from ampfx._torch.side_effects import changes
-from ampfx._torch.tensors import FakeTensor, expression_of, storage_id
+from ampfx._torch.tensors import FakeTensor, expression_of, metadata_of, size_hint, storage_id
 from ampfx._torch.traced_calls import NotRepeatableError, Reads, TracedCall
 from ampfx._torch.variables import Variable, flatten, is_constant, is_unread, node_of, outer_node
 from ampfx.capture._eager_rules import EagerRules
@@ -59,7 +59,7 @@ class _Stretch(NamedTuple):
     answered: tuple[Node, ...] = ()
 
 
-def form_of(leaf: Variable, operands: dict[Node, Variable]) -> Any:
+def form_of(leaf: Variable, operands: dict[Node, Variable], size_of: Callable[[Any], Any] = expression_of) -> Any:
     """All of a tensor or a constant that can steer a trace, but for its marks. A new node is added to `operands`."""
     if is_unread(leaf):
         return leaf
@@ -71,7 +71,7 @@ def form_of(leaf: Variable, operands: dict[Node, Variable]) -> Any:
     if type(value) not in (FakeTensor, torch.SymInt) or changes([leaf]):
         raise NotRepeatableError
     operands.setdefault(node, leaf)
-    return list(operands).index(node), _metadata(value) if isinstance(value, FakeTensor) else expression_of(value)
+    return list(operands).index(node), metadata_of(value, size_of) if isinstance(value, FakeTensor) else size_of(value)
 
 
 def marks_of(nodes: Iterable[Node], rules: EagerRules) -> tuple[Any, ...]:
@@ -83,10 +83,10 @@ def _tensors_of(nodes: Iterable[Node]) -> list[FakeTensor]:
 
 
 def _form_of_answer(answer: Variable, given: list[Variable], rules: EagerRules) -> tuple[Any, dict[Node, Variable]]:
-    """The form of a method's result, and those of its nodes that the method was not given."""
+    """The form of a method's result in this call, and those of its nodes that the method was not given."""
     leaves, spec = flatten(answer)
     nodes: dict[Node, Variable] = dict.fromkeys(filter(None, map(node_of, given)))
-    form = str(spec), *[form_of(each.realize(), nodes) for each in leaves], marks_of(nodes, rules)
+    form = str(spec), *[form_of(each.realize(), nodes, size_hint) for each in leaves], marks_of(nodes, rules)
     return form, {node: variable for node, variable in nodes.items() if variable is not None}
 
 
@@ -216,7 +216,7 @@ class Sample(NamedTuple):
             raise NotRepeatableError
         holder, tensors = call.holder_with(self.reads), call.tensors_like(self.reads)
         for own, other in zip(tensors, self.reads.tensors.values(), strict=True):
-            if _metadata(example_value(own.node)) != _metadata(example_value(other)):
+            if metadata_of(example_value(own.node)) != metadata_of(example_value(other)):
                 raise NotRepeatableError
         if holder not in self.guards:
             self.guards[holder] = TwinGuard(self.plan, way_between(holder, self.call.source))
@@ -243,7 +243,7 @@ class Sample(NamedTuple):
             answer = yield stretch.method, stretch.spec.unflatten(given)
             set_traced_modules(call.modules)
             form, nodes = _form_of_answer(answer, given, rules)
-            if form != stretch.answer:
+            if form != stretch.answer or not all(map(_have_equal_sizes, nodes, stretch.answered)):
                 raise NotRepeatableError
             inputs = [each.proxy for each in nodes.values()]
 
@@ -253,9 +253,12 @@ class Sample(NamedTuple):
         return results.get(leaf, leaf)
 
 
-def _metadata(value: torch.Tensor) -> tuple[Any, ...]:
-    sizes = tuple(map(expression_of, (*value.shape, *value.stride())))
-    return value.dtype, value.device, sizes, value.requires_grad
+def _have_equal_sizes(one: Node, other: Node) -> bool:
+    """Dynamo gives each layer of a cache a length of its own. Asking makes them one, under a guard."""
+    sizes = [
+        (*each.shape, *each.stride()) if torch.is_tensor(each) else (each,) for each in map(example_value, (one, other))
+    ]
+    return sizes[0] == sizes[1]
 
 
 def _like(value: FakeTensor) -> FakeTensor:

@@ -89,6 +89,8 @@ class Capture:
     """Those of the call that is being captured."""
     is_root: bool = False
     """The module is the one that was transformed, and the user has called it."""
+    is_in_loop: bool = False
+    """A method such as `generate` has called it."""
     checkpoints: list[dict[Any, Any]] = dataclasses.field(default_factory=list)
     """For each that Dynamo is inside, the changes to objects before it."""
     ops: int = 0

@@ -17,6 +17,7 @@ from ampfx._dtypes import CASTABLE
 from ampfx._torch.fx import example_value, is_checkpoint_op
 from ampfx._torch.tensors import is_functorch_wrapped, tree_leaves
 from ampfx.kernels.layers.fp8._casts import Recipe
+from ampfx.passes._fake_values import fake_result
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op, named, op_of
 from ampfx.rules._decide import UNTOUCHED, Decision
@@ -120,7 +121,7 @@ def retyped(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if is_functorch_wrapped(value):  # Its level has been left by now, so no op runs on it.
         raise NotPlannableError("it computes under vmap or another torch.func transform")
     with torch.enable_grad():
-        return value.to(dtype)
+        return value if value.dtype is dtype else fake_result(torch.Tensor.to, value, dtype)  # type: ignore[no-any-return]
 
 
 def is_float(value: Any) -> bool:

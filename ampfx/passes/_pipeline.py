@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from ampfx._errors import brief
 from ampfx._torch.fx import recompile_now
+from ampfx.passes._fake_values import sharing_fake_values
 from ampfx.passes._node_info import NotPlannableError, all_graphs
 from ampfx.passes._origins import mark_origins
 from ampfx.passes.canonicalize._fuse_gelu import fuse_gelu
@@ -139,6 +140,7 @@ class PassError(Exception):
         self.name = name
 
 
+@sharing_fake_values()
 def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collection[str] = ()) -> None:
     """Rewrite a graph whose nodes have their `NodeInfo`, in place."""
     graphs = list(all_graphs(graph))
@@ -147,8 +149,10 @@ def run_passes(graph: GraphModule, *, everything_half: bool, disabled: Collectio
             continue
         try:
             for part in [graph] if each.enters_subgraphs else graphs:
+                size = len(part.graph.nodes)
                 each.run(part)
-                part.graph.lint()
+                if len(part.graph.nodes) != size:  # Most passes only mark nodes, or find nothing.
+                    part.graph.lint()
         except NotPlannableError:
             raise
         except Exception as error:

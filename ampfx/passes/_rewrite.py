@@ -23,6 +23,7 @@ from ampfx._torch.modes import symbolic_sizes
 from ampfx._torch.tensors import FakeTensor, tree_leaves, tree_map
 from ampfx.kernels.runtime._fused_op import FusedOp
 from ampfx.passes._aliases import aliases_of, hides_effects, is_written, may_alias, running_stats_of, writes_of
+from ampfx.passes._fake_values import fake_result
 from ampfx.passes._node_info import add_call, draws_numbers, info, is_float, is_tensor, planned, retyped, traced
 from ampfx.passes._patterns import changes_dtype_only, mark, may_rewrite, memory_order, shape_of
 from ampfx.rules._catalog import Kind
@@ -98,9 +99,9 @@ class Rewrite:
                 values = tree_map(lambda each: retyped(each, FP32) if is_float(each) else each, values)
             if isinstance(function, FusedOp):
                 self._is_supported &= info(self.last).policy.eager and function.supports(*values[0])
-                value = function.outputs(*values[0])[0]
+                value = fake_result(function.outputs, *values[0])[0]
             else:
-                value = (fake or function)(*values[0], **values[1])
+                value = fake_result(fake or function, *values[0], **values[1])
         with self.last.graph.inserting_before(self.last):
             node = add_call(like or self.last, function, args, kwargs, value)
         if like is not None:

@@ -2,8 +2,13 @@
 
 import pytest
 import torch
-from kit import BF16, Net, both_ways, falls_back, linear, mixed, model_matches, same_as_fp32, weights
+import transformers as hf
+from kit import BF16, Net, both_ways, error, falls_back, linear, mixed, model_matches, same_as_fp32, weights
 from torch import nn
+from torch._dynamo.convert_frame import CatchErrorsWrapper
+
+import ampfx
+from ampfx.capture._planned_graph import PlannedGraph
 
 pytestmark = [pytest.mark.each_device, falls_back]
 O1 = ("O1", BF16)
@@ -96,3 +101,30 @@ def test_steps_inside_the_models_own_method_are_seen(capture):
         return weights(model), model(x).detach()
 
     same_as_fp32(run, O1, tolerance=0.02, capture=capture)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_generate_casts_each_weight_once_and_each_step_is_one_graph(backend, monkeypatch):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    plain = hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=3, **sizes)).eval()
+    prompt, options = torch.randint(3, 32, (2, 5)), {"output_logits": True, "return_dict_in_generate": True}
+
+    def generate(model, tokens=4):
+        return torch.stack(model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens, **options).logits)
+
+    want, model = generate(plain), ampfx.transform(plain, dtype=BF16, backend=backend)[0]
+    first = generate(model)
+    assert error(first[0, :, 3:], want[0, :, 3:]) < 0.02
+
+    graphs, offered, offer = [], [], CatchErrorsWrapper.__call__
+    monkeypatch.setattr(PlannedGraph, "_report_to", lambda graph, _: graphs.append(graph))
+    monkeypatch.setattr(CatchErrorsWrapper, "__call__", lambda *args: offered.append(1) or offer(*args))
+    with torch.profiler.profile(record_shapes=True) as run:
+        generate(model, 9)
+    copies = [each for each in run.events() if each.name == "aten::_to_copy" and each.input_shapes[0] == [16, 24]]
+    assert sum(each.input_dtypes[0] == "float" for each in copies) == 3
+    assert (len(graphs), offered) == (9, [])
+
+    model.lm_head.weight.data.neg_()  # No copy has outlived its call.
+    assert torch.equal(generate(model)[0], -first[0])

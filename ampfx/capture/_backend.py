@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from ampfx._dtypes import FP32
 from ampfx._errors import brief
+from ampfx._sources import source_of
 from ampfx._torch.dynamo import guard_on, share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart, uses_cuda_graphs
 from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
@@ -50,6 +51,8 @@ class Backend:
         _check(graph)
         share_graph_between_instances(lambda forward: type(forward).__module__.startswith("ampfx."))
         unwrap(graph, capture.policy)
+        for node in (node for part in all_graphs(graph) for node in part.graph.nodes) if capture.near_finfo else ():
+            info(node).is_near_finfo = source_of(node) in capture.near_finfo
         _read_feeds(graph, capture.feeds)
         _find_wide_weights(graph)
         disabled = {*self._disabled, *capture.failed_passes}

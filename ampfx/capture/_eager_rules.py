@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32, HALF, LONG_CHAIN
-from ampfx._sources import Source
 from ampfx._torch.modes import transforms_ops
 from ampfx._torch.tensors import base_of, is_plain
 from ampfx.capture._sums import RunningSums
@@ -61,8 +59,7 @@ class _SharingCasts(Eagerly):
 class EagerRules:
     """The op lists, applied to tensors. It remembers where they came from, so each model call has its own."""
 
-    def __init__(self, source: Callable[[], Source], feeds: Feeds, *, in_graph: bool = False) -> None:
-        self._source = source
+    def __init__(self, feeds: Feeds, *, in_graph: bool = False) -> None:
         self._feeds = feeds
         self._in_graph = in_graph
         self._widened: StorageTable[bool] = StorageTable()
@@ -141,7 +138,7 @@ class EagerRules:
         is_widened = (
             (self._widened.entries or op.kind is Kind.CAST)
             and results[0].dtype is FP32
-            and result_is_widened(op, args, kwargs, self._operands(read), self._source)
+            and result_is_widened(op, args, kwargs, self._operands(read))
         )
         is_narrowable = (
             feed is Feed.WEIGHTS
@@ -181,7 +178,7 @@ class EagerRules:
     def _origin(self, policy: Policy, op: Op, args: Args, kwargs: Kwargs) -> Origin:
         asks_for_half = op.kind in (Kind.CAST, Kind.FACTORY) and cast_target(op, args, kwargs) is policy.half
         if op.kind is Kind.ALLOW or asks_for_half:
-            return origin_of(op, self._operands(operands_read(op, tensors_in(args, kwargs))), self._source)
+            return origin_of(op, self._operands(operands_read(op, tensors_in(args, kwargs))))
         if policy.narrows_weights and op.kind in (Kind.PROMOTE, Kind.LOOKUP):
             tensors = tensors_in(args, kwargs)
             if any(each.dtype is FP32 for each in tensors) and narrows_weights(op, self._operands(tensors)):

@@ -10,7 +10,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from ampfx._dtypes import HALF
-from ampfx._sources import running_line, running_lines
+from ampfx._sources import python_stack
 from ampfx._torch.autograd import (
     forward_ad_enabled,
     in_function_forward,
@@ -30,7 +30,7 @@ from ampfx.capture._traced import trace_call
 from ampfx.optim._half_weights import record_of
 from ampfx.rules._apply import EAGERLY
 from ampfx.rules._catalog import UNCAST, Kind, op_of
-from ampfx.rules._limits import has_limit, with_fp32_limits
+from ampfx.rules._limits import asks_finfo, has_limit, with_fp32_limits
 from ampfx.rules._marks import Feeds
 from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
 from ampfx.rules._operands import tensors_in
@@ -113,7 +113,8 @@ class Scope(BaseScope):
         self.arrange_resumption()
         policy, rules = policy_of(self.policy_key()), self.rules()
         if has_limit(policy, args, kwargs):
-            args, kwargs = with_fp32_limits(policy.half, op, args, kwargs, running_lines(), EAGERLY.call)
+            is_asked = asks_finfo(frame.f_code for frame in python_stack())
+            args, kwargs = with_fp32_limits(policy.half, op, args, kwargs, is_asked, EAGERLY.call)
         decision = rules.decide(policy, op, func, args, kwargs, is_maintenance=self.method.is_maintenance)
         if decision.dtype is not None:
             if self.call is not None:
@@ -146,7 +147,7 @@ class Scope(BaseScope):
         return self._feeds
 
     def rules(self) -> EagerRules:
-        self._rules = self._rules or EagerRules(running_line, self.feeds())
+        self._rules = self._rules or EagerRules(self.feeds())
         return self._rules
 
     def has_run(self, graph: object) -> bool:

@@ -24,6 +24,7 @@ from ampfx._torch.dynamo import (
     allow_side_effects,
     constant_folded,
     graph_break,
+    traced_frames,
     traced_place,
     traced_stack,
     traced_through_compile,
@@ -41,6 +42,7 @@ from ampfx.capture._reasons import CHECKPOINT_WITH_SIDE_EFFECT
 from ampfx.passes._node_info import add_info, all_graphs, call_target
 from ampfx.rules import _lists
 from ampfx.rules._catalog import UNCAST, Kind, op_of
+from ampfx.rules._limits import asks_finfo
 from ampfx.rules._marks import Feeds, FeedsByAutograd
 from ampfx.rules._modes import author_key, only_scope
 from ampfx.rules._operands import Args, Kwargs
@@ -91,6 +93,8 @@ class Capture:
     """The module is the one that was transformed, and the user has called it."""
     is_in_loop: bool = False
     """A method such as `generate` has called it."""
+    near_finfo: set[Source] = dataclasses.field(default_factory=set)
+    """The lines of the ops that were traced below a function that calls `torch.finfo`."""
     checkpoints: list[dict[Any, Any]] = dataclasses.field(default_factory=list)
     """For each that Dynamo is inside, the changes to objects before it."""
     ops: int = 0
@@ -100,7 +104,7 @@ class Capture:
     """When the passes were done."""
     exceeded: str | None = None
     stack: list[Any] = dataclasses.field(default_factory=list)
-    rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(traced_line, Feeds(), in_graph=True))
+    rules: EagerRules = dataclasses.field(default_factory=lambda: EagerRules(Feeds(), in_graph=True))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -180,6 +184,8 @@ def _route(
             return "new leaf", 0
         if op.kind not in UNCAST:
             capture.count_op()
+            if asks_finfo(frame.f_code for frame in traced_frames()):
+                capture.near_finfo.add(traced_line())
             if capture.is_in_long_loop():
                 return "end", "it is in a long loop, which a graph would unroll"
     if function is flex_attention_op:
@@ -206,7 +212,7 @@ def _route(
 def scoped_call(token: int, /, *args: Any, **kwargs: Any) -> Any:
     function, key = _CALLS[token]
     capture, policy, op = running_capture(), policy_of(key), op_of(function)
-    rules = EagerRules(Source, FeedsByAutograd()) if capture is None else capture.rules
+    rules = EagerRules(FeedsByAutograd()) if capture is None else capture.rules
     with only_scope(None):
         return rules.run(policy, rules.decide(policy, op, function, args, kwargs), op, function, args, kwargs)
 

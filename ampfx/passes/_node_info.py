@@ -59,6 +59,8 @@ class NodeInfo:
     """This value is a parameter that is marked as wide, or a view of one."""
     is_narrowable: bool = False
     """This value is fp32 only because parameters are."""
+    is_near_finfo: bool = False
+    """Its constants may have come from `torch.finfo`."""
     pinned: str | None = None
     """A pass's reason to run this node in fp32."""
     remark: str | None = None

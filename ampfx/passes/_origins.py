@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx._sources import source_of
 from ampfx._torch.tensors import tree_leaves
 from ampfx.passes._aliases import aliases_of, written_by
 from ampfx.passes._node_info import checkpointed, info, is_float, planned, subgraphs_of, tensor_inputs, traced
@@ -34,7 +31,7 @@ def origin_of(node: Node) -> Origin:
     if own.op.kind is Kind.ALLOW or (
         is_cast and cast_target(own.op, planned(node.args), planned(node.kwargs)) is own.policy.half
     ):
-        return _provenance.origin_of(own.op, _operands(node), lambda: source_of(node))
+        return _provenance.origin_of(own.op, _operands(node))
     if own.policy.narrows_weights and _provenance.narrows_weights(own.op, _operands(node)):
         return Origin.WEIGHTS
     return Origin.MODEL  # No other rule asks.
@@ -69,8 +66,7 @@ def _propagate(graph: GraphModule) -> None:
         # Indices and counts computed from activations are positions like any others.
         is_numeric = any(each.is_floating_point() or each.is_complex() for each in results) or not results
         own.feed = feed_of_result(own.op, [each.feed for each in operands]) if is_numeric else Feed.DATA
-        source = functools.partial(source_of, node)
-        own.widened = result_is_widened(own.op, traced(node.args), traced(node.kwargs), operands, source)
+        own.widened = result_is_widened(own.op, traced(node.args), traced(node.kwargs), operands)
         own.is_narrowable = result_is_narrowable(own.policy, own.op, traced(node.args), traced(node.kwargs), operands)
         own.is_constant = own.op.keeps_numbers and any(each.is_constant for each in operands[:1])
         target = written_by(node)

@@ -14,7 +14,6 @@ from ampfx.kernels.layers.convolution._faults import fault, geometry_of
 from ampfx.rules import _lists
 from ampfx.rules._catalog import DENY_FP16_REASONS, DENY_REASONS, UNCAST, Kind, Op
 from ampfx.rules._extensions import Signature, signature_for
-from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, Role, destination, map_operands, tensors_in
 from ampfx.rules._policy import Policy
 from ampfx.rules._probe import NoMemoryToTryError, has_kernel
@@ -32,7 +31,7 @@ class Decision(NamedTuple):
     signature: Signature | None = None
     """For an extension op, whose operands and results each have a dtype of their own."""
     copies: bool = False
-    """A cast that is overruled must still give a new tensor, as it did in the fp32 model."""
+    """A cast that is overruled must still give a new tensor, as it may have in the fp32 model."""
 
 
 UNTOUCHED = Decision(None, "")
@@ -321,24 +320,28 @@ def cast_target(op: Op, args: Args, kwargs: Kwargs) -> torch.dtype | None:
     return {"float": FP32, "half": FP16, "bfloat16": torch.bfloat16}.get(op.name)
 
 
+def names_half(args: Args, kwargs: Kwargs) -> bool:
+    """Whether a cast is given a half dtype. Its author may have named it, and then counts on a copy."""
+    return any(isinstance(value, torch.dtype) and value in HALF for value in (*args, *kwargs.values()))
+
+
 def _requested_dtype(
     policy: Policy, op: Op, args: Args, kwargs: Kwargs, origin: Origin, pinned: str | None
 ) -> Decision:
-    """`t.to(x.dtype)` and `arange(n, dtype=x.dtype)` meant fp32 when they were written; some must stay so."""
+    """`t.to(x.dtype)` and `arange(n, dtype=x.dtype)` meant fp32 when they were written; some must stay so.
+
+    `t.to(torch.bfloat16)` is the same call, and so gets the same answer.
+    """
     target = cast_target(op, args, kwargs)
     if target is not policy.half or target is FP32 or op.name in ("half", "bfloat16") or "out" in kwargs:
         return UNTOUCHED
-    if origin is Origin.BY_HAND:
-        # An author who names half inside a block with autocast off means it. The user's fp32() and a pin outrank that.
-        reason = pinned or (None if policy.fp32_reason in (AUTHORS_REGION, AUTHORS_FUNCTION) else policy.fp32_reason)
-        return UNTOUCHED if reason is None else Decision(FP32, reason, copies=op.kind is Kind.CAST)
     if op.kind is Kind.CAST:
         if args[0].dtype in (target, torch.bool):
             return UNTOUCHED
         reason = policy.fp32_reason or pinned
         if reason is None and origin is Origin.DATA and not policy.everything_half:
             reason = NO_PARAMETER
-        return UNTOUCHED if reason is None else Decision(FP32, reason)
+        return UNTOUCHED if reason is None else Decision(FP32, reason, copies=names_half(args, kwargs))
     reason = policy.fp32_reason or pinned or fragile_constant(target, op, args, kwargs)
     if reason is None and not policy.everything_half:
         value: Any = kwargs.get("fill_value", args[-1] if args else None)

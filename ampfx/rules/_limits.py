@@ -3,27 +3,26 @@
     scale.clamp(min=finfo(w.dtype).eps)        # 0.0078 in bf16, where its author meant 1.2e-7
     scores + padding * finfo(x.dtype).min      # -65,504 in fp16, which neither hides a score nor has room for one
 
-No mode sees `finfo`. So a constant counts as a limit if it equals one and the source of its function calls `finfo`.
+No mode sees `finfo`. So a constant counts as a limit if it equals one and a running function calls `finfo`.
 """
 
 from __future__ import annotations
 
-import ast
+import dis
 import functools
 import itertools
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any
 
 import torch
 
 from ampfx._dtypes import FP16, FP32, HALF
 from ampfx._errors import is_own_file
-from ampfx._sources import Source, calls_around
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Op
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import Policy
-from ampfx.rules._provenance import is_name_of_half
 
 LOWEST_FP16 = torch.finfo(FP16).min
 
@@ -44,13 +43,12 @@ def has_limit(policy: Policy, args: Args, kwargs: Kwargs) -> bool:
 
 
 def with_fp32_limits(
-    half: torch.dtype, op: Op, args: Args, kwargs: Kwargs, lines: Iterable[Source], call: Callable[..., Any]
+    half: torch.dtype, op: Op, args: Args, kwargs: Kwargs, is_asked: bool, call: Callable[..., Any]
 ) -> tuple[Args, Kwargs]:
-    """The arguments that the fp32 model gave. `lines` is the stack, innermost first, and `call` runs a torch op."""
+    """The arguments that the fp32 model gave. `is_asked` is the answer of `asks_finfo`, and `call` runs a torch op."""
     if op.name in _lists.COMPARISONS and len(args) == 2 and type(args[1]) is float and args[1] == LOWEST_FP16:
         return (call(torch.clamp, args[0], LOWEST_FP16), args[1]), kwargs  # A mask may hold the lowest of either type.
-    in_method = itertools.takewhile(_is_not_ours, itertools.dropwhile(lambda line: not _is_not_ours(line), lines))
-    if not any(map(_reads_finfo, in_method)):
+    if not is_asked:
         return args, kwargs
 
     def restored(value: Any) -> Any:
@@ -64,12 +62,16 @@ def with_fp32_limits(
     )
 
 
-def _is_not_ours(line: Source) -> bool:
-    return not is_own_file(line.file)
+def asks_finfo(stack: Iterable[CodeType]) -> bool:
+    """For the running functions, innermost first: whether one within the innermost module's method does."""
+    outside = itertools.dropwhile(lambda code: is_own_file(code.co_filename), stack)
+    in_method = itertools.takewhile(lambda code: not is_own_file(code.co_filename), outside)
+    return any("finfo" in code.co_names and _asks_of_unnamed_dtype(code) for code in in_method)
 
 
-@functools.lru_cache(maxsize=4096)
-def _reads_finfo(line: Source) -> bool:
-    """Of a dtype that it does not name. `finfo(torch.float16)` means what it says."""
-    calls = calls_around(line, "finfo")
-    return any(not is_name_of_half(ast.unparse(argument)) for call in calls for argument in call.args)
+@functools.lru_cache(maxsize=1024)
+def _asks_of_unnamed_dtype(code: CodeType) -> bool:
+    """`finfo(torch.float16)` means what it says."""
+    names = [step.argval for step in dis.get_instructions(code) if step.opname.startswith("LOAD")]
+    given = [names[at + 2 : at + 3] for at, name in enumerate(names) if name == "finfo"]
+    return any(each not in (["float16"], ["bfloat16"], ["half"]) for each in given)

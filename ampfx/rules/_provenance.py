@@ -9,25 +9,19 @@ mel = filters @ spectrum                # a constant filter would round an fp32 
 
 from __future__ import annotations
 
-import ast
 import enum
-import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ampfx._dtypes import CASTABLE, FP32, HALF
-from ampfx._sources import Source, calls_at
 from ampfx._torch.tensors import is_at_most
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._marks import Feed
 from ampfx.rules._operands import Args, Kwargs
 
-_NAMES_FP32 = re.compile(r"float(?!16)|fp?32", re.IGNORECASE)
-_NAMES_HALF = re.compile(r"\bb?float16$|\btorch\.half$")
 _TINY = 4
 _LARGEST_FILTER = 2**18 - 1  # Elements. Mel banks are smaller; frozen layers and queues of features are not.
 
@@ -37,7 +31,7 @@ class Origin(enum.Enum):
 
     MODEL = "model"  # a parameter feeds at least one
     DATA = "data"  # inputs, buffers and constants alone
-    BY_HAND = "by hand"  # the author named the dtype: of a cast, or as fp32 for every factor of a matmul
+    BY_HAND = "by hand"  # the author cast every factor of a matmul to fp32
     FILTER = "filter"  # a small constant multiplies a value that a parameter feeds
     GEOMETRY = "geometry"  # a factor is a matrix of at most 4 by 4, and no parameter
     DATA_BIAS = "data bias"  # a product of activations is added to fp32 data, such as a position bias
@@ -65,7 +59,7 @@ def feed_of_result(op: Op, feeds: Sequence[Feed]) -> Feed:
     return Feed.ACTIVATIONS if is_applied else most
 
 
-def origin_of(op: Op, operands: Sequence[Operand], source: Callable[[], Source]) -> Origin:
+def origin_of(op: Op, operands: Sequence[Operand]) -> Origin:
     """For a matmul, or for a cast or a factory call that asks for half."""
     if op.kind is Kind.ALLOW:
         factors = _factors(op, operands)
@@ -74,8 +68,6 @@ def origin_of(op: Op, operands: Sequence[Operand], source: Callable[[], Source])
             return Origin.BY_HAND
         if any(operand.feed for operand in operands):
             return _origin_of_product(op, operands[0], factors)
-    elif op.name in ("half", "bfloat16") or _names_half(source(), op):
-        return Origin.BY_HAND
     return Origin.MODEL if any(operand.feed for operand in operands) else Origin.DATA
 
 
@@ -138,17 +130,12 @@ def _is_tiny(matrix: torch.Tensor) -> bool:
     return matrix.ndim > 1 and all(is_at_most(size, _TINY) for size in sizes)
 
 
-def result_is_widened(
-    op: Op, args: Args, kwargs: Kwargs, operands: Sequence[Operand], source: Callable[[], Source]
-) -> bool:
+def result_is_widened(op: Op, args: Args, kwargs: Kwargs, operands: Sequence[Operand]) -> bool:
     """Whether a call's result is in fp32 at its author's wish."""
     if op.name == "float":
         return True
     if op.kind is Kind.CAST and any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
-        is_to_fp32 = any(value is FP32 for value in (*args, *kwargs.values()))
-        # At run time `w.to(torch.float32)` and `w.to(x.dtype)` are the same call. Where it changes nothing, only the
-        # source tells them apart.
-        return is_to_fp32 and (args[0].dtype in HALF or _names_fp32(source(), op))
+        return any(value is FP32 for value in (*args, *kwargs.values()))
     if op.writes_first(args, kwargs):  # Its destination is still the same tensor.
         return bool(operands) and operands[0].is_widened
     floats = [each for each in operands if not isinstance(each.value, torch.Tensor) or each.value.dtype in CASTABLE]
@@ -166,27 +153,3 @@ def _factors(op: Op, operands: Sequence[Operand]) -> list[Operand]:
     if op.name in _lists.ADDS_A_PRODUCT:
         return floats[1:]
     return floats[:2] if op.name == "linear" else floats
-
-
-@functools.lru_cache(maxsize=4096)
-def _dtype_arguments(source: Source, name: str, is_cast: bool) -> tuple[str, ...]:
-    """The code of each argument that may be the dtype, in this line's calls of an op."""
-    found: list[ast.expr] = []
-    for call in calls_at(source, name):
-        by_keyword = [keyword.value for keyword in call.keywords if keyword.arg == "dtype"]
-        found += by_keyword or (call.args if is_cast else [])
-    return tuple(map(ast.unparse, found))
-
-
-def _names_fp32(source: Source, op: Op) -> bool:
-    """Without source, or with several such casts on one line, the answer is the one that keeps fp32."""
-    return not source.text or any(map(_NAMES_FP32.search, _dtype_arguments(source, op.name, True)))
-
-
-def is_name_of_half(code: str) -> bool:
-    return _NAMES_HALF.search(code) is not None
-
-
-def _names_half(source: Source, op: Op) -> bool:
-    arguments = _dtype_arguments(source, op.name, op.kind is Kind.CAST)
-    return any(map(is_name_of_half, arguments)) and not any(each.endswith("dtype") for each in arguments)

@@ -44,59 +44,43 @@ def test_both_plans_follow_a_widened_value_alike(name):
     assert (in_graph[-1] == ("fp32", "its author cast every operand to fp32")) is stays
 
 
-class Sizes:
-    half = 2048
+HALF_TYPE = torch.bfloat16
+SPELLINGS = ["torch.bfloat16", "HALF_TYPE", "h.dtype"]
 
 
-def an_attribute_named_half(m, x):
-    return torch.arange(Sizes.half, dtype=(h := m.a(x)).dtype) * h.mean()
-
-
-def a_comment(m, x):
-    return torch.arange(2048, dtype=(h := m.a(x)).dtype) * h.mean()  # As in torch.bfloat16.
-
-
-def another_call_on_the_line(m, x):
-    return torch.arange(2048, dtype=(h := m.a(x)).dtype) * h.new_ones((), dtype=torch.bfloat16)
-
-
-def named_on_a_later_line(m, x):
-    return m.a(x).mean() * torch.arange(
-        2048,
-        dtype=torch.bfloat16,
-    )
-
-
-def named_inside_fp32(m, x):
-    with ampfx.fp32():
-        return torch.arange(2048, dtype=torch.bfloat16)
+def written(body):
+    """Without a source file, as in a REPL."""
+    names = {"torch": torch, "HALF_TYPE": HALF_TYPE}
+    exec(f"def forward(m, x):\n    h = m.a(x)\n    return {body}", names)
+    return names["forward"]
 
 
 @both_ways
-@pytest.mark.parametrize(
-    ("forward", "is_exact"),
-    [
-        (an_attribute_named_half, True),
-        (a_comment, True),
-        (another_call_on_the_line, True),
-        (named_on_a_later_line, False),
-        (named_inside_fp32, True),
-    ],
-)
-def test_only_the_dtype_argument_names_half(forward, is_exact, capture):
-    assert ([dtype for dtype, _ in products(forward, capture)] == ["fp32"]) is is_exact
+@pytest.mark.parametrize("dtype", SPELLINGS)
+def test_a_half_dtype_means_the_same_however_it_is_written(dtype, capture):
+    forward = written(f"torch.arange(2048, dtype={dtype}) * x.to({dtype}).sum() * (h + x).to({dtype}).sum()")
+    assert [dtype for dtype, _ in products(forward, capture)] == ["fp32", "fp32", "bf16"]
+
+
+@both_ways
+def test_the_method_rounds_even_data(capture):
+    forward = written("x.bfloat16().float() + 0 * h")
+    model = ampfx.transform(Net(forward, a=nn.Linear(8, 8)), dtype=BF16, capture=capture)[0]
+    assert torch.equal(model(X), X.bfloat16().float())
 
 
 @both_ways
 @pytest.mark.filterwarnings("ignore:ampfx. no matmul")
-def test_only_the_dtype_argument_names_fp32(capture):
-    def copied(m, x):
-        return x.float() @ m.a.weight.to(x.dtype)  # float32
+@pytest.mark.parametrize("dtype", ["torch.float32", "x.dtype"])
+def test_a_product_of_two_casts_to_fp32_stays_there(dtype, capture):
+    assert products(written(f"h.to({dtype}) @ m.a.weight.to(x.device, {dtype})"), capture)[-1][0] == "fp32"
 
-    def named(m, x):
-        return x.float() @ m.a.weight.to(x.device, torch.float32)
 
-    assert [products(forward, capture)[-1][0] for forward in (copied, named)] == ["bf16", "fp32"]
+@both_ways
+def test_a_limit_from_finfo_needs_no_source(capture):
+    forward = written("(h * 0).float().clamp(min=torch.finfo(h.dtype).eps)")
+    model = ampfx.transform(Net(forward, a=nn.Linear(8, 8)), dtype=BF16, capture=capture)[0]
+    assert model(X).max() == torch.finfo(torch.float32).eps
 
 
 def test_a_pin_outranks_a_named_half():

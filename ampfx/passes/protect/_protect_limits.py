@@ -11,7 +11,6 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from ampfx._sources import lines_of
 from ampfx.passes._node_info import info, planned, tensor_inputs
 from ampfx.passes._patterns import add_before
 from ampfx.rules import _lists
@@ -30,7 +29,7 @@ def protect_limits(graph: GraphModule) -> None:
             return add_before(near, function, args, planned(args[0]))
 
         given = node.args, node.kwargs
-        node.args, node.kwargs = with_fp32_limits(own.policy.half, own.op, *given, lines_of(node), call)
+        node.args, node.kwargs = with_fp32_limits(own.policy.half, own.op, *given, own.is_near_finfo, call)
         if (node.args, node.kwargs) != given:
             own.aside = "a limit from finfo is fp32's, as in the fp32 model"
 

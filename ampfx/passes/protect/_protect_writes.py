@@ -19,13 +19,11 @@ from torch.fx import GraphModule, Node
 from ampfx._dtypes import FP16, FP32, LONG_CHAIN, WIDE_INTEGERS
 from ampfx.passes._aliases import written_by
 from ampfx.passes._node_info import add_call, info, is_float, is_view, planned, tensor_inputs
-from ampfx.passes._origins import origin_of
 from ampfx.passes.protect._pins import before_views
 from ampfx.rules import _lists
 from ampfx.rules._catalog import DENY_FP16_REASONS, Kind
-from ampfx.rules._decide import cast_target, fragile_constant, scatters_a_sum, writes_integers
+from ampfx.rules._decide import cast_target, fragile_constant, names_half, scatters_a_sum, writes_integers
 from ampfx.rules._marks import Feed
-from ampfx.rules._provenance import Origin
 
 
 def protect_writes(graph: GraphModule) -> None:
@@ -58,7 +56,8 @@ def protect_writes(graph: GraphModule) -> None:
 
 def _aliased_in_fp32(node: Node) -> bool:
     """Whether this is a cast that gave the fp32 model its operand itself. One that names half made a copy."""
-    return info(node).op.kind is Kind.CAST and is_float(planned(node.args[0])) and origin_of(node) is not Origin.BY_HAND
+    is_to_half = info(node).op.name in ("half", "bfloat16") or names_half(node.args, node.kwargs)
+    return info(node).op.kind is Kind.CAST and is_float(planned(node.args[0])) and not is_to_half
 
 
 def _needs_fp32(node: Node, root: Node, sums: int, was_cast: bool) -> str | None:

@@ -19,11 +19,10 @@ from ampfx._dtypes import BF16, FP32, HALF
 from ampfx._errors import ArgumentError
 from ampfx._torch.modules import running_ddp
 from ampfx.inspection._model_copy import options_of
+from ampfx.model._attach import ModuleOverride
 from ampfx.model._method_wrapper import MethodWrapper
-from ampfx.model._model_state import ModelState
-from ampfx.model._module_state import ModuleState, state_of
+from ampfx.model._model_state import ModelState, ModuleState, state_of
 from ampfx.model._options import Options
-from ampfx.model._overrides import ModuleOverride
 from ampfx.model._transform import transform
 from ampfx.optim._half_weights import set_data
 from ampfx.optim._scaler import Scaler

@@ -13,7 +13,8 @@ from ampfx._torch.dynamo import never_captured
 from ampfx._torch.modules import BatchNorm
 from ampfx._torch.tensors import tree_map
 from ampfx.amp._optimizers import LARC
-from ampfx.model._module_state import ModuleState, state_of
+from ampfx.model._attach import attach, detach
+from ampfx.model._model_state import ModuleState, state_of
 from ampfx.optim._ranks import is_distributed
 
 __all__ = ["LARC", "DistributedDataParallel", "SyncBatchNorm", "convert_syncbn_model"]
@@ -195,6 +196,6 @@ def convert_syncbn_model(
         setattr(synced, name, getattr(module, name))
     state = state_of(module)
     if state is not None:  # The model is transformed already.
-        ModuleState(synced, state.model, state.fp32_reason, state.is_root).attach()
-        state.detach()
+        attach(ModuleState(synced, state.model, state.fp32_reason, state.is_root))
+        detach(state)
     return synced

@@ -63,6 +63,11 @@ def test_no_files_import_each_other():
     graphlib.TopologicalSorter(imports(PACKAGE, for_types=False)).prepare()
 
 
+def test_not_even_for_types_in_the_model_and_its_capture():
+    found = imports(PACKAGE, for_types=True)
+    graphlib.TopologicalSorter({name: found[name] for name in found if name.startswith(("model", "capture"))}).prepare()
+
+
 def test_a_cycle_through_a_lazy_import_is_found(tmp_path):
     (tmp_path / "one.py").write_text("from ampfx.other import name")
     (tmp_path / "other.py").write_text("def later():\n    from ampfx import one")

@@ -9,13 +9,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 
-forward_ad_enabled: Callable[[], bool] = torch._C._is_fwd_grad_enabled
-profiled_as = torch._C._profiler._RecordFunctionFast  # A tenth of the cost of `record_function`.
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
-pop_saved_tensor_hooks: Callable[[], None] = torch._C._autograd._pop_saved_tensors_default_hooks
-push_saved_tensor_hooks: Callable[[Any, Any], None] = torch._C._autograd._push_saved_tensors_default_hooks
-top_saved_tensor_hooks: Callable[[bool], Any] = torch._C._autograd._top_saved_tensors_default_hooks
+from ampfx._torch import private
+
+forward_ad_enabled: Callable[[], bool] = private("_C._is_fwd_grad_enabled")
+profiled_as = private("_C._profiler._RecordFunctionFast")  # A tenth of the cost of `record_function`.
+next_node_number: Callable[[], int] = private("_C._autograd._get_sequence_nr")
+top_saved_tensor_hooks: Callable[[bool], Any] = private("_C._autograd._top_saved_tensors_default_hooks")
+_TRACKER = ModuleTracker()
 
 
 def in_function_forward() -> bool:
@@ -28,7 +30,7 @@ def in_forward_mode() -> bool:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return bool(_TRACKER.is_bw)
 
 
 def backward_returns_gradients() -> bool:

@@ -8,29 +8,31 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._dynamo
-from torch._C._dynamo import eval_frame
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.types import FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
-from torch._guards import CompileContext, TracingContext
 
 from ampfx._errors import is_library_file, is_own_file
+from ampfx._torch import private
 from ampfx._torch.ops import OpOverload, OpOverloadPacket
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-dynamo_callback: Callable[[], Any] = eval_frame.get_eval_frame_callback
+dynamo_callback: Callable[[], Any] = private("_C._dynamo.eval_frame.get_eval_frame_callback")
 """What handles new frames, if anything. Below a function that is never captured, nothing does."""
 
 
 def dynamo_is_watching() -> bool:
-    return eval_frame.get_eval_frame_callback() is not None
+    return dynamo_callback() is not None
+
+
+def in_compile() -> bool:
+    """Whether this thread is inside Dynamo or a backend of its."""
+    return torch._guards.CompileContext.try_get() is not None
 
 
 def is_compiling() -> bool:
     """`torch.compiler.is_compiling` for this thread alone. torch's is also true while any other thread compiles."""
     return torch.compiler.is_dynamo_compiling() or (
-        torch.compiler.is_compiling() and (torch.compiler.is_exporting() or CompileContext.try_get() is not None)
+        torch.compiler.is_compiling() and (torch.compiler.is_exporting() or in_compile())
     )
 
 
@@ -41,9 +43,9 @@ def in_functorch_transform() -> bool:
 def under_another_tracer() -> bool:
     """Whether torch.compile, torch.export, torch.jit, torch.func or fake tensors own the running call."""
     return (
-        eval_frame.get_eval_frame_callback() not in (None, False)
+        dynamo_callback() not in (None, False)
         or torch.compiler.is_exporting()
-        or torch._C._is_tracing()
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
         or in_functorch_transform()
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
@@ -58,32 +60,46 @@ def let_sizes_vary(tensor: torch.Tensor, dims: Iterable[int]) -> None:
 
 # Calls a function whose side effect is undone before the enclosing checkpoint ends, which Dynamo would otherwise
 # refuse.
-allow_side_effects: Callable[..., Any] = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
-dict_version: Callable[[dict[Any, Any]], int] = torch._C._dynamo.guards.dict_version
-mark_static: Callable[..., None] = torch._dynamo.mark_static
-graph_break: Callable[..., None] = torch._dynamo.graph_break
+allow_side_effects: Callable[..., Any] = private(
+    "_dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer"
+)
+dict_version: Callable[[dict[Any, Any]], int] = private("_C._dynamo.guards.dict_version")
+mark_static: Callable[..., None] = private("_dynamo.mark_static")
+graph_break: Callable[..., None] = private("_dynamo.graph_break")
+
+
+_set_strategy = private("_C._dynamo.eval_frame.set_code_exec_strategy")
+
+
+def skipping(*, and_below: bool) -> Any:
+    """What has Dynamo run a frame without a graph."""
+    types: Any = torch._dynamo.types
+    return types.FrameExecStrategy(
+        types.FrameAction.SKIP, types.FrameAction.SKIP if and_below else types.FrameAction.DEFAULT
+    )
 
 
 def never_captured(function: _Function) -> _Function:
     """Dynamo starts no graph in this function or below it, but may still trace through it."""
-    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    _set_strategy(function.__code__, skipping(and_below=True))
     return function
 
 
 def captured_below(function: _Function) -> _Function:
     """Dynamo starts no graph in this function itself, but does in those that it calls."""
-    eval_frame.set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+    _set_strategy(function.__code__, skipping(and_below=False))
     return function
 
 
 captured_below(under_another_tracer)
 captured_below(in_functorch_transform)
+captured_below(in_compile)
 captured_below(dynamo_is_watching)
 
 
 def tracing_custom_function() -> bool:
     """Whether Dynamo is now inside a `torch.autograd.Function`."""
-    output = InstructionTranslator.current_tx().output
+    output = traced_pass()
     frame: Any = output.current_tx
     while frame is not None:  # Without gradients, Dynamo just inlines the forward.
         if frame.f_code.co_name == "decorate_fwd":
@@ -118,7 +134,7 @@ def traced_through_compile() -> OwnCompile | None:
     return None
 
 
-is_allowed_in_graph: Callable[[Any], bool] = torch._dynamo.trace_rules.is_callable_allowed
+is_allowed_in_graph: Callable[[Any], bool] = private("_dynamo.trace_rules.is_callable_allowed")
 
 
 def is_compiled(function: object) -> bool:
@@ -128,12 +144,12 @@ def is_compiled(function: object) -> bool:
 
 def tracing_one_graph() -> bool:
     """Whether the compiler that is tracing was told `fullgraph=True`."""
-    return bool(InstructionTranslator.current_tx().one_graph)
+    return bool(_translator().one_graph)
 
 
 def traced_stack() -> list[Any]:
     """The user's frames that Dynamo is now inside, outermost first."""
-    return list(TracingContext.extract_stack())
+    return list(torch._guards.TracingContext.extract_stack())
 
 
 def traced_place() -> tuple[Any, ...]:
@@ -141,7 +157,7 @@ def traced_place() -> tuple[Any, ...]:
 
     Dynamo's restarts of one capture count as other places.
     """
-    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    frame: Any = traced_pass().current_tx
     place = [id(frame.output), next(reversed(frame.nn_module_stack), "").partition("@")[0]]
     while frame is not None:
         place += id(frame.f_code), frame.current_instruction.offset
@@ -149,14 +165,18 @@ def traced_place() -> tuple[Any, ...]:
     return tuple(place)
 
 
+def _translator() -> Any:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+
+
 def traced_pass() -> Any:
     """An object that stands for this pass over a function. Dynamo starts a new one after it meets a graph break."""
-    return InstructionTranslator.current_tx().output
+    return _translator().output
 
 
 def traced_frames() -> list[Any]:
     """Innermost first."""
-    frames = [InstructionTranslator.current_tx().output.current_tx]
+    frames = [traced_pass().current_tx]
     while frames[-1].parent is not None:
         frames.append(frames[-1].parent)
     return frames
@@ -229,7 +249,7 @@ def share_graph_between_instances(is_interchangeable: Callable[[Any], bool]) -> 
 
     Dynamo has traced through such a callable, and so guards on its type and on all of it that was read.
     """
-    output = InstructionTranslator.current_tx().output
+    output = traced_pass()
     values: dict[Any, Any] = {}
     for guard in list(output.guards):
         is_on_forward = guard.create_fn is torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH and guard.name.endswith(

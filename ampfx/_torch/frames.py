@@ -11,9 +11,10 @@ from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch._dynamo
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy  # type: ignore[attr-defined]
 
 from ampfx._quiet import logs_ignored, warnings_ignored
+from ampfx._torch import private
+from ampfx._torch.dynamo import skipping
 from ampfx._torch.modules import running_ddp
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -21,8 +22,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # Libraries add methods of their own, such as `warning_once`.
 _LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING}
 
-DynamoRestart = torch._dynamo.exc.RestartAnalysis
-lookup_backend: Callable[[Any], Callable[..., Any]] = torch._dynamo.lookup_backend
+ConvertFrameReturn = Any
+"""Dynamo's answer for a frame."""
+DynamoRestart = private("_dynamo.exc.RestartAnalysis")
+lookup_backend: Callable[[Any], Callable[..., Any]] = private("_dynamo.lookup_backend")
 
 
 class Compiler(NamedTuple):
@@ -92,8 +95,9 @@ def compiler_options(**options: Any) -> contextlib.AbstractContextManager[Any]:
 
 def leave_frame(*, and_below: bool = False) -> ConvertFrameReturn:
     """A frame handler's answer: run this one call without a graph."""
-    below = FrameAction.SKIP if and_below else FrameAction.DEFAULT
-    return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.SKIP, below), apply_to_code=False)
+    return torch._dynamo.types.ConvertFrameReturn(
+        frame_exec_strategy=skipping(and_below=and_below), apply_to_code=False
+    )
 
 
 class FrameHandler(Protocol):
@@ -105,7 +109,7 @@ class FrameHandler(Protocol):
     def convert(self, code: CodeType, convert: Callable[[], ConvertFrameReturn]) -> ConvertFrameReturn: ...
 
 
-class _Callback(torch._dynamo.convert_frame.CatchErrorsWrapper):
+class _Callback(private("_dynamo.convert_frame.CatchErrorsWrapper")):  # type: ignore[misc]
     """Dynamo's callback, with a short way for code that has been here before. The long one disassembles it."""
 
     def __call__(self, frame: Any, cache: Any, state: Any) -> ConvertFrameReturn:

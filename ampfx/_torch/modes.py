@@ -10,26 +10,22 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
-from torch._guards import CompileContext
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.overrides import _get_current_function_mode_stack as function_modes
-from torch.utils._python_dispatch import _disable_current_modes as no_dispatch_modes
 
+from ampfx._torch import private
 from ampfx._torch.autograd import in_forward_mode
-from ampfx._torch.dynamo import in_functorch_transform, is_compiling, never_captured, under_another_tracer
-
-__all__ = ["function_modes", "in_functorch_transform", "no_dispatch_modes"]
+from ampfx._torch.dynamo import in_compile, in_functorch_transform, is_compiling, never_captured, under_another_tracer
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
-pop_function_mode: Callable[[], Any] = torch._C._pop_torch_function_stack
-count_function_modes: Callable[[], int] = torch._C._len_torch_function_stack
-count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
-no_function_modes = torch._C.DisableTorchFunction
-symbolic_sizes = torch._C._EnablePythonDispatcher  # Without it, some ops on fake tensors need plain numbers.
-any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+push_function_mode: Callable[[Any], None] = private("_C._push_on_torch_function_stack")
+pop_function_mode: Callable[[], Any] = private("_C._pop_torch_function_stack")
+count_function_modes: Callable[[], int] = private("_C._len_torch_function_stack")
+count_dispatch_modes: Callable[[], int] = private("_C._len_torch_dispatch_stack")
+no_function_modes = private("_C.DisableTorchFunction")
+symbolic_sizes = private("_C._EnablePythonDispatcher")  # Without it, some ops on fake tensors need plain numbers.
+function_modes: Callable[[], list[Any]] = private("overrides._get_current_function_mode_stack")
+no_dispatch_modes = private("utils._python_dispatch._disable_current_modes")
 
 
 def no_grad_no_modes(function: _Function) -> _Function:
@@ -68,8 +64,8 @@ def is_traced_by_compile(tensor: torch.Tensor) -> bool:
     """Whether this is torch.compile's stand-in for a plain tensor, outside any export or transform of `torch.func`."""
     return (
         not torch.compiler.is_dynamo_compiling()
-        and type(tensor) is FunctionalTensor
-        and CompileContext.try_get() is not None
+        and type(tensor) is torch._subclasses.functional_tensor.FunctionalTensor
+        and in_compile()
         and not (torch.compiler.is_exporting() or in_forward_mode())
         and not in_functorch_transform()
     )

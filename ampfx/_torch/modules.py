@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -10,13 +11,11 @@ from typing import Any
 import torch
 import torch._dynamo
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.nn.modules.conv import _ConvNd as Convolution
-from torch.nn.modules.module import _forward_unimplemented as missing_forward
-from torch.nn.modules.module import _global_backward_hooks, _global_backward_pre_hooks
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-__all__ = ["BatchNorm", "Convolution", "missing_forward"]
+__all__ = ["BatchNorm"]
+
+_OPTIMIZERS: Any = sys.modules[torch.optim.Optimizer.__module__]
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
@@ -46,7 +45,8 @@ def backward_hooks(module: torch.nn.Module) -> list[Any]:
 
 
 def global_backward_hooks() -> list[Any]:
-    return [*_global_backward_hooks.values(), *_global_backward_pre_hooks.values()]
+    home = torch.nn.modules.module
+    return [*home._global_backward_hooks.values(), *home._global_backward_pre_hooks.values()]
 
 
 def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
@@ -98,8 +98,8 @@ def runs_load_hooks(optimizer: object) -> bool:
 def step_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
     """The hooks that run before and after an optimizer's step, in torch's order."""
     return (
-        [*_global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()],
-        [*optimizer._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()],
+        [*_OPTIMIZERS._global_optimizer_pre_hooks.values(), *optimizer._optimizer_step_pre_hooks.values()],
+        [*optimizer._optimizer_step_post_hooks.values(), *_OPTIMIZERS._global_optimizer_post_hooks.values()],
     )
 
 

@@ -9,21 +9,23 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
-from torch._higher_order_ops.flex_attention import flex_attention as flex_attention_op
-from torch._higher_order_ops.wrap import tag_activation_checkpoint as checkpoint_op
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn.attention import SDPBackend
 
-__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "checkpoint_op", "flex_attention_op"]
+from ampfx._torch import private
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-attention_backend: Callable[..., int] = torch._fused_sdp_choice
-attention_priorities: Callable[[], list[int]] = torch._C._get_sdp_priority_order
-flash_attention: Callable[..., Any] = torch._scaled_dot_product_flash_attention
-efficient_attention: Callable[..., tuple[torch.Tensor, ...]] = torch._scaled_dot_product_efficient_attention
-scaled_mm: Callable[..., torch.Tensor] = torch._scaled_mm
-grouped_mm = torch._grouped_mm
+flex_attention_op = private("_higher_order_ops.flex_attention")
+checkpoint_op = private("_higher_order_ops.wrap.tag_activation_checkpoint")
+attention_backend: Callable[..., int] = private("_fused_sdp_choice")
+attention_priorities: Callable[[], list[int]] = private("_C._get_sdp_priority_order")
+flash_attention: Callable[..., Any] = private("_scaled_dot_product_flash_attention")
+efficient_attention: Callable[..., tuple[torch.Tensor, ...]] = private("_scaled_dot_product_efficient_attention")
+scaled_mm: Callable[..., torch.Tensor] = private("_scaled_mm")
+grouped_mm = private("_grouped_mm")
 
 
 def enabled_attention_kernels() -> list[SDPBackend]:
@@ -40,10 +42,12 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
     torch._foreach_copy_(list(targets), list(sources))
 
 
-add_to_all: Callable[..., None] = torch._foreach_add_
-multiply_all: Callable[..., None] = torch._foreach_mul_
-fused_adamw = functools.partial(torch._fused_adamw_, amsgrad=False, maximize=False)
-fused_sgd = functools.partial(torch._fused_sgd_, weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False)
+add_to_all: Callable[..., None] = private("_foreach_add_")
+multiply_all: Callable[..., None] = private("_foreach_mul_")
+fused_adamw = functools.partial(private("_fused_adamw_"), amsgrad=False, maximize=False)
+fused_sgd = functools.partial(
+    private("_fused_sgd_"), weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False
+)
 
 
 def norm_of_each(tensors: list[torch.Tensor], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
@@ -74,14 +78,14 @@ def with_globals(function: _Function, **names: Any) -> _Function:
     return copy  # type: ignore[return-value]
 
 
-traceable_assert = torch._assert
+traceable_assert = private("_assert")
 
 
 def cudnn_runs_rnns(device: torch.device) -> bool:
     return device.type == "cuda" and torch.backends.cudnn.enabled and torch._use_cudnn_rnn_flatten_weight()
 
 
-cudnn_flatten_weights: Callable[..., torch.Tensor] = torch._cudnn_rnn_flatten_weight
+cudnn_flatten_weights: Callable[..., torch.Tensor] = private("_cudnn_rnn_flatten_weight")
 
 
 def torch_library() -> ctypes.CDLL:

@@ -28,7 +28,7 @@ def changes(variables: Iterable[Variable]) -> dict[Variable, Any]:
 
     An attribute that has been changed back, as a context variable is, does not count.
     """
-    record, found = traced_pass().side_effects, {}
+    record, found = traced_pass().side_effects, dict[Variable, Any]()
     for item in filter(record.mutation_user_stacks.__contains__, variables):
         stored = record.store_attr_mutations.get(item)
         if stored is None or "items" in vars(item):

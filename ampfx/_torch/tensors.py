@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-__all__ = ["FakeTensor", "is_fake", "tree_flatten", "tree_leaves", "tree_map"]
+from ampfx._torch import private
+
+__all__ = ["FakeTensor", "tree_flatten", "tree_leaves", "tree_map"]
+is_fake: Callable[[Any], bool] = private("_subclasses.fake_tensor.is_fake")
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,7 +34,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_plain_memory(tensor)
 
 
-is_functorch_wrapped: Callable[[torch.Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+def is_functorch_wrapped(tensor: torch.Tensor) -> bool:
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
 
 
 def ordinary_alias(tensor: torch.Tensor) -> torch.Tensor:
@@ -54,8 +57,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 def with_storage(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor inside any wrappers of `torch.func`, or None if it has no single storage."""
-    while is_functorch_wrapped(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = torch.func.debug_unwrap(tensor)
     return tensor if torch._C._has_storage(tensor) else None
 
 
@@ -86,16 +88,16 @@ def watch_for_writes(tensor: torch.Tensor) -> None:
         torch._lazy_clone(tensor.detach())
 
 
-is_unwritten: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+is_unwritten: Callable[[torch.Tensor], bool] = private("_C._is_cow_tensor")
 """Whether nothing has written to a tensor since `watch_for_writes`. Unlike its version, this sees `.data`."""
 
 
 def guard_metadata(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     """A quick test of whether as many other objects are tensors of these types, dtypes, devices, sizes and strides."""
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+NO_TORCH_FUNCTION: Any = torch.nn.Parameter.__torch_function__
 
 
 def without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:

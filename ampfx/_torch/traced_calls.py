@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ampfx._torch.dynamo import traced_modules, traced_pass, value_of_source
 from ampfx._torch.side_effects import changed_variables, changes, records_changes
-from ampfx._torch.variables import Variable, node_of, reachable_from, variable_for
+from ampfx._torch.variables import Variable, is_ordinary, node_of, reachable_from, variable_for
 
 _MODULE_TABLES = "_modules", "_parameters", "_buffers"
 _LOCAL = re.compile(r"\bL\['(\w+)'\]")
@@ -39,6 +39,8 @@ class Reads:
         self._guards: dict[int, set[str]] = collections.defaultdict(set)
         for guard in [each for each in traced_pass().guards if call.is_attribute(each.originating_source)]:
             source, given = guard.originating_source, getattr(guard.create_fn, "keywords", {})
+            if source.name.endswith(".grad"):  # No twin would be compared in that.
+                raise NotRepeatableError
             if torch.is_tensor(value := call.value_of(source)):
                 self.tensors[source] = call.input_at(source).node
             self._guards[id(value)].add(guard.create_fn_name())
@@ -52,10 +54,9 @@ class Reads:
     def attributes_of(self, value: Any) -> list[str] | None:
         """Those that were read. None if the trace may have gone by its identity, or read more than guards show."""
         if not torch.is_tensor(value):
-            is_ordinary = type(value).__new__ is object.__new__ and not getattr(value, "__slots__", ())
             is_own = value not in self._tracked or self._call.is_attribute(self._tracked[value].source)
             guards = self._guards.get(id(value), ())
-            if not (is_ordinary and is_own and "TYPE_MATCH" in guards and "ID_MATCH" not in guards):
+            if not (is_ordinary(type(value)) and is_own and "TYPE_MATCH" in guards and "ID_MATCH" not in guards):
                 return None
         held = getattr(value, "__dict__", {})
         names = self._names[id(value)] | self._names[id(held)]
@@ -94,6 +95,13 @@ class TracedCall:
         local = _LOCAL.search(source.name)
         return local is None or callable(self._output.local_scope.get(local[1]))
 
+    def has_changed(self, objects: list[Any]) -> bool:
+        """Whether the trace has written to any of these parts of the model, by whatever name."""
+        sources = [each.source for each in _older_objects_changed() if _LOCAL.search(each.source.name)]
+        return not {id(self.value_of(each)) for each in sources if self._is_within_reach(each)}.isdisjoint(
+            map(id, objects)
+        )
+
     def effects(self) -> dict[Any, Any]:
         """What differs once the traced code has changed an older object, added a hook or drawn a Python number."""
         hooks = len(self._output.side_effects.tensor_hooks) + len(self._output.backward_state)
@@ -114,7 +122,7 @@ class TracedCall:
     ) -> tuple[Node, list[Variable]]:
         """A call with these fake results, and a variable for each."""
         proxy = self._output.create_proxy("call_function", target, tuple(inputs), {})
-        wrap = torch._dynamo.variables.builder.wrap_fx_proxy
+        wrap: Any = torch._dynamo.variables.builder.wrap_fx_proxy
         return proxy.node, wrap(self._output.current_tx, proxy, example_value=tuple(values)).items
 
     def held_by(self, node: Node) -> Any:

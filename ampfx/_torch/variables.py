@@ -37,6 +37,11 @@ def object_in(variable: Variable) -> object | None:
     return variable.value if type(variable) is torch._dynamo.variables.UserDefinedObjectVariable else None
 
 
+def is_ordinary(kind: Any) -> bool:
+    """Whether all that an instance of this class holds is in its `__dict__`."""
+    return kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
+
+
 def is_unread(variable: Variable) -> bool:
     """Whether this is a number or a string that the trace has only handed on. Reading it would cost a guard."""
     return not variable.is_realized() and variable.peek_type() in (int, float, str)

@@ -12,7 +12,8 @@ from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, brief
 from ampfx.amp._scale_loss import as_optimizers, attach
 from ampfx.amp._state import STATE, LossScaler
-from ampfx.model._module_state import state_of
+from ampfx.model._attach import save_in_fp32
+from ampfx.model._model_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import root_of, transform
 from ampfx.optim._half_weights import set_data, track
@@ -122,7 +123,7 @@ def initialize(
     for root in roots:
         run: Any = _transform_around_weights if halves else transform
         run(root, level, dtype=half, output_dtype=cast_model_outputs or FP32, scaler=STATE.scaler, **options)
-        state_of(root).save_in_fp32()  # type: ignore[union-attr]
+        save_in_fp32(state_of(root))  # type: ignore[arg-type]
     attach(steppers, anew=True)
     STATE.loss_scalers = [LossScaler(fixed, lowest, highest) for _ in range(count)]
     STATE.verbosity, STATE.half, STATE.has_overflowed = verbosity, None if level == "O0" else half, False

@@ -26,7 +26,15 @@ from ampfx._torch.modes import autocast_devices
 from ampfx._torch.ops import enabled_attention_kernels
 from ampfx._torch.side_effects import changed_variables
 from ampfx._torch.traced_calls import NotRepeatableError, TracedCall
-from ampfx._torch.variables import Variable, flatten, object_in, reachable_from, traced_local, variable_for_object
+from ampfx._torch.variables import (
+    Variable,
+    flatten,
+    is_ordinary,
+    object_in,
+    reachable_from,
+    traced_local,
+    variable_for_object,
+)
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._samples import Method, Recording, Sample, Steps, form_of, marks_of
 from ampfx.capture._traced import traced_line
@@ -132,7 +140,7 @@ class Repeats:
                 self._open.append(_Open(key, arguments, steps=steps))
                 return number, None
         for place, kind in arguments.objects.items():
-            stand_in = object.__new__(_stand_in_class(kind))
+            stand_in: Any = object.__new__(_stand_in_class(kind))
             vars(stand_in)["_ampfx_place"] = number, place
             leaves[place] = variable_for_object(stand_in)
         self._open.append(_Open(key, arguments, Recording(call, list(arguments.operands), self._rules)))
@@ -149,9 +157,9 @@ class Repeats:
         context = str(spec), *forms, *inputs, call.surroundings(list(operands)), traced_line()
         return _Arguments(leaves, spec, operands, objects, _setting(key, depth), context)
 
-    def _can_stand_in(self, owner: type, kind: type) -> bool:
-        is_ordinary = kind.__new__ is object.__new__ and kind.__getattribute__ is object.__getattribute__
-        return is_ordinary and not issubclass(kind, _StandIn) and self._refused.isdisjoint((owner, kind))
+    def _can_stand_in(self, owner: type, kind: Any) -> bool:
+        is_plain = is_ordinary(kind) and kind.__getattribute__ is object.__getattribute__
+        return is_plain and not issubclass(kind, _StandIn) and self._refused.isdisjoint((owner, kind))
 
     def finish(self, number: int, key: int, depth: int) -> None:
         """After a call has been traced that may be a sample."""

@@ -212,7 +212,7 @@ class Sample(NamedTuple):
     def repeat(self, call: TracedCall, operands: dict[Node, Variable], rules: EagerRules) -> Steps:
         """Take the call's module as a twin, and guard on that."""
         found = Comparison(self.call.module, call.module, self.plan)
-        if not found.are_twins:
+        if not found.are_twins or call.has_changed(found.compared):
             raise NotRepeatableError
         holder, tensors = call.holder_with(self.reads), call.tensors_like(self.reads)
         for own, other in zip(tensors, self.reads.tensors.values(), strict=True):
@@ -261,9 +261,9 @@ def _have_equal_sizes(one: Node, other: Node) -> bool:
     return sizes[0] == sizes[1]
 
 
-def _like(value: FakeTensor) -> FakeTensor:
+def _like(value: FakeTensor) -> Any:
     """Not a leaf, since later code may write to it."""
-    options = {"dtype": value.dtype, "device": value.device}
+    options: dict[str, Any] = {"dtype": value.dtype, "device": value.device}
     with value.fake_mode, symbolic_sizes(), torch.enable_grad():
         leaf = torch.empty((), requires_grad=value.requires_grad, **options)
         return torch.empty_strided(value.shape, value.stride(), **options).copy_(leaf)

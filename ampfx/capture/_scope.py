@@ -17,8 +17,6 @@ from ampfx._torch.autograd import (
     is_checkpoint_hook,
     next_node_number,
     node_number,
-    pop_saved_tensor_hooks,
-    push_saved_tensor_hooks,
     top_saved_tensor_hooks,
 )
 from ampfx._torch.dynamo import is_compiled_code, never_captured
@@ -252,5 +250,6 @@ def _recompute_in_scope(pack: Any, unpack: Any, resume: Resume) -> None:
         with only_scope(resume.scope()):
             return unpack(saved)
 
-    pop_saved_tensor_hooks()
-    push_saved_tensor_hooks(pack, unpack_in_scope)
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, unpack_in_scope)
+    hooks.__exit__()
+    hooks.__enter__()

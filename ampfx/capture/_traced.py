@@ -145,7 +145,9 @@ def running_capture() -> Capture | None:
 
 
 def traced_line() -> Source:
-    return users_line(Source(frame.filename, frame.lineno) for frame in reversed(traced_stack()))
+    """As a node would give it. Dynamo leaves code that came from `exec` out of a node's stack."""
+    frames = (frame for frame in reversed(traced_stack()) if frame.filename != "<string>")
+    return users_line(Source(frame.filename, frame.lineno) for frame in frames)
 
 
 @constant_folded

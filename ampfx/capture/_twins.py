@@ -12,7 +12,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -116,6 +116,14 @@ class Watch:
         return self._state_now() == self._state and all(map(operator.is_, items, self._items))
 
 
+class _Known(NamedTuple):
+    """Modules that have been found to be twins."""
+
+    modules: list[torch.nn.Module]
+    way: Watch
+    inside: Watch
+
+
 class TwinGuard:
     """Dynamo calls it on an object that holds a sample's module and its twins. It keeps none of them alive."""
 
@@ -128,16 +136,19 @@ class TwinGuard:
         method = getattr(current_scope(), "method", None)
         is_kept = method is not None and method.manager is not None and method.module is method.original
         watches = method.manager.watches if is_kept else {}  # type: ignore[union-attr]
-        if (watch := watches.pop((self, id(holder)), None)) is None or not watch.is_unchanged():
-            objects = self._sample(holder)
-            sample = objects[-1]
-            for way in self.twins:
-                objects += way(holder)
-                found = Comparison(sample, objects[-1], self._plan)
-                if not found.are_twins:
-                    return False
-                objects += found.compared
-            watch = Watch(objects)
-        if len(watches) < _MOST_WATCHES:
-            watches[self, id(holder)] = watch
-        return True
+        known = watches.pop((self, id(holder)), None)
+        if known is None or not (known.way.is_unchanged() and known.inside.is_unchanged()):
+            known = self._look(holder, known)
+        if known is not None and len(watches) < _MOST_WATCHES:
+            watches[self, id(holder)] = known
+        return known is not None
+
+    def _look(self, holder: Any, known: _Known | None) -> _Known | None:
+        ways = [way(holder) for way in (self._sample, *self.twins)]
+        modules, way = [each[-1] for each in ways], Watch(itertools.chain.from_iterable(ways))
+        # A block that stores a result in each call is on the way to its parts, which are still the same.
+        if known is not None and all(map(operator.is_, modules, known.modules)) and known.inside.is_unchanged():
+            return known._replace(way=way)
+        found = [Comparison(modules[0], module, self._plan) for module in modules[1:]]
+        inside = Watch(part for each in found for part in each.compared)
+        return _Known(modules, way, inside) if all(each.are_twins for each in found) else None

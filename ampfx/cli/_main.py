@@ -25,7 +25,7 @@ from ampfx.inspection._report import Report, as_text
 from ampfx.inspection._sample import state_kept
 from ampfx.inspection.diagnose._diagnose import TOLERANCE, diagnose_call, parse_tolerance
 from ampfx.inspection.explain._explain import explain_call
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import state_of
 from ampfx.model._options import parse_dtype, parse_level, parse_share
 
 _FOUND, _SLIP, _RAISED, _INTERRUPTED = 1, 2, 3, 130

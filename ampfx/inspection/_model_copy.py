@@ -12,11 +12,10 @@ import torch
 
 from ampfx._errors import ArgumentError
 from ampfx._torch.tensors import tree_map
+from ampfx.model._attach import ModuleOverride
 from ampfx.model._keep_fp32 import NAMED
 from ampfx.model._method_wrapper import MethodWrapper
-from ampfx.model._model_state import ModelState
-from ampfx.model._module_state import ModuleState, state_of
-from ampfx.model._overrides import ModuleOverride
+from ampfx.model._model_state import ModelState, ModuleState, state_of
 from ampfx.optim._ranks import is_sharded
 
 _PLAIN = (type(None), bool, int, float, str, torch.nn.Module)

@@ -12,7 +12,7 @@ import torch
 
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, nearest
 from ampfx._torch.modules import own_buffers
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import state_of
 from ampfx.optim._half_weights import record_of
 from ampfx.rules._operands import Args, Kwargs
 

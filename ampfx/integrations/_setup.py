@@ -12,8 +12,7 @@ import torch
 from ampfx._dtypes import FP16
 from ampfx._errors import ArgumentError, nearest
 from ampfx._torch.modules import unwrap_model
-from ampfx.model._model_state import FSDP_REFUSAL
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import FSDP_REFUSAL, state_of
 from ampfx.model._options import parse_dtype, parse_level, parse_master_weights
 from ampfx.model._transform import default_scaler, transform
 from ampfx.optim._scaler import Scaler

@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import SCALER_NAME
 
 from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, take_options
-from ampfx.model._module_state import ModuleState
+from ampfx.model._model_state import adopt_copies
 
 __all__ = ["AmpfxAccelerator"]
 
@@ -45,7 +45,7 @@ class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_model(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         self._ampfx.transform(model)
         prepared = super().prepare_model(model, *args, **kwargs)
-        ModuleState.adopt_copies(prepared)  # Its `generate` may come before any forward.
+        adopt_copies(prepared)  # Its `generate` may come before any forward.
         return prepared
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -13,9 +13,9 @@ from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import own_parameters
 from ampfx._torch.tensors import swap_data
 from ampfx.kernels.step._rounding import rounded_like
+from ampfx.model._attach import attach
 from ampfx.model._keep_fp32 import keeps_fp32_weights
-from ampfx.model._model_state import ModelState
-from ampfx.model._module_state import ModuleState, state_of
+from ampfx.model._model_state import ModelState, ModuleState, state_of
 from ampfx.model._transform import root_of
 from ampfx.optim._half_weights import set_data, set_grad, track
 
@@ -89,7 +89,7 @@ class _Widened:
                 continue
             for child in module.children():
                 if state_of(child) is None:
-                    ModuleState(child, self._model, state.fp32_reason, is_root=False).attach()
+                    attach(ModuleState(child, self._model, state.fp32_reason, is_root=False))
             new = [each for each in own_parameters(module).values() if each not in self._before]
             for param in () if state.fp32_reason or keeps_fp32_weights(module, options) else new:
                 if type(param) is torch.nn.Parameter and param.dtype is FP32:

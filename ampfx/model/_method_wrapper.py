@@ -12,7 +12,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -29,8 +29,8 @@ from ampfx._torch.dynamo import (
     tracing_one_graph,
     under_another_tracer,
 )
-from ampfx._torch.modes import any_autocast_enabled, autocast_depth, autocast_devices, transforms_ops
-from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, missing_forward, module_being_called
+from ampfx._torch.modes import autocast_depth, autocast_devices, transforms_ops
+from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, module_being_called
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call, RunningMethod, signature_of
 from ampfx.capture._manager import NotOneGraphError
 from ampfx.capture._region import REGION
@@ -40,6 +40,7 @@ from ampfx.capture._traced import OWN_COMPILE, leaves_to_its_compiler
 from ampfx.kernels.layers.attention._masks import start_call
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.model._graphed_gradients import watch_captured_call
+from ampfx.model._model_state import ModuleState, adopt_copies
 from ampfx.model._outputs import convert_outputs, reachable_tensors
 from ampfx.model._replica import mark_weights
 from ampfx.optim._running_stats import RunningStats
@@ -48,14 +49,11 @@ from ampfx.rules._modes import current_scope, only_scope, set_autocast, set_key
 from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import compiled_key, fp32_key, policy_of
 
-if TYPE_CHECKING:
-    from ampfx.model._module_state import ModuleState
-
 
 @functools.lru_cache(maxsize=1024)
 def wrapped_method_names(kind: type) -> tuple[str, ...]:
     """The methods of a module class through which model code can be reached."""
-    names = [] if inspect.getattr_static(kind, "forward", None) in (None, missing_forward) else ["forward"]
+    names = [] if inspect.getattr_static(kind, "forward", None) in (None, torch.nn.Module.forward) else ["forward"]
     for name in dir(kind):
         found = inspect.getattr_static(kind, name, None)
         # Through a wrapper, a graph can end at a method that has its own torch.compile, and leave that intact.
@@ -80,7 +78,7 @@ def _drives_the_model(kind: type, name: str) -> bool:
     """
     owner = next((base for base in kind.__mro__ if name in vars(base)), kind)
     code = getattr(inspect.unwrap(getattr(kind, name)), "__code__", None)
-    if code is None or getattr(owner, "forward", missing_forward) is missing_forward:
+    if code is None or getattr(owner, "forward", torch.nn.Module.forward) is torch.nn.Module.forward:
         return True
     jumps = (step for step in dis.get_instructions(code) if step.opcode in (*dis.hasjrel, *dis.hasjabs))
     return any(step.argval <= step.offset for step in jumps)
@@ -175,7 +173,7 @@ class MethodWrapper:
         called = module_being_called(sys._getframe(3))
         if called is None or called is module or vars(called).get("forward") is not self:
             return None
-        self.state.adopt_copies(called)
+        adopt_copies(called)
         return called
 
     def _traced_with(self, key: int, module: torch.nn.Module, scope: Scope, args: Args, kwargs: Kwargs) -> Any:
@@ -232,7 +230,7 @@ class MethodWrapper:
         if self._is_driver:
             scope.rules().casts.expects_repeats = True
         stats = model.statistics_below(self.state, module)
-        autocast = autocast_devices() if any_autocast_enabled() else []
+        autocast = autocast_devices()
         set_autocast(autocast, enabled=False)  # A surrounding autocast would cast again what the lists have decided.
         return scope, stats, model.manager.mark(), autocast
 

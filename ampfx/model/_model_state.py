@@ -1,9 +1,10 @@
-"""What the modules of one transformed model share."""
+"""What ampfx keeps for a transformed model, and for each of its modules."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,7 +23,6 @@ from ampfx.capture._manager import CaptureManager
 from ampfx.model._gradient_readers import GradientReaders
 from ampfx.model._graphed_gradients import ReplayedWeights
 from ampfx.model._memory_checks import check_lazy_logits, check_share
-from ampfx.model._module_state import ModuleState, state_of
 from ampfx.model._options import Options
 from ampfx.model._weights import too_exact_for
 from ampfx.optim._half_weights import record_of, set_data, track
@@ -30,13 +30,15 @@ from ampfx.optim._ranks import Replicas, is_distributed, is_sharded, replicas_of
 from ampfx.optim._running_stats import RunningStats, has_running_stats
 from ampfx.optim._scaler import Scaler
 from ampfx.rules._marks import mark_wide
-from ampfx.rules._policy import Policy, key_of
+from ampfx.rules._policy import Policy, fp32_key, key_of
 
 FSDP_REFUSAL = (
     'FSDP2 shards fp32 weights, but got master_weights=False, which is also the default of O3. Use "O2"; a '
     "MixedPrecisionPolicy makes the gathered weights half."
 )
 DDP_RULE = "Weights must not change dtype inside DistributedDataParallel"
+ATTRIBUTE = "_ampfx"
+"""Holds a module's `ModuleState`. Pickles name it."""
 _MANY_WRITES = 3  # Fewer may be an initialisation and a load.
 
 
@@ -264,6 +266,61 @@ class ModelState:
             statistics.repair()
             if _owns_statistics(state, module):
                 self.statistics[state] = statistics
+
+
+def state_of(module: torch.nn.Module) -> ModuleState | None:
+    return vars(module).get(ATTRIBUTE)
+
+
+class ModuleState:
+    """What ampfx keeps for one module: its policy, and the model that it is part of.
+
+    It refers to no other module, so a copy of a submodule does not bring the whole model along.
+    """
+
+    def __init__(self, module: torch.nn.Module, model: ModelState, fp32_reason: str | None, is_root: bool) -> None:
+        self.module = module  # When a model is being unpickled, it has no attributes yet.
+        self.model = model
+        self.fp32_reason = fp32_reason
+        self.is_root = is_root
+        self.attached = True
+        self.is_in_fp32_weights = False
+        self.has_run_forward = False
+        self.key = model.key if fp32_reason is None else fp32_key(model.key, fp32_reason)
+        self.is_script = isinstance(module, torch.jit.ScriptModule)
+        model.add_module_state(self)
+
+    @functools.cached_property
+    def is_torchs_own(self) -> bool:
+        home = "" if self.is_script else getattr(type(self.module).forward, "__module__", None) or ""
+        return home.startswith("torch.nn.")
+
+    @functools.cached_property
+    def is_single_op(self) -> bool:
+        return self.is_torchs_own and (self.fp32_reason is not None or not any(self.module.children()))
+
+    @functools.cached_property
+    def norms_below(self) -> list[torch.nn.Module]:
+        return [module for module in self.module.modules() if has_running_stats(module)]
+
+    def retire(self) -> None:
+        """Another library may still hold and call a `MethodWrapper`. From now on that only passes the call on."""
+        self.model.remove_module_state(self)
+        self.attached = False
+
+
+def adopt_copies(root: torch.nn.Module) -> None:
+    """Give shallow copies, as Accelerate's regional compilation makes, wrappers that run their own attributes."""
+    for module in root.modules():
+        if (state := state_of(module)) is not None and state.module is not module:
+            attributes, own = vars(module), ModuleState(module, state.model, state.fp32_reason, state.is_root)
+            wrappers = {name: each for name, each in attributes.items() if _is_wrapper_of(state, each)}
+            attributes |= {name: type(each)(own, each.name, each.inner) for name, each in wrappers.items()}
+            attributes[ATTRIBUTE] = own
+
+
+def _is_wrapper_of(state: ModuleState, value: Any) -> bool:
+    return type(value).__module__.startswith("ampfx.") and getattr(value, "state", None) is state
 
 
 def _owns_statistics(state: ModuleState, module: torch.nn.Module) -> bool:

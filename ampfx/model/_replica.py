@@ -7,8 +7,8 @@ until the next garbage collection. A replica borrows the original's wrappers ins
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -16,9 +16,6 @@ from ampfx._torch.dynamo import captured_below
 from ampfx._torch.modules import own_parameters
 from ampfx._torch.tensors import ordinary_alias, pass_as_parameter
 from ampfx.rules._marks import is_wide, mark_wide
-
-if TYPE_CHECKING:
-    from ampfx.model._method_wrapper import MethodWrapper
 
 _ORIGINAL, _UNMARKED = "_ampfx_original", "_ampfx_unmarked"
 
@@ -30,7 +27,9 @@ class _Replica(torch.nn.Module):
         """The model's own hook, which may fill a registry, is not told of this class."""
 
 
-def borrow_wrappers(replica: torch.nn.Module, original: torch.nn.Module, wrappers: dict[str, MethodWrapper]) -> None:
+def borrow_wrappers(
+    replica: torch.nn.Module, original: torch.nn.Module, wrappers: Mapping[str, Callable[..., Any]]
+) -> None:
     """Have a replica run its own weights through the original's wrappers."""
     replica.__class__ = _replica_class(type(replica), tuple(wrappers))  # type: ignore[arg-type]
     vars(replica).update({"_ampfx_wrappers": wrappers, _ORIGINAL: original, _UNMARKED: True})

@@ -12,9 +12,9 @@ from ampfx import _hardware
 from ampfx._dtypes import FP16
 from ampfx._errors import ArgumentError, ArgumentTypeError, UsageError, brief
 from ampfx._torch.modules import unwrap_model
+from ampfx.model._attach import attach, detach
 from ampfx.model._keep_fp32 import fp32_modules
-from ampfx.model._model_state import DDP_RULE, FSDP_REFUSAL, ModelState
-from ampfx.model._module_state import ModuleState, state_of
+from ampfx.model._model_state import DDP_RULE, FSDP_REFUSAL, ModelState, ModuleState, state_of
 from ampfx.model._options import resolve
 from ampfx.model._weights import NewWeights
 from ampfx.optim._ranks import is_sharded
@@ -107,7 +107,7 @@ def transform(
     weights.write()
     model_state.has_changed_dtypes = bool(weights.changes)
     for module in root.modules():
-        ModuleState(module, model_state, kept.get(module), module is root).attach()
+        attach(ModuleState(module, model_state, kept.get(module), module is root))
     return model, model_state.scaler
 
 
@@ -141,7 +141,7 @@ def default_scaler(level: str, dtype: torch.dtype) -> Scaler:
 
 def _detach(root: torch.nn.Module) -> None:
     for state in filter(None, map(state_of, root.modules())):
-        state.detach()
+        detach(state)
 
 
 def _refuse_under_ddp(model: torch.nn.Module, weights: NewWeights, action: str, fix: str) -> None:

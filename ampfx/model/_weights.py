@@ -11,14 +11,15 @@ from torch import nn
 from ampfx._dtypes import CASTABLE, FP16, FP32, HALF, short_name
 from ampfx._errors import ArgumentError
 from ampfx._torch.modes import no_grad_no_modes
-from ampfx._torch.modules import BatchNorm, Convolution
+from ampfx._torch.modules import BatchNorm
 from ampfx._torch.tensors import FakeTensor, is_plain, storage_id
 from ampfx.model._keep_fp32 import keeps_fp32_weights
 from ampfx.model._options import Options
 from ampfx.optim._half_weights import set_data, track
 from ampfx.rules._marks import mark_wide
 
-_MULTIPLY = (nn.Linear, nn.Bilinear, Convolution, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+_MULTIPLY = (nn.Linear, nn.Bilinear, *_CONVOLUTIONS, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
 _LOOK_UP = (nn.Embedding, nn.EmbeddingBag)
 
 

@@ -1,7 +1,9 @@
 """Each check that matches one of torch's private strings or frame names. If torch changes one, it fails here aloud."""
 
+import ast
 import sys
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import ampfx
 from ampfx._errors import is_out_of_memory
-from ampfx._torch import autograd, dynamo, fx, modes, modules, tensors
+from ampfx._torch import autograd, dynamo, fx, modes, modules, private, tensors
 from ampfx.capture._reasons import reason_for
 from ampfx.optim._leaves import leaves_of
 
@@ -160,3 +162,17 @@ def test_the_cpus_allocator_out_of_memory():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(1 << 60, dtype=torch.uint8)
     assert is_out_of_memory(caught.value)
+
+
+def test_this_torch_has_each_name_that_is_bound_at_import():
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in Path(autograd.__file__).parent.glob("*.py")]
+    calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    paths = [call.args[0].value for call in calls if getattr(call.func, "id", None) == "private"]
+    assert paths
+    assert [path for path in paths if getattr(private(path), "__module__", None) == "ampfx._torch"] == []
+
+
+def test_a_name_that_torch_lacks_fails_only_when_it_is_called():
+    lacking = private("_C._no_such_name")
+    with pytest.raises(RuntimeError, match=r"needs torch\._C\._no_such_name.*install"):
+        lacking()

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers as hf
-from kit import BF16, Net, error, model_matches, two_modes_unless_slow
+from kit import BF16, Net, error, falls_back, model_matches, two_modes_unless_slow
 from torch import nn
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import checkpoint
@@ -208,6 +208,16 @@ def by_another_name():
     return net
 
 
+def set_by_another_name():
+    def forward(net, x):
+        net.last_norm.eps = 0.5
+        return in_turn(net, x)
+
+    net = stack(forward=forward)
+    net.last_norm = net.blocks[-1].norm
+    return net
+
+
 def tied():
     net = stack(forward=lambda net, x: in_turn(net, net.first(x)[:, :8]), first=nn.Linear(8, 16))
     net.blocks[1].up.weight = net.first.weight
@@ -233,8 +243,9 @@ DIFFERENCES = {
     "in evaluation": (lambda: with_edit(nn.Module.eval, body=lambda m, x: m.branch(x) + m.training), 2),
     "a hook": (lambda: with_edit(lambda block: block.up.register_forward_hook(lambda m, args, out: -out)), 2),
     "other code": (lambda: with_edit(lambda block: setattr(block, "body", lambda m, x: -m.branch(x))), 1),
-    "tied weights": (tied, 2),
+    "tied weights": (tied, 3),
     "met by another name": (by_another_name, 0),
+    "set by another name": (set_by_another_name, 2),
     "a global that changes": (lambda: stack(lambda m, x: m.branch(x) * SHARED.gain, counting), 0),
     "an attribute that its owner sets": (lambda: stack(lambda m, x: m.branch(x) * m.at, telling), 0),
     "its input in a global": (lambda: stack(lambda m, x: m.branch(x) + SHARED.first, keeping_first), 3),
@@ -261,23 +272,50 @@ def test_a_call_is_repeated_only_where_tracing_it_would_give_the_same(build, cou
     assert repeats_in(build(), run)["Block"] == count
 
 
+class Negating(nn.Linear):
+    def forward(self, x):
+        return -super().forward(x)
+
+
+def scaled(m, x):
+    return x + m.branch(x) * m.gains[0]
+
+
 EDITS = {
     "a float": lambda block: setattr(block.norm, "eps", 0.5),
     "a hook": lambda block: block.up.register_forward_hook(lambda m, args, out: -out),
     "a weight": lambda block: setattr(block.down, "weight", nn.Parameter(torch.eye(8, 16))),
     "no bias": lambda block: setattr(block.down, "bias", None),
     "a module": lambda block: setattr(block, "norm", nn.Tanh()),
+    "an item of a list": lambda block: block.gains.__setitem__(0, 3.0),
+    "its class": lambda block: setattr(block.up, "__class__", Negating),
     "its code": lambda block: setattr(block, "body", lambda m, x: -x),
 }
 
 
+@pytest.mark.parametrize("is_inner", [False, True], ids=["a block", "a repeat inside a repeat"])
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_a_later_edit_of_a_repeated_block_is_noticed(edit):
-    plain = stack()
+def test_a_later_edit_of_a_repeated_module_is_noticed(edit, is_inner):
+    plain = Net(in_turn, blocks=nn.ModuleList(stack(scaled) for _ in range(3))) if is_inner else stack(scaled)
+    for block in plain.modules():
+        block.gains = [1.0]
     model = ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0]
     before = model(X)
-    edit(plain.blocks[3]), edit(model.blocks[3])
+    for net in (plain, model):
+        edit((net.blocks[-1] if is_inner else net).blocks[-1])
     assert error(model(X), plain(X)) < 0.02 < error(before, plain(X))
+
+
+@falls_back
+def test_two_models_that_share_a_graph_are_each_checked():
+    def forward(net, x):
+        return in_turn(net, x) if x.sum().item() < 100 else x  # After the break, a graph is the class's.
+
+    plain = stack(forward=forward)
+    other = ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0]
+    plain.blocks[3].norm.eps = 0.5
+    model = ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0]
+    assert error(other(X), plain(X)) > 0.02 > error(model(X), plain(X))
 
 
 class Cache:

@@ -11,7 +11,7 @@ from test_trainers import accelerate_starts_afresh  # noqa: F401
 from torch import nn
 
 import ampfx
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import state_of
 
 hf, peft, trl, datasets, tokenizers = map(
     pytest.importorskip, ("transformers", "peft", "trl", "datasets", "tokenizers")

@@ -29,7 +29,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import ampfx
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import state_of
 
 pytestmark = pytest.mark.each_device
 

@@ -23,7 +23,7 @@ from ampfx.inspection.diagnose._diagnosis import Diagnosis, compared
 from ampfx.inspection.diagnose._nonfinite import Cause, NonFinite, first_nonfinite
 from ampfx.inspection.diagnose._repair import Repair, first_failure
 from ampfx.inspection.diagnose._trial import SampleRunner, Trial
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import state_of
 from ampfx.model._options import parse_dtype, parse_level
 from ampfx.model._transform import root_of
 from ampfx.optim._scaler import Scaler

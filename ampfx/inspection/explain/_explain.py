@@ -18,7 +18,7 @@ from ampfx.inspection.explain._memory import MemoryRecorder
 from ampfx.inspection.explain._plan import Plan
 from ampfx.inspection.explain._step import kernels_in, step_notes
 from ampfx.kernels.runtime._fused_op import FIRST_USE
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import state_of
 from ampfx.model._transform import root_of
 from ampfx.rules import _lists
 

@@ -18,7 +18,7 @@ from ampfx.inspection._model_copy import copy_of_model, fresh_inputs, model_stat
 from ampfx.inspection._recorder import Recorder
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection.export._standalone import Captured, standalone
-from ampfx.model._module_state import state_of
+from ampfx.model._model_state import state_of
 from ampfx.model._options import Options
 from ampfx.model._transform import root_of, transform
 from ampfx.rules._operands import Args, Kwargs

@@ -511,12 +511,11 @@ def test_a_block_under_autocast_to_fp32_runs_in_fp32(capture):
 
 def test_a_weight_cast_to_its_inputs_dtype_is_no_request_for_fp32():
     def forward(m, x):
-        normed = x.to(x.dtype)
-        return F.linear(normed, m.a.weight.to(x.dtype))
+        return F.linear(F.rms_norm(x.to(x.dtype), (4,)), m.a.weight.to(x.dtype))
 
     for capture in (True, False):
         model, _ = ampfx.transform(Net(forward, a=linear()), capture=capture)
-        assert [row.dtype for row in ampfx.explain(model, torch.ones(4)).rows] == ["bf16"]
+        assert ampfx.explain(model, torch.ones(4)).rows[-1].dtype == "bf16"
 
 
 def test_gates_and_attention_weights_stay_half():

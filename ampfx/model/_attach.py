@@ -1,26 +1,54 @@
-"""Overrides of a module's own methods: for DataParallel, for an RNN's check of its input, and for apex's state."""
+"""Puts wrappers on a module and takes them off again.
+
+Besides those of its own methods, there are overrides of `nn.Module`'s: for DataParallel, for an RNN's check of its
+input, and for apex's state dict.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ampfx._dtypes import FP32, HALF
 from ampfx._torch.dynamo import never_captured
 from ampfx._torch.modules import REPLICATE
-from ampfx.model._method_wrapper import MethodWrapper
+from ampfx.model._method_wrapper import MethodWrapper, wrapped_method_names
+from ampfx.model._model_state import ATTRIBUTE, ModuleState
 from ampfx.model._replica import borrow_wrappers
 
-if TYPE_CHECKING:
-    from ampfx.model._module_state import ModuleState
 
-ATTRIBUTE = "_ampfx"
-"""Holds a module's `ModuleState`. Pickles name it."""
+def attach(state: ModuleState) -> None:
+    module, attributes = state.module, vars(state.module)
+    attributes[ATTRIBUTE] = state
+    if state.is_script:
+        if hasattr(module, "forward"):
+            attributes["forward"] = MethodWrapper(state, "forward", module.forward)
+        return
+    names = wrapped_method_names(type(module))  # type: ignore[arg-type]
+    if "forward" in attributes and "forward" not in names:  # Its class has none, and the instance was given one.
+        names = ("forward", *names)
+    for name in names:
+        if callable(attributes.get(name, callable)):
+            attributes[name] = MethodWrapper(state, name, attributes.get(name))
+    for name in (REPLICATE, "check_input") if isinstance(module, torch.nn.RNNBase) else (REPLICATE,):
+        attributes[name] = ModuleOverride(state, name, attributes.get(name))
 
 
-def remove_attributes(attributes: dict[str, Any]) -> None:
+def detach(state: ModuleState) -> None:
+    _remove_attributes(vars(state.module))
+    state.retire()
+
+
+def save_in_fp32(state: ModuleState) -> None:
+    """Have `state_dict` give half weights in fp32, as apex's did."""
+    if state.model.has_half_weights:
+        state.model.saves_fp32, attributes = True, vars(state.module)
+        attributes["state_dict"] = ModuleOverride(state, "state_dict", attributes.get("state_dict"))
+
+
+def _remove_attributes(attributes: dict[str, Any]) -> None:
     attributes.pop(ATTRIBUTE, None)
     for name, value in list(attributes.items()):
         if isinstance(value, (MethodWrapper, ModuleOverride)) and value.name == name:
@@ -61,7 +89,7 @@ def _replicate(state: ModuleState, original: Callable[..., Any]) -> torch.nn.Mod
     attributes, own = vars(replica), vars(state.module)
     wrappers = {name: value for name, value in own.items() if isinstance(value, MethodWrapper) and value.name == name}
     checks = {name: attributes[name] for name in ("check_input",) if name in attributes}  # It reads no weight.
-    remove_attributes(attributes)
+    _remove_attributes(attributes)
     for name in wrappers:
         attributes.pop(name, None)  # What a wrapper wrapped would hide the class's method.
     attributes |= checks

@@ -119,8 +119,9 @@ class PlannedGraph:
             else:
                 if self._cast_weights and (self._takes_half_weights or not self.is_compiled):
                     casts = scope.rules().casts
-                    if casts.expects_repeats or scope.has_run(self):  # The graph's own casts then have nothing to do.
-                        casts.share_all(inputs, self._cast_weights)
+                    # Blocks share a graph, each with weights of its own.
+                    if casts.expects_repeats or scope.has_run((self, id(inputs[self._cast_weights[0][0]]))):
+                        casts.share_all(inputs, self._cast_weights)  # The graph's own casts then have nothing to do.
                 outputs = self._run(inputs)
             if self._recomputing is not None and scope.call is not None:
                 kept = None if self.is_compiled else self._recomputing.kept

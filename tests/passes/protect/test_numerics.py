@@ -511,7 +511,7 @@ def test_a_block_under_autocast_to_fp32_runs_in_fp32(capture):
 
 def test_a_weight_cast_to_its_inputs_dtype_is_no_request_for_fp32():
     def forward(m, x):
-        return F.linear(F.rms_norm(x.to(x.dtype), (4,)), m.a.weight.to(x.dtype))
+        return F.linear(x.to(x.dtype).sin(), m.a.weight.to(x.dtype))
 
     for capture in (True, False):
         model, _ = ampfx.transform(Net(forward, a=linear()), capture=capture)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
-from ampfx._torch.fx import drop_unread_outputs_of_bodies, module_stack, modules_of_twin
+from ampfx._torch.fx import drop_unread_outputs_of_bodies, example_value, module_stack, modules_of_twin
+from ampfx._torch.tensors import expression_of
 from ampfx.passes._node_info import all_graphs
 
 REPEAT = "ampfx_repeat"
@@ -37,6 +40,30 @@ def repeated(*inputs: Any) -> Any:
 def expand_repeats(graph: GraphModule) -> None:
     _expand_all(graph)
     drop_unread_outputs_of_bodies(graph)
+    for part in all_graphs(graph):
+        _tidy(part.graph)
+
+
+def _tidy(graph: Graph) -> None:
+    """As Dynamo has for the nodes that it traced. To a pass, a tensor whose size is asked for has a second reader."""
+    sizes: dict[Any, Node] = {}
+    for node in graph.nodes:
+        if isinstance(value := example_value(node), torch.SymInt):
+            first = sizes.setdefault(expression_of(value), node)
+            if first is not node and _only_looks_up(node):
+                node.replace_all_uses_with(first)
+    for node in reversed(graph.nodes):
+        if not node.users and _only_looks_up(node):
+            graph.erase_node(node)
+
+
+def _only_looks_up(node: Node) -> bool:
+    """Whether it gives a size, a test of one, or one of another node's results."""
+    is_item = node.target is operator.getitem and isinstance(map_arg(node.args[0], example_value), (tuple, list))
+    is_size = isinstance(example_value(node), (torch.SymInt, torch.SymBool, torch.Size)) and not node.meta.get(
+        "unbacked_bindings"
+    )
+    return node.op.startswith("call") and (is_item or is_size)
 
 
 def _expand_all(graph: GraphModule) -> None:

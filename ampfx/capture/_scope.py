@@ -91,7 +91,7 @@ class Scope(BaseScope):
                 self.call.tensor_hooks.append(args[1] if len(args) > 1 else kwargs.get("hook"))
             if self._rules is not None:
                 self._rules.note_writes(op, args, kwargs)
-            if op.keeps_numbers or isinstance(result, torch.Tensor):
+            if _may_be_float(result) if isinstance(result, torch.Tensor) else op.keeps_numbers:
                 self.rules().follow(policy_of(self.key), op, args, kwargs, result)
                 self._note_results(result)
             if recorder is not None:

@@ -62,6 +62,9 @@ def traced(plain, run, *, may_repeat=True, **options):
     def noting_graph(graph, **kwargs):
         graphs.append(described(graph))
         run_passes(graph, **kwargs)
+        graphs[-1] += [
+            getattr(node.target, "__name__", node.target) for node in graph.graph.nodes if node.op.startswith("call")
+        ]
 
     def noting_repeat(sample, call, *args):
         steps = repeat(sample, call, *args)
@@ -385,7 +388,10 @@ IDS = torch.arange(3, 27).view(2, 12)
 
 
 def test_a_decoder_that_fills_its_cache_is_repeated():
-    assert repeats_in(llama().train(), lambda model: model(IDS, labels=IDS).loss) == {"LlamaDecoderLayer": 2}
+    def run(model):
+        return torch.stack([model(ids, labels=ids).loss for ids in (IDS, IDS[:, :7])])
+
+    assert repeats_in(llama().train(), run) == {"LlamaDecoderLayer": 2 * 2}
 
 
 @pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")

@@ -19,7 +19,7 @@ from ampfx.capture._saved_activations import GraphRun
 from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers.linear_cross_entropy._lazy import lazy_logits
 from ampfx.optim._half_weights import record_of
-from ampfx.passes._aliases import aliases_of, is_written
+from ampfx.passes._aliases import aliases_of, is_written, written_in
 from ampfx.passes._node_info import (
     all_graphs,
     checkpointed,
@@ -79,9 +79,8 @@ class PlannedGraph:
         placeholders = graph.graph.find_nodes(op="placeholder")
         outputs: Any = graph.graph.output_node().args[0]
         self._output_feeds = _feeds_to_mark(outputs[: self.lazy_outputs[0].weight] if self.lazy_outputs else outputs)
-        self._written = [
-            position for position, node in enumerate(placeholders) if is_float(info(node).value) and is_written(node)
-        ]
+        written = written_in(graph.graph)
+        self._written = [at for at, node in enumerate(placeholders) if is_float(info(node).value) and node in written]
         self._input_feeds = [pair for pair in _feeds_to_mark(placeholders) if pair[0] in self._written]
         self._cast_weights = [
             (position, dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ampfx._torch.fx import is_checkpoint_op, is_grad_mode_switch
 from ampfx._torch.tensors import tree_leaves
@@ -22,7 +22,8 @@ def writes_of(node: Node) -> list[Node]:
     """All the inputs that a node may write to."""
     own, inside = info(node), checkpointed(node)
     if inside is not None:
-        return [outer for inner, outer in inside[1] if isinstance(outer, Node) and is_written(inner)]
+        written = written_in(inside[0].graph)
+        return [outer for inner, outer in inside[1] if isinstance(outer, Node) and inner in written]
     if own.op.kind is Kind.OPAQUE and is_opaque(node):
         return list(filter(is_tensor, node.all_input_nodes))
     found = [destination(own.op, node.args, node.kwargs)]
@@ -79,8 +80,17 @@ def aliases_of(node: Node) -> set[Node]:
 
 def is_written(node: Node, after: Node | None = None) -> bool:
     """Whether the graph may write to this value's memory once it has been made, or after another node."""
-    start = after or node
-    return any(user > start and alias in writes_of(user) for alias in aliases_of(node) for user in alias.users)
+    start, aliases = after or node, aliases_of(node)
+    readers = {user for alias in aliases for user in alias.users if user > start}
+    return any(not aliases.isdisjoint(writes_of(user)) for user in readers)
+
+
+def written_in(graph: Graph) -> set[Node]:
+    """All the nodes whose memory a graph may write to. Asking of each input would walk a deep graph for each."""
+    found: set[Node] = set()
+    for target in (target for node in graph.nodes for target in writes_of(node)):
+        found |= set() if target in found else aliases_of(target)
+    return found
 
 
 def hides_effects(node: Node) -> bool:

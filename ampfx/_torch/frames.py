@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import logging
 import os
 import sys
@@ -15,7 +16,7 @@ import torch._dynamo
 from ampfx._quiet import logs_ignored, warnings_ignored
 from ampfx._torch import private
 from ampfx._torch.dynamo import skipping
-from ampfx._torch.modules import running_ddp
+from ampfx._torch.modules import running_ddp, unwrap_model
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -47,6 +48,14 @@ def compiler_of(callback: Any) -> Compiler | None:
     while hasattr(backend, "_torchdynamo_orig_backend"):
         backend = backend._torchdynamo_orig_backend
     return Compiler(backend, getattr(converter, "_one_graph", False))
+
+
+def compiler_of_module(module: torch.nn.Module) -> Compiler | None:
+    """The `torch.compile` that has wrapped a module, or that its `compile` has called."""
+    context = getattr(module, "dynamo_ctx", None) if unwrap_model(module) is not module else None
+    if inspect.isfunction(module._compiled_call_impl):
+        context = inspect.getclosurevars(module._compiled_call_impl).nonlocals.get("self")
+    return compiler_of(getattr(context, "callback", None))
 
 
 def uses_cuda_graphs(backend: Any) -> bool:

@@ -53,6 +53,7 @@ def has_forward_pre_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
+COMPILED_CALL = "_compiled_call_impl"
 REPLICATE = "_replicate_for_data_parallel"
 
 

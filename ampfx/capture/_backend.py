@@ -15,7 +15,8 @@ from ampfx._sources import source_of
 from ampfx._torch.dynamo import guard_on, share_graph_between_instances
 from ampfx._torch.frames import DynamoRestart, uses_cuda_graphs
 from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
-from ampfx.capture._by_block import ids_of_blocks
+from ampfx._torch.modules import unwrap_model
+from ampfx.capture._by_block import blocks_in
 from ampfx.capture._expand import expand_repeats
 from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._traced import running_capture, unwrap
@@ -65,7 +66,8 @@ class Backend:
         if self._lower != "eager":
             planned.has_cuda_graphs = uses_cuda_graphs(self._lower)
             # A CUDA graph is recorded for the addresses of its weights, and a user may ask for one graph.
-            blocks = set() if planned.has_cuda_graphs or self._is_fullgraph else ids_of_blocks(capture.module)
+            is_whole = planned.has_cuda_graphs or self._is_fullgraph
+            blocks = set() if is_whole else {id(unwrap_model(block)) for block in blocks_in(capture.module)}
             try:
                 planned.hand_to(self._lower, inputs, blocks, is_in_loop=capture.is_in_loop)
             except DynamoRestart:

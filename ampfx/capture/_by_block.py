@@ -18,6 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
+from ampfx._torch.frames import Compiler, compiler_of_module, uses_cuda_graphs
 from ampfx._torch.fx import example_value, is_bookkeeping, selective_options, sets_grad_enabled
 from ampfx._torch.modes import symbolic_sizes
 from ampfx._torch.modules import own_modules
@@ -32,16 +33,24 @@ _FEWEST_WEIGHTS = 4  # Entering the graph of a smaller block would cost more tha
 _BLOCKS_IN_PART = 4  # Entering a compiled part costs the host half as much as a block's launches do.
 
 
-def ids_of_blocks(root: torch.nn.Module) -> set[int]:
-    """The blocks of each deep stack: many children of one class. Convolutions keep their layout only in one graph."""
-    found = set()
+def blocks_in(root: torch.nn.Module) -> list[torch.nn.Module]:
+    """Those of each deep stack: many children of one class. Convolutions keep their layout only in one graph."""
+    found = []
     for container in root.modules():
         counts = collections.Counter(map(type, own_modules(container).values()))
         for block in container.children():
             weights = list(block.parameters()) if counts[type(block)] >= _FEWEST_BLOCKS else []
             if len(weights) >= _FEWEST_WEIGHTS and all(weight.ndim < 4 for weight in weights):
-                found.add(id(block))
+                found.append(block)
     return found
+
+
+def compiler_of_blocks(root: torch.nn.Module) -> Compiler | None:
+    """The one that a user has given each block, as regional compilation does, if it can as well be given the model."""
+    first, *others = [compiler_of_module(block) for block in blocks_in(root)] or [None]
+    if first is None or uses_cuda_graphs(first.backend) or any(each != first for each in others):
+        return None
+    return first._replace(is_fullgraph=False)
 
 
 def compile_by_block(graph: GraphModule, blocks: Collection[int], compile_part: Compile) -> Any:

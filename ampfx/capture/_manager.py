@@ -34,6 +34,7 @@ from ampfx._torch.frames import (
     leave_frame,
 )
 from ampfx.capture._backend import backend_for
+from ampfx.capture._by_block import compiler_of_blocks
 from ampfx.capture._reasons import REPORT, reason_for, reason_for_error
 from ampfx.capture._repeats import Repeats
 from ampfx.capture._traced import Capture, Limits
@@ -89,8 +90,11 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-class NotOneGraphError(Exception):
-    """Raised under `fullgraph=True`, before the method runs, if the passes cannot have it as one graph."""
+class StartAgainError(Exception):
+    """Raised before a method runs, if it is to be entered in another way.
+
+    Either it cannot be the one graph that `fullgraph=True` asks for, or its blocks have a compiler.
+    """
 
 
 class _Target:
@@ -117,6 +121,7 @@ class CaptureManager:
         self._own = _Target(Compiler(lower, is_fullgraph=False), disabled, is_users=False)
         self._users: list[_Target] = []
         self._by_callback: weakref.WeakKeyDictionary[Any, _Target | None] = weakref.WeakKeyDictionary()
+        self._regional: weakref.WeakKeyDictionary[torch.nn.Module, _Target] = weakref.WeakKeyDictionary()
         self._outer_starts: dict[tuple[type, str], Callable[..., Any]] = {}
         self._first_seconds: dict[types.CodeType, float] = {}
         self.failures: dict[tuple[str, str, int], str] = {}
@@ -146,10 +151,7 @@ class CaptureManager:
         """Likewise for the `torch.compile` that set this callback. Its backend gets the graphs after the passes."""
         if callback not in self._by_callback:
             compiler = compiler_of(callback)
-            if compiler is not None and all(each.compiler != compiler for each in self._users):
-                self._users.append(_Target(compiler, self._disabled, is_users=True))
-            # Threads that came at once have each added one, and all take the first.
-            self._by_callback[callback] = next((each for each in self._users if each.compiler == compiler), None)
+            self._by_callback[callback] = compiler and self._target_for(compiler)
         target = self._by_callback[callback]
         if target is None:
             return None
@@ -158,6 +160,17 @@ class CaptureManager:
             return None
         self.compiled_with_passes.add(owner)
         return _start_in(target, owner, name)
+
+    def start_for_blocks_compiler(self, module: torch.nn.Module, name: str) -> Callable[..., Any] | None:
+        """Likewise if the module's blocks were compiled one by one. Each would enter Dynamo, and see only itself."""
+        target = self._regional.get(module) if self._regional else None
+        return None if target is None else _start_in(target, type(module), name)
+
+    def _target_for(self, compiler: Compiler) -> _Target:
+        if all(each.compiler != compiler for each in self._users):
+            self._users.append(_Target(compiler, self._disabled, is_users=True))
+        # Threads that came at once have each added one, and all take the first.
+        return next(each for each in self._users if each.compiler == compiler)
 
     def start_for_running_compiler(self, owner: type, name: str) -> Callable[..., Any]:
         """A frame in which the compiler in force can begin a graph, even if the method is torch's own."""
@@ -184,12 +197,16 @@ class CaptureManager:
 
     def convert(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:
         """Dynamo has no graph that fits this call of a function. Make one, if that is wise."""
+        may_adopt = _is_start(code) and not target.takes_own_compiles and scope.recorder is None
+        if may_adopt and (compiler := compiler_of_blocks(scope.method.original)) is not None:
+            self._regional[scope.method.original] = self._target_for(compiler)
+            raise StartAgainError
         must_capture = target.compiler.is_fullgraph and _is_start(code)  # In a later frame, the method has already run.
         before = (dict(self.failures), dict(self._unrolled)) if must_capture else None
         result = self.decline(target, code, scope) or self._capture(target, code, scope, convert)
         if before is not None and result.guarded_code is None:
             (self.failures, self._unrolled), target.is_refused = before, True
-            raise NotOneGraphError
+            raise StartAgainError
         return result
 
     def _capture(self, target: _Target, code: types.CodeType, scope: Any, convert: Callable[[], Any]) -> Any:

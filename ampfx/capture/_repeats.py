@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ampfx._torch.dynamo import constant_folded, in_functorch_transform, traced_pass, traced_through_compile
+from ampfx._torch.dynamo import constant_folded, in_functorch_transform, traced_pass
 from ampfx._torch.modes import autocast_devices
 from ampfx._torch.ops import enabled_attention_kernels
 from ampfx._torch.side_effects import changed_variables
@@ -37,7 +37,7 @@ from ampfx._torch.variables import (
 )
 from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._samples import Method, Recording, Sample, Steps, form_of, marks_of
-from ampfx.capture._traced import traced_line
+from ampfx.capture._traced import is_left_to_own_compile, traced_line
 from ampfx.capture._twins import Plan
 from ampfx.rules._modes import author_key, current_scope
 from ampfx.rules._operands import Args, Kwargs
@@ -119,7 +119,7 @@ class Repeats:
         # One module that is called again and again is a loop, which the capture's limits must see.
         is_new = self._counts[type(module)] > 1 and module not in self._called
         self._called.add(module)
-        if is_new and object not in self._refused and not in_functorch_transform() and traced_through_compile() is None:
+        if is_new and object not in self._refused and not in_functorch_transform() and not is_left_to_own_compile():
             call = TracedCall(traced_local("module"))
             with contextlib.suppress(NotRepeatableError):
                 return self._start(call, self._arguments_of(call, key, depth))

@@ -160,6 +160,11 @@ def leaves_to_its_compiler(compiled: Any) -> bool:
     return True
 
 
+def is_left_to_own_compile() -> bool:
+    """Whether the code that is being traced will end the graph for that reason."""
+    return _THREAD.capture.own_compiles is not None and traced_through_compile() is not None
+
+
 @constant_folded
 def _flex_dtype(key: int) -> torch.dtype:
     """FlexAttention is attention like any other, and its kernel wants one dtype."""

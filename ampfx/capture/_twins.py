@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ampfx._torch.dynamo import dict_version
+from ampfx._torch.modules import COMPILED_CALL
 from ampfx._torch.traced_calls import Reads
 from ampfx._torch.variables import CONSTANTS
 from ampfx.rules._modes import current_scope
@@ -58,7 +59,10 @@ def plan_for(root: torch.nn.Module, reads: Reads, repeated: dict[int, Plan]) -> 
         seen.add(id(value))
         return _joined({name: plan_of(vars(value).get(name, _MISSING)) for name in names}, repeated.get(id(value), {}))
 
-    return plan_of(root)
+    plan = plan_of(root)
+    if plan is not None:
+        plan.pop(COMPILED_CALL, None)  # The call has passed it, under Dynamo's own guards.
+    return plan
 
 
 def _joined(one: Plan, other: Plan) -> Plan:

@@ -32,7 +32,7 @@ from ampfx._torch.dynamo import (
 from ampfx._torch.modes import autocast_depth, autocast_devices, transforms_ops
 from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, module_being_called
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call, RunningMethod, signature_of
-from ampfx.capture._manager import NotOneGraphError
+from ampfx.capture._manager import StartAgainError
 from ampfx.capture._region import REGION
 from ampfx.capture._repeats import trace_forward
 from ampfx.capture._scope import Scope
@@ -272,11 +272,11 @@ class MethodWrapper:
         try:
             start, args, kwargs = self._enter(module, scope, dynamo_callback(), args, kwargs)
             return self.invoke(module, args, kwargs) if start is None else start(self, module, args, kwargs)
-        except NotOneGraphError:
+        except StartAgainError:
             pass
         finally:
             scope.key, scope.method = key, method
-        return self._nested(module, scope, args, kwargs)  # The user's compiler now traces it, or says why it cannot.
+        return self._nested(module, scope, args, kwargs)
 
     @never_captured
     def _enter(
@@ -305,6 +305,9 @@ class MethodWrapper:
             and self._why_not_captured(False, args, kwargs) is None
         ):
             start = manager.start_for_users_compile(callback, type(state.module), self.name)
+        elif not (callback or has_other_tracer or outer.is_capturing) and scope.recorder is None:
+            start = manager.start_for_blocks_compiler(state.module, self.name)
+            start = start if start is None or self._why_not_captured(False, args, kwargs) is None else None
         if start is not None:
             scope.key, scope.method = compiled_key(scope.key), RunningMethod(module, state.module, True, manager)
             return start, args, kwargs

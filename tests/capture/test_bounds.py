@@ -1,6 +1,7 @@
 """Capture is bounded in count and size, passes are linear, and nothing leaks. Work is counted here, not timed."""
 
 import gc
+import itertools
 import sys
 import weakref
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from kit import BF16, F16, Net, error, every_mode, linear, mixed, mlp, over, step
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ampfx
 from ampfx.capture import _backend, _manager, _traced
@@ -98,7 +100,8 @@ def test_a_capture_for_new_shapes_that_takes_too_long_is_given_up(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_work_of_the_passes_is_linear_in_the_graph(monkeypatch):
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_the_work_of_the_passes_is_linear_in_the_graph(is_checkpointed, monkeypatch):
     """Python calls are counted. 120 of these blocks make a graph ten times the size of the llama workload's."""
 
     def block(m, x):
@@ -109,24 +112,24 @@ def test_the_work_of_the_passes_is_linear_in_the_graph(monkeypatch):
         h[0] += h[1].sin()
         return x + m.b(h.sigmoid() * h) + h @ m.shared.t()
 
-    calls, run_passes = [], _backend.run_passes
+    def forward(m, x):
+        return checkpoint(block, m, x, use_reentrant=False) if is_checkpointed else block(m, x)
 
-    def counted(graph, **options):
-        calls.append([len(graph.graph.nodes), 0])
+    calls, backend = [], _backend.Backend.__call__
 
-        def count(frame, event, argument):
-            calls[-1][1] += 1
-
-        sys.setprofile(count)
+    def counted(self, graph, inputs):
+        work = itertools.count()
+        sys.setprofile(lambda *_: next(work))
         try:
-            run_passes(graph, **options)
+            return backend(self, graph, inputs)
         finally:
             sys.setprofile(None)
+            calls.append((sum(len(part.graph.nodes) for part in graph.modules()), next(work)))
 
-    monkeypatch.setattr(_backend, "run_passes", counted)
+    monkeypatch.setattr(_backend.Backend, "__call__", counted)
     for layers in (12, 120):
         shared = nn.Parameter(torch.eye(4))
-        model = nn.Sequential(*[Net(block, a=linear(), b=linear(), shared=shared) for _ in range(layers)])
+        model = nn.Sequential(*[Net(forward, a=linear(), b=linear(), shared=shared) for _ in range(layers)])
         ampfx.transform(model, "O2", dtype=F16)[0](torch.ones(2, 4))
     (small, small_work), (large, large_work) = calls
     assert large > 3240

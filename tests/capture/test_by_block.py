@@ -12,6 +12,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import ampfx
+from ampfx.capture._planned_graph import PlannedGraph
+from ampfx.capture._samples import Sample
 
 
 class Block(nn.Module):
@@ -141,6 +143,32 @@ def test_accelerates_regional_compilation_compiles_and_follows_eval():
     assert error(regions(x), plain.eval()(x)) < 0.03
     assert 0 < len(graphs) < 8
     assert model(x).min() > 50
+
+
+@pytest.mark.parametrize("way", ["in place", "wrapped", "accelerate", "after a call"])
+def test_blocks_that_are_compiled_one_by_one_are_one_graph_with_the_rest(way, monkeypatch):
+    plain, sizes, runs, repeats, x = stack(plainly, 16), [], [], [], torch.randn(4, 8)
+    model, repeat = ampfx.transform(copy.deepcopy(plain), dtype=BF16)[0], Sample.repeat
+    if way == "after a call":
+        model(x)
+    monkeypatch.setattr(PlannedGraph, "_report_to", lambda graph, _: runs.append(graph))
+    monkeypatch.setattr(Sample, "repeat", lambda *args: (repeat(*args), repeats.append(1))[0])
+
+    def backend(graph, inputs):
+        sizes.append(len(graph.graph.nodes))
+        return graph.forward
+
+    if way == "accelerate":
+        model = compile_regions(model, backend=backend)
+    for at, block in enumerate(model.blocks) if way != "accelerate" else ():
+        if way == "wrapped":
+            model.blocks[at] = torch.compile(block, backend=backend)
+        else:
+            block.compile(backend=backend, fullgraph=True)
+    assert error(model(x), plain(x)) < 0.03
+    assert [each.is_compiled for each in runs] == [True]
+    assert 1 < len(sizes) < 7
+    assert len(repeats) > 10
 
 
 def test_a_shallow_copy_runs_its_own_attributes():

@@ -3,9 +3,9 @@
     h = block_0(x)      # traced, and kept as a sample
     h = block_1(h)      # repeated(h, *weights of block_1), which the backend expands
 
-The passes then see the graph that tracing every call would have given, and Dynamo guards on every module. A call that
-changes an object is traced as usual, and the modules in it may still be repeated. The exception is an argument, such
-as a cache, of which only methods are called: the sample is given a stand-in for it, which tells of each call.
+The passes then see the graph that tracing every call would have given. A call that changes an object is traced as
+usual, and the modules in it may still be repeated. The exception is an argument, such as a cache, of which only
+methods are called: the sample is given a stand-in for it, which tells of each call.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ from ampfx.rules._operands import Args, Kwargs
 
 
 class _Thread(threading.local):
-    """The running capture's."""
+    """What each thread has for itself: the repeats of the capture that it is running."""
 
     repeats: Any = None
 
@@ -126,11 +126,8 @@ class Repeats:
         return -1, None
 
     def _start(self, call: TracedCall, arguments: _Arguments) -> tuple[int, Any]:
-        number = len(self._open)
-        key, leaves = (
-            (type(call.module), marks_of(arguments.operands, self._rules), arguments.setting, arguments.context),
-            list(arguments.leaves),
-        )
+        number, leaves = len(self._open), list(arguments.leaves)
+        key = type(call.module), marks_of(arguments.operands, self._rules), arguments.setting, arguments.context
         if arguments.objects:
             self._at_stake.add(type(call.module))
         for sample in self._samples.get(key, ()):
@@ -197,9 +194,8 @@ class Repeats:
         found: Any = self._open[number]
         if _setting(key, depth) != found.arguments.setting:  # A repeat calls the method in the setting of the call.
             raise NotRepeatableError
-        return found.arguments.leaves[place], *found.recording.end_stretch(
-            traced_local("arguments"), Method(place, name)
-        )
+        args, kwargs = found.recording.end_stretch(traced_local("arguments"), Method(place, name))
+        return found.arguments.leaves[place], args, kwargs
 
     def leave_method(self) -> None:
         found: Any = self._open[vars(traced_local("self").value)["_ampfx_place"][0]]

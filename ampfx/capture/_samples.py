@@ -141,27 +141,40 @@ class Recording:
         if self.call.effects() != self._effects:
             raise NotRepeatableError
         self.end_stretch(result)
-        reads, graph = Reads(self.call), Graph()
-        nodes = [node for stretch in self._stretches for node in stretch.nodes]
+        reads = Reads(self.call)
         own = [*self._operands, *reads.tensors.values()]
+        shared = self._shared_nodes(own)
+        if not set(self._operands).isdisjoint(reads.tensors.values()):  # A node does not show by which way it came.
+            raise NotRepeatableError
+        graph, proxies = self._copy([*own, *shared]), list(map(self.call.outer_proxy, shared))
+        plan, marks = plan_for(self.call.module, reads, repeated), marks_of(self._operands, self._rules)
+        return Sample(self.call, graph, self._stretches, proxies, reads, plan, marks, {})
+
+    def _shared_nodes(self, own: list[Node]) -> list[Node]:
+        """The older nodes that the call has read, besides its inputs. It raises if the rest cannot be copied."""
+        nodes = [node for stretch in self._stretches for node in stretch.nodes]
         answered = [node for stretch in self._stretches for node in stretch.answered]
         read = [outer_node(each) for node in nodes for each in node.all_input_nodes]
         read += [node for stretch in self._stretches for node in stretch.outputs]
         known = {*nodes, *own, *answered}
         shared = [node for node in dict.fromkeys(read) if node not in known]
-        given = _tensors_of((*own, *shared, *answered))
-        returned = {storage_id(example_value(node)) for node in self._stretches[-1].outputs}
-        if not (
-            all(map(self._is_plain, nodes))
+        are_answers_new = len(known) == len(nodes) + len(set(own)) + len(answered)
+        # Dynamo would not know that a repeat's result shares the memory of an input.
+        given = set(map(storage_id, _tensors_of((*own, *shared, *answered))))
+        are_results_new = given.isdisjoint(map(storage_id, _tensors_of(self._stretches[-1].outputs)))
+        if (
+            are_answers_new
+            and are_results_new
+            and all(map(self._is_plain, nodes))
             and all(map(self._is_shared, shared))
-            and len(known) == len(nodes) + len(set(own)) + len(answered)
-            and returned.isdisjoint(map(storage_id, given))  # Dynamo would not know that they share memory.
         ):
-            raise NotRepeatableError
+            return shared
+        raise NotRepeatableError
 
-        # Dynamo goes on editing its own nodes. Outputs end the stretches, and the answers are inputs that follow them.
-        inputs = [graph.placeholder("given") for _ in (*own, *shared)]
-        copies = dict(zip((*own, *shared), inputs, strict=True))
+    def _copy(self, inputs: list[Node]) -> Graph:
+        """Dynamo goes on editing its own nodes. An output ends each stretch, and its answers follow as inputs."""
+        graph = Graph()
+        copies = {node: graph.placeholder("given") for node in inputs}
         for stretch in self._stretches:
             for node in stretch.nodes:
                 copies[node] = graph.node_copy(node, lambda each: copies[outer_node(each)])
@@ -170,10 +183,7 @@ class Recording:
             graph.output(tuple(copies[node] for node in stretch.outputs))
             copies.update((node, graph.placeholder("answer")) for node in stretch.answered)
         expand(graph)
-        proxies = list(map(self.call.outer_proxy, shared))
-        marks = marks_of(self._operands, self._rules)
-        plan = plan_for(self.call.module, reads, repeated)
-        return Sample(self.call, graph, self._stretches, proxies, reads, plan, marks, {})
+        return graph
 
     def _is_plain(self, node: Node) -> bool:
         """Whether a copy of it would do: it is no constant of the trace, and gives no number that tensors decide."""

@@ -18,7 +18,7 @@ import torch
 
 from ampfx._torch.dynamo import dict_version
 from ampfx._torch.modules import COMPILED_CALL
-from ampfx._torch.traced_calls import Reads
+from ampfx._torch.traced_calls import NotRepeatableError, Reads
 from ampfx._torch.variables import CONSTANTS
 from ampfx.rules._modes import current_scope
 
@@ -54,6 +54,8 @@ def plan_for(root: torch.nn.Module, reads: Reads, repeated: dict[int, Plan]) -> 
                 key: plan_of(each) for key, each in items if not isinstance(each, torch.nn.Module) or reads.has(each)
             }
         names = reads.attributes_of(value)
+        if names is None and isinstance(value, torch.nn.Module) and any(each is root for each in value.modules()):
+            raise NotRepeatableError  # Through its parent it may have read itself, where a twin would not.
         if names is None or id(value) in seen:
             return None if names is None else {}
         seen.add(id(value))
@@ -83,7 +85,7 @@ class Comparison:
     def _are_alike(self, one: Any, other: Any, plan: Plan) -> bool:
         if type(one) is not type(other):
             return False
-        if type(one) is not set and one is other:
+        if one is other and not (plan and type(one) in _CONTAINERS):  # A list that all share may hold the sample.
             return self.counterparts.setdefault(id(one), other) is other
         if plan is None:
             self.compared += (one, other) if type(one) is set else ()

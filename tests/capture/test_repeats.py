@@ -221,6 +221,21 @@ def set_by_another_name():
     return net
 
 
+def seeing_the_first(through):
+    """Each block reads the bias of the one that is the sample."""
+    net = stack(lambda m, x: x + m.branch(x) + m.others[0][0].down.bias, after_an_op)
+    for block in net.blocks:
+        block.others = [through(net.blocks)]
+    return net
+
+
+def handing_a_weight(net, x):
+    x = x.sin()
+    for block in net.blocks:
+        x = block(x, net.blocks[0].down.bias)
+    return x
+
+
 def tied():
     net = stack(forward=lambda net, x: in_turn(net, net.first(x)[:, :8]), first=nn.Linear(8, 16))
     net.blocks[1].up.weight = net.first.weight
@@ -249,6 +264,9 @@ DIFFERENCES = {
     "tied weights": (tied, 3),
     "met by another name": (by_another_name, 0),
     "set by another name": (set_by_another_name, 2),
+    "reads the first through its parent": (lambda: seeing_the_first(lambda blocks: blocks), 0),
+    "reads the first through a list": (lambda: seeing_the_first(list), 0),
+    "is handed the first one's weight": (lambda: stack(lambda m, x, bias: x + m.branch(x) + bias, handing_a_weight), 3),
     "a global that changes": (lambda: stack(lambda m, x: m.branch(x) * SHARED.gain, counting), 0),
     "an attribute that its owner sets": (lambda: stack(lambda m, x: m.branch(x) * m.at, telling), 0),
     "its input in a global": (lambda: stack(lambda m, x: m.branch(x) + SHARED.first, keeping_first), 3),

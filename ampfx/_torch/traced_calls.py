@@ -98,9 +98,8 @@ class TracedCall:
     def has_changed(self, objects: list[Any]) -> bool:
         """Whether the trace has written to any of these parts of the model, by whatever name."""
         sources = [each.source for each in _older_objects_changed() if _LOCAL.search(each.source.name)]
-        return not {id(self.value_of(each)) for each in sources if self._is_within_reach(each)}.isdisjoint(
-            map(id, objects)
-        )
+        changed = {id(self.value_of(each)) for each in sources if self._is_within_reach(each)}
+        return not changed.isdisjoint(map(id, objects))
 
     def effects(self) -> dict[Any, Any]:
         """What differs once the traced code has changed an older object, added a hook or drawn a Python number."""
@@ -153,9 +152,8 @@ class TracedCall:
         """The source of the nearest object that holds both this module and another."""
         others = set(_chain(reads.source))
         for source in _chain(self.source):
-            if source in others and not isinstance(
-                self.value_of(source), dict
-            ):  # Dynamo takes no guard of ours on one.
+            # Dynamo takes no guard of ours on a dict.
+            if source in others and not isinstance(self.value_of(source), dict):
                 return source
         raise NotRepeatableError
 

@@ -149,6 +149,7 @@ def test_search_marks_what_rows_show_folds_and_returns_to_the_chosen_row(visit, 
 
 def test_search_means_what_the_page_shows(visit, plan):
     page = visit(plan.to_html())
+    page.fill("#search", "32.down")
     page.locator(".op").last.click()
     title, code = page.inner_text("#details h2"), page.inner_text("#details code")
     assert any("fp32" in row.reason and row.dtype != "fp32" for row in plan.rows)

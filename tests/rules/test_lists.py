@@ -111,7 +111,7 @@ CALLS = {
 class Dtypes(torch.overrides.TorchFunctionMode):
     def __init__(self, half):
         super().__init__()
-        self.policy, self.rules = Policy(half), EagerRules(str, Feeds(), in_graph=True)
+        self.policy, self.rules = Policy(half), EagerRules(Feeds(), in_graph=True)
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         call = op_of(func), func, args, kwargs or {}

@@ -515,7 +515,7 @@ def test_a_weight_cast_to_its_inputs_dtype_is_no_request_for_fp32():
 
     for capture in (True, False):
         model, _ = ampfx.transform(Net(forward, a=linear()), capture=capture)
-        assert ampfx.explain(model, torch.ones(4)).rows[-1].dtype == "bf16"
+        assert ampfx.explain(model, torch.ones(2, 4)).rows[-1].dtype == "bf16"
 
 
 def test_gates_and_attention_weights_stay_half():

@@ -184,12 +184,12 @@ def traced_frames() -> list[Any]:
 
 def traced_modules() -> dict[str, Any]:
     """The modules' calls that Dynamo is inside, as it notes them on a node."""
-    return dict(traced_frames()[0].nn_module_stack)
+    return dict(traced_pass().current_tx.nn_module_stack)
 
 
 def set_traced_modules(stack: dict[str, Any]) -> None:
     """For the rest of the function that is being traced."""
-    traced_frames()[0].nn_module_stack = dict(stack)
+    traced_pass().current_tx.nn_module_stack = dict(stack)
 
 
 def constant_folded(function: _Function) -> _Function:

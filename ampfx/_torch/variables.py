@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node, Proxy
 
-from ampfx._torch.dynamo import traced_frames, traced_pass
+from ampfx._torch.dynamo import traced_pass
 from ampfx._torch.tensors import tree_flatten
 
 CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -19,7 +19,7 @@ Variable = Any
 
 def traced_local(name: str) -> Variable:
     """The variable of this name in the function that is being traced."""
-    return traced_frames()[0].symbolic_locals[name]
+    return traced_pass().current_tx.symbolic_locals[name]
 
 
 def variable_for(value: Any, source: Any = None) -> Variable:

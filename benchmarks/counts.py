@@ -1,59 +1,63 @@
-"""Count what a whole training step asks of a GPU. It runs on the null GPU, so it needs none, and times no kernel.
+"""Counts what a training step asks of a GPU, on the null GPU, and estimates from that how long an H100 is busy.
 
-    python benchmarks/counts.py                       # GPT-2 124M, BERT-base and a 1B Llama
-    python benchmarks/counts.py gpt2 --variants autocast O2
-    python benchmarks/counts.py llama_1b --variants O2 --adamw-8bit --lazy-logits --activation-memory 0.5
-    python benchmarks/counts.py llama_wide --variants torchao-tensorwise O2-compiled --fp8
-
-A step is forward, backward, clipping and AdamW, through torch's real CUDA host code and Triton's real launcher.
-
-  launches     kernels, copies and fills
-  GB moved     the sizes of each kernel's operands and results: what it would move if no cache held anything
-  TFLOP        the work of matmuls and attention
-  in FP8       the share of that work
-  host waits   the times that the host would stop until the device is idle
-  host time    processor time, with launches that return at once; the median of interleaved steps
-  peak         what the variant keeps between steps, and the most that one step adds, by torch's CUDA allocator
+A kernel is taken to last the longest of 2 microseconds, its bytes at the memory's speed, and its work at the rate of
+its kind. Its bytes are the sizes of its operands and results: what it would move if no cache held anything.
 """
 
 from __future__ import annotations
 
-import argparse
+import collections
 import contextlib
-import json
-import os
 import statistics
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
+import peers
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-from run import BUILT_IN, find_factory
+import triton
+from null_gpu import counters, ops
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from ampfx.cli import _factory, _measure, _variants
+from ampfx.cli import _factory, _measure
 from ampfx.kernels.runtime._fused_op import FusedOp
-from ampfx.kernels.step import _samples
+from ampfx.kernels.step import _samples, _triton
 from ampfx.kernels.step._batches import Gradients, Mode, Weights
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from null_gpu import launch
-
-WORKLOADS = ("gpt2_124m", "bert_base", "llama_1b")
-VARIANTS = ("autocast", "autocast-compiled", "O1", "O2", "O1-compiled", "O2-compiled")
-PEERS = {"liger": "autocast", "torchao-tensorwise": "autocast-compiled", "torchao-rowwise": "autocast-compiled"}
-"""Other libraries, each with the variant to which it adds its layers."""
+_SHORTEST, _BYTES_A_SECOND = 2e-6, 2.7e12
+_TFLOPS = {
+    "matmul": 650,
+    "FP8 matmul": 1200,
+    "matmul of an odd size": 125,
+    "matmul of a size that is no multiple of 8": 250,
+    "attention": 300,
+    "convolution": 327,  # ResNet-50's take 9.6 ms for 128 images.
+}
 _ONLY_WRITE = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
+_LOOKUPS = ("index_select", "gather", "index")
+_READ_TWICE = {  # Once for sums over the rows, and once to write.
+    "native_batch_norm": 1,
+    **dict.fromkeys(("native_batch_norm_backward", "native_layer_norm_backward", "_fused_rms_norm_backward"), 2),
+}
 _TARGET_PASSES = {Mode.READ: 0, Mode.WRITE: 1, Mode.ADD: 2}
+
+
+class Work(NamedTuple):
+    """What one op or kernel does."""
+
+    name: str
+    bytes: float
+    launches: int = 1
+    flops: float = 0
+
+    @property
+    def seconds(self) -> float:
+        computing = self.flops and self.flops / _TFLOPS[self.name] / 1e12
+        return max(self.launches * _SHORTEST, self.bytes / _BYTES_A_SECOND, computing)
 
 
 def size_of(*values: Any) -> int:
@@ -66,20 +70,47 @@ def size_of(*values: Any) -> int:
     )
 
 
-def op_bytes(op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+def _op_bytes(op: Any, given: dict[str, Any], result: Any) -> int:
     name, schema = op.overloadpacket.__name__, op._schema
-    given = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | kwargs
-    total = 0 if schema.is_mutable else size_of(result)
+    if name in _LOOKUPS:
+        return 2 * size_of(result)
+    total = (0 if schema.is_mutable else size_of(result)) + size_of([*given.values()][: _READ_TWICE.get(name, 0)])
     for argument in schema.arguments:
         is_written = argument.alias_info is not None and argument.alias_info.is_write
         if argument.name == "grads" and given.get("grad_scale") is None:
             is_written = False  # A fused optimizer writes them only if it has to unscale them.
         is_read = not (is_written and (argument.is_out or name in _ONLY_WRITE))
+        is_read &= not (argument.name == "self" and given.get("beta") == 0)
         total += (is_read + is_written) * size_of(given.get(argument.name))
     return total
 
 
-def batch_bytes(batch: Gradients | Weights) -> int:
+def _work_of(op: Any, args: Any, kwargs: dict[str, Any], result: Any, launches: int) -> Work:
+    name = op.overloadpacket.__name__
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    moved, formula = _op_bytes(op, given, result), flop_registry.get(getattr(torch.ops.aten, name.removesuffix("_")))
+    if name == "_grouped_mm":  # Each row meets one expert.
+        flops = 2 * args[0].numel() * args[1].shape[-1]
+    elif formula is None:
+        return Work(name, moved, launches) if launches else Work(name, 0, 0)
+    else:
+        flops = formula(*(each for each in args if not isinstance(each, torch.dtype)), out_val=result)
+    if "attention" in name:
+        return Work("attention", moved, 1, flops / (2 if given.get("is_causal") else 1))
+    if "convolution" in name:
+        return Work("convolution", moved, 1, flops)
+    one, other = args[1:3] if "add" in name else args[:2]
+    sizes = (*one.shape[-2:], other.shape[-1])
+    if one.itemsize == 1:
+        kind = "FP8 matmul"
+    elif any(size % 2 for size in sizes):
+        kind = "matmul of an odd size"
+    else:
+        kind = "matmul of a size that is no multiple of 8" if any(size % 8 for size in sizes) else "matmul"
+    return Work(kind, moved, 1, flops)
+
+
+def _batch_bytes(batch: Gradients | Weights) -> int:
     """For ampfx's kernels that reach their tensors through a table."""
     if isinstance(batch, Gradients):
         return size_of(batch.sources) + _TARGET_PASSES[batch.mode] * size_of(batch.targets)
@@ -87,77 +118,71 @@ def batch_bytes(batch: Gradients | Weights) -> int:
 
 
 @contextlib.contextmanager
-def bytes_counted() -> Iterator[tuple[list[float], Counter[bool]]]:
-    """Collects the bytes of each of torch's ops, ampfx's kernels and Inductor's, and FLOPs by FP8 or not."""
-    from null_gpu import ops
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+def _work_counted() -> Iterator[list[Work]]:
+    """Collects the work of each of torch's ops, ampfx's kernels and Inductor's."""
+    done: list[Work] = []
 
-    from ampfx.kernels.layers.cross_entropy import _triton as cross_entropy
-    from ampfx.kernels.step import _triton
-
-    moved: list[float] = []
-    flops: Counter[bool] = Counter()
-
-    def counting(owner: Any, name: str, measure: Callable[..., float]) -> Any:
+    def counting(owner: Any, name: str, measure: Callable[..., Work]) -> Any:
         original = getattr(owner, name)
         return mock.patch.object(
-            owner, name, lambda *args, **kwargs: (moved.append(measure(*args)), original(*args, **kwargs))[1]
+            owner, name, lambda *args, **kwargs: (done.append(measure(*args)), original(*args, **kwargs))[1]
         )
 
-    def observe(op: Any, args: Any, kwargs: Any, result: Any, launches: int) -> None:
-        moved.append(op_bytes(op, args, kwargs, result) if launches else 0)
-        formula = flop_registry.get(op.overloadpacket) if launches else None
-        if formula is not None:
-            operands = (each for each in args if not isinstance(each, torch.dtype))
-            flops[args[0].itemsize == 1] += formula(*operands, out_val=result)
+    def of_inductor(kernel: Any, *args: Any) -> Work:
+        name = kernel.fn.__name__.rstrip("0123456789_").partition("fused_")[2]
+        return Work(f"Inductor: {name}", 1e9 * kernel.inductor_meta.get("kernel_num_gb", size_of(args) / 1e9))
+
+    def of_triton(kernel: Any, *args: Any) -> Work:
+        return Work(f"Triton: {kernel.__name__}", 0 if ".step." in kernel.__module__ else size_of(args))
 
     with (
-        mock.patch.object(ops, "observers", [observe]),
-        counting(_triton, "unscale", lambda batch, *others: batch_bytes(batch)),
-        counting(_triton, "update", lambda batch, *others: batch_bytes(batch)),
-        counting(cross_entropy, "launch", size_of),
-        counting(CachingAutotuner, "run", lambda kernel, *args: 1e9 * kernel.inductor_meta["kernel_num_gb"]),
+        mock.patch.object(ops, "observers", [lambda *call: done.append(_work_of(*call))]),
+        counting(_triton, "unscale", lambda batch, *others: Work("Triton: unscale", _batch_bytes(batch), 0)),
+        counting(_triton, "update", lambda batch, *others: Work("Triton: update", _batch_bytes(batch), 0)),
+        counting(triton.JITFunction, "run", of_triton),
+        counting(CachingAutotuner, "run", of_inductor),
     ):
-        yield moved, flops
+        yield done
 
 
-def make(name: str, sample: _factory.Sample, dtype: torch.dtype) -> _variants.Variant:
-    """Liger's layers patch transformers, so run that variant alone."""
-    variant = _variants.make(PEERS.get(name, name), sample.model.train(), sample.training_loss, "cuda", dtype)
-    if name.startswith("torchao"):
-        from torchao import float8
-
-        config, head = float8.Float8LinearConfig.from_recipe_name(name.partition("-")[2]), variant.model.lm_head
-        float8.convert_to_float8_training(
-            variant.model, config=config, module_filter_fn=lambda each, _: each is not head
-        )
-    if name == "liger":
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
-        _apply_liger_kernel_to_instance(variant.model)
-    return variant
+def _passes(*args: Any) -> None:
+    """A check that finds nothing. A mock would keep its arguments, and so a batch of logits."""
 
 
-def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds: int) -> dict[str, dict[str, float]]:
+def _figures(done: list[Work]) -> dict[str, Any]:
+    kernels: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0])
+    for work in filter(lambda work: work.seconds, done):
+        kernels[work.name][0] += work.seconds
+        kernels[work.name][1] += work.launches
+    totals = {name: sum(getattr(work, name) for work in done) for name in ("bytes", "launches", "flops")}
+    return totals | {"device_seconds": sum(work.seconds for work in done), "kernels": kernels}
+
+
+@mock.patch.object(_samples, "check", _passes)  # The kernels compute nothing here, and would fail their checks.
+@mock.patch.object(FusedOp, "check", _passes)
+@torch._inductor.config.patch(benchmark_kernel=True)  # It then records each kernel's bytes.
+def count(
+    build: Callable[[], _factory.Sample], names: list[str], dtype: torch.dtype, rounds: int
+) -> dict[str, dict[str, Any]]:
     """Each variant's counts for one step after the first few."""
-    from null_gpu import counters, ops
-
+    torch.set_num_threads(1)  # Idle threads spin, which would count as host time.
     counts, steps = {}, {}
+    ops.install(floats=False)
+    torch.backends.cuda.enable_cudnn_sdp(True)  # As on an H100.
+    sample = build()
     for name in names:
         print(f"  {name}", file=sys.stderr)
         before = _measure.live_bytes("cuda")
         # Nothing is computed here, so `transform`'s checks of the weights' range must read "no".
         with counters.flags_read_as(False):
-            steps[name] = make(name, sample, dtype).step
-        ops.install(floats=False)
+            steps[name] = peers.make(name, sample.model, sample.training_loss, "cuda", dtype).step
         for _ in range(_measure.WARM_UP_STEPS):
             steps[name]()
         held = _measure.live_bytes("cuda") - before
-        with bytes_counted() as (moved, flops), counters.counted() as counted:
+        with _work_counted() as done, counters.counted() as counted:
             peak = held + _measure.transient_bytes(steps[name], "cuda")
-        ops.uninstall()
-        counts[name] = {"launches": len(counted.launches), "bytes": sum(moved), "waits": counted.waits, "peak": peak}
-        counts[name] |= {"flops": flops.total(), "fp8_flops": flops[True]}
+        counts[name] = _figures(done) | {"waits": counted.waits, "peak_bytes": peak}
+    ops.uninstall()
 
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
@@ -166,61 +191,3 @@ def count(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds:
             step()
             seconds[name].append(time.process_time() - started)
     return {name: {**counts[name], "host_seconds": statistics.median(seconds[name])} for name in names}
-
-
-def table(workload: str, counts: dict[str, dict[str, float]]) -> Table:
-    headings = "launches", "GB moved", "TFLOP", "in FP8", "host waits", "host time, ms", "peak, GiB"
-    result = Table(Column(min_width=17), *headings, title=Text(workload), box=box.SIMPLE_HEAD)
-    for name, each in counts.items():
-        sizes = f"{each['launches']:,}", f"{each['bytes'] / 1e9:.1f}", f"{each['flops'] / 1e12:.2f}"
-        sizes += f"{each['fp8_flops'] / max(each['flops'], 1):.0%}", str(each["waits"])
-        result.add_row(name, *sizes, f"{1000 * each['host_seconds']:.1f}", f"{each['peak'] / 2**30:.1f}")
-    return result
-
-
-def _passes(*args: Any) -> None:
-    """A check that finds nothing. A mock would keep its arguments, and so a batch of logits."""
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=f"{', '.join(BUILT_IN)}, or your own factory")
-    parser.add_argument(
-        "--variants", nargs="+", choices=(*_variants.ALL, *PEERS), default=list(VARIANTS), metavar="NAME"
-    )
-    _variants.add_option_arguments(parser, has_step=True)
-    parser.add_argument("--dtype", choices=["bf16", "fp16"], default="bf16")
-    parser.add_argument("--rounds", type=int, default=21, help="steps for the host time (default: 21)")
-    parser.add_argument("--json", type=Path, help="a file for the counts")
-    options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error(f"--rounds must be at least 1, but got {options.rounds}")
-    if not launch.is_loaded():
-        os.environ["USE_HUB_KERNELS"] = "NO"  # Where it finds a GPU, transformers would download kernels for it.
-        try:
-            return launch.run(sys.argv, interpret=False)
-        except launch.UnavailableError as error:
-            raise SystemExit(str(error)) from None
-
-    from null_gpu import ops
-
-    torch.set_num_threads(1)  # Idle threads spin, which would count as host time.
-    torch._inductor.config.benchmark_kernel = True  # It then records each kernel's bytes.
-    dtype, results = {"bf16": torch.bfloat16, "fp16": torch.float16}[options.dtype], {}
-    # The kernels compute nothing here, and would fail their first-use checks.
-    with mock.patch.object(_samples, "check", _passes), mock.patch.object(FusedOp, "check", _passes):
-        for workload in options.workloads:
-            print(workload, file=sys.stderr)
-            torch.compiler.reset()
-            ops.install(floats=False)
-            sample = _factory.build(workload, find_factory(workload), "cuda")
-            ops.uninstall()
-            results[workload] = count(sample, _variants.with_options(options.variants, options), dtype, options.rounds)
-            Console(width=100).print(table(workload, results[workload]))
-            if options.json is not None:
-                options.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

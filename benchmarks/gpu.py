@@ -3,7 +3,7 @@
     python benchmarks/gpu.py
     python tests/null_gpu benchmarks/gpu.py --small      # a rehearsal, whose times mean nothing
 
-It runs the CUDA tests, times each Triton kernel, and times the full-size workloads beside autocast, eager and compiled,
+It runs the CUDA tests, times each Triton kernel, and times the full-size workloads beside the best peer,
 and FP8 beside bf16. Each part has a process of its own, and gpu.json and gpu.md are written again after every result,
 so a crash or a lack of time costs only that part. The workloads are sized for 80 GB.
 """
@@ -29,7 +29,7 @@ sys.path += [str(ROOT / "tests"), str(ROOT)]  # The second, for a checkout that 
 from gpu_report import Report  # noqa: E402
 from null_gpu import launch  # noqa: E402
 
-WORKLOADS = ("gpt2_124m", "llama_1b", "llama_wide", "bert_base", "resnet50")
+WORKLOADS = ("gpt2", "llama", "bert", "resnet", "wide")
 SMALL_WORKLOADS = ("tiny",)
 SMALL_TESTS = ("tests/optim/test_step_on_gpu.py", "-k", "through_triton")
 _RESULT = "RESULT "
@@ -39,10 +39,11 @@ _TESTS_SHARE, _KERNELS_SHARE = 0.35, 0.15  # Of the time that is left when they 
 
 def job(name: str, workload: str, small: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """The rows that one part gives. This runs in the part's own process."""
-    import run
+    import peers
+    import speed
     import torch
 
-    from ampfx.cli import _bench, _factory, _measure, _variants
+    from ampfx.cli import _bench
     from ampfx.kernels.layers.fp8._casts import RECIPES
 
     if name == "machine":
@@ -55,36 +56,15 @@ def job(name: str, workload: str, small: bool) -> Iterator[tuple[str, dict[str, 
         yield from kernel_times.measure_kernels(kernel_times.SMALL if small else kernel_times.FULL)
     else:
         dtype = torch.float16 if small or not torch.cuda.is_bf16_supported(False) else torch.bfloat16
-        sample = _factory.build(workload, run.find_factory(workload), "cuda")
-        model, loss = sample.model.train(), sample.training_loss
-        # All variants are in memory at once, and 80 GB holds three of a billion parameters.
-        variants = [*run.FULL_SIZE_VARIANTS, *([] if workload == "llama_1b" else ["O1"])]
-        if workload == "gpt2_124m":
-            variants.append("O2 with AdamW8bit, lazy_logits, activation_memory=0.5")
-        if workload.endswith("_wide"):
-            variants = ["autocast-compiled", "O2-compiled", *(f"O2-compiled with fp8={each}" for each in RECIPES)]
+        sample, variants = speed.build(workload), [peers.TUNED, "O2 with lazy_logits", "O2-compiled with lazy_logits"]
+        if workload.endswith("wide"):
+            variants = [peers.TUNED, "O2-compiled", *(f"O2-compiled with fp8={each}" for each in RECIPES)]
         if name == "compile":
-            for variant in (each for each in variants if "compiled" in each):
-                _variants.make(variant, model, loss, "cuda", dtype).backward()
+            for variant in (each for each in variants if "compiled" in each or each == peers.TUNED):
+                peers.make(variant, sample.model, sample.training_loss, "cuda", dtype).backward()
             return
-        results = _measure.measure(model, loss, variants, "cuda", dtype, 2 if small else 11, lambda doing: None)
-        for variant, found in results.items():
-            yield f"{workload}, {variant}", found if "error" in found else _figures(found)
-
-
-def _figures(found: dict[str, Any]) -> dict[str, float | None]:
-    def median(name: str) -> float | None:
-        return found[name]["median"] if name in found else None
-
-    return {
-        "step, ms": 1000 * found["step_seconds"]["median"],
-        "against autocast": median("speedup"),
-        "against torch's fastest": median("speedup_over_best"),
-        "time against no option": median("slowdown"),
-        "peak, GiB": found["peak_bytes"] / 2**30,
-        "start-up, s": found["startup_seconds"],
-        "gradient error": found["gradient_error"],
-    }
+        for variant, figures in speed.timed(sample, variants, dtype, 1 if small else 11).items():
+            yield f"{workload}, {variant}", figures
 
 
 class Runner:
@@ -164,7 +144,7 @@ class Runner:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help="as for benchmarks/run.py; by default the full-size ones")
+    parser.add_argument("workloads", nargs="*", help="as for benchmarks/speed.py")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="a folder for results and logs")
     parser.add_argument("--minutes", type=float, default=9, help="the time in which it ends (default: 9)")
     parser.add_argument("--small", action="store_true", help="tiny sizes and a few tests, for a rehearsal")

@@ -165,6 +165,6 @@ def measure_kernels(sizes: Sizes) -> Iterator[tuple[str, dict[str, Any]]]:
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
-        raise SystemExit("This times kernels on a GPU, but torch finds none. benchmarks/counts.py needs none.")
+        raise SystemExit("This times kernels on a GPU, but torch finds none. benchmarks/speed.py needs none.")
     for kernel, figures in measure_kernels(FULL):
         print(kernel, {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()})

@@ -1,4 +1,4 @@
-"""Workloads beyond the five: other kinds of model, a tiny one, and full-size ones for a GPU."""
+"""Workloads beyond the five: other kinds of model, and tiny ones."""
 
 import torch
 import torch.nn.functional as F
@@ -48,29 +48,12 @@ def qwen_eager() -> Workload:
     return _predicts(hf.Qwen3ForCausalLM(hf.Qwen3Config(**sizes, **heads, use_cache=False)), 2, 256)
 
 
-def resnet50() -> Workload:
-    return _classifies(torchvision.models.resnet50(), (128, 3, 224, 224), 1000)
-
-
-def bert_base() -> Workload:
-    return _predicts(hf.BertForMaskedLM(hf.BertConfig()), 32, 512)
-
-
-def gpt2_124m() -> Workload:
-    return _predicts(hf.GPT2LMHeadModel(hf.GPT2Config(use_cache=False)), 8, 1024)
-
-
-def llama_1b() -> Workload:
-    sizes = {"num_hidden_layers": 22, "hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 32000}
-    config = hf.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=4, use_cache=False)
-    return _predicts(hf.LlamaForCausalLM(config), 2, 1024)
-
-
-def llama_wide() -> Workload:
-    """Two blocks of Llama 3's 8B, for FP8."""
-    sizes = {"num_hidden_layers": 2, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 32000}
-    config = hf.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, use_cache=False)
-    return _predicts(hf.LlamaForCausalLM(config), 4, 2048)
+def masked_bert() -> Workload:
+    """Masked-language training with BERT's vocabulary: 15% of the tokens have a label."""
+    config = hf.BertConfig(num_hidden_layers=6, hidden_size=384, num_attention_heads=12, intermediate_size=1536)
+    x = torch.randint(config.vocab_size, (8, 64))
+    y = x.masked_fill(torch.rand(x.shape) >= 0.15, -100)
+    return hf.BertForMaskedLM(config), lambda m: m(input_ids=x, labels=y).loss
 
 
 def tiny_wide() -> Workload:

@@ -50,7 +50,7 @@ def test_counts_of_a_model_whose_bytes_are_known(tmp_path):
     (tmp_path / "own.py").write_text(FACTORY)
     name, variants = f"{tmp_path}/own.py:build", ["autocast", "O2", "O2-inductor"]
     arguments = name, "--variants", *variants, "--rounds", "1", "--json", tmp_path / "counts.json"
-    run = python("benchmarks/counts.py", *arguments, without=["AMPFX_NULL_GPU"])
+    run = python("benchmarks/speed.py", *arguments, without=["AMPFX_NULL_GPU"])
     assert run.returncode == 0, run.stderr[-3000:]
     counts = json.loads((tmp_path / "counts.json").read_text())[name]
     weights = 8 * 512 * 512
@@ -59,8 +59,12 @@ def test_counts_of_a_model_whose_bytes_are_known(tmp_path):
     for variant, step in zip(variants, (52, 40, 40), strict=True):
         assert counts[variant]["bytes"] / weights == pytest.approx(5.75 + step, abs=0.5)
         assert counts[variant]["waits"] == 0
+        assert counts[variant]["flops"] == 23 * 2 * 8 * 512 * 512
+        # No kernel is shorter than 2 microseconds, or faster than the memory.
+        bounds = 2e-6 * counts[variant]["launches"], counts[variant]["bytes"] / 2.7e12
+        assert max(bounds) < counts[variant]["device_seconds"] < sum(bounds)
     assert 23 < counts["O2"]["launches"] < counts["autocast"]["launches"] - 8
-    assert counts["O2-inductor"]["peak"] / weights == pytest.approx(16, abs=0.5)
+    assert counts["O2-inductor"]["peak_bytes"] / weights == pytest.approx(16, abs=0.5)
 
 
 @pytest.mark.cuda
@@ -75,6 +79,6 @@ def test_a_rehearsal_of_the_command_for_a_gpu_in_which_one_crash_loses_nothing_e
     assert saved["tests"] == {"shard 1 of 1": {"passed": 4, "skipped": 0, "failed": 0}}
     assert "ended with code -6" in saved["workloads"].pop(crashes)["error"]
     assert [row.get("error") for row in saved["kernels"].values()] == [None] * 13
-    assert [row.get("error") for row in saved["workloads"].values()] == [None] * 4
-    assert max(row["gradient error"] for row in saved["workloads"].values()) < 0.05
+    assert [row.get("error") for row in saved["workloads"].values()] == [None] * 3
+    assert saved["workloads"]["tiny, autocast-tuned"]["clock_speedup"] == 1
     assert "No time here is a GPU's" in (tmp_path / "gpu.md").read_text()

@@ -45,6 +45,7 @@ def install(*, floats=True):
     _libraries.append(library)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That a kernel is overridden.
+        _stand_in_for_cudnn()
         for op in _cuda_ops():
             library.impl(op, _kernel(op, floats), "CUDA", with_keyset=True, allow_override=True)
 
@@ -117,10 +118,7 @@ def _kernel(op, floats):
             return _on_cpu_alone(op, reference, args, kwargs)
         draws = _drawing_as_cuda() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext()
         with draws:
-            if name in _CUDNN_ATTENTION:
-                result = _CUDNN_ATTENTION[name](*args)
-            else:
-                result = original.call_boxed(keys, *_boxed(op, args), **kwargs)
+            result = original.call_boxed(keys, *_boxed(op, args), **kwargs)
             if floats or not any(each.is_floating_point() for each in _tensors((args, kwargs, result))):
                 return _filled(result, reference, args, kwargs)
         for each in _tensors(result):
@@ -148,7 +146,7 @@ def _kernel(op, floats):
     return kernel
 
 
-def _cudnn_attention_results(query, key, value, *_):
+def _cudnn_attention_results(query, key, value, *_, **__):
     """What cuDNN's op allocates. Its own host code needs the real library."""
     batch, heads, length, _ = query.shape
     is_by_token = query.stride(1) < query.stride(2)
@@ -159,10 +157,34 @@ def _cudnn_attention_results(query, key, value, *_):
     return out, logsumexp, None, None, length, key.shape[2], seed, offset, None
 
 
-_CUDNN_ATTENTION = {
-    "_scaled_dot_product_cudnn_attention": _cudnn_attention_results,
-    "_scaled_dot_product_cudnn_attention_backward": lambda _, *others: tuple(map(torch.empty_like, others[:3])),
-}
+def _cudnn_attention_gradients(grad, query, key, value, *_, **__):
+    return tuple(map(torch.empty_like, (query, key, value)))
+
+
+def _convolution_results(op, *args):
+    """Likewise. cuDNN's results are channels-last if an operand is."""
+    x, weight = args[op is torch.ops.aten.convolution_backward :][:2]
+    is_last = any(each.ndim == 4 and each.stride(1) == 1 < each.shape[1] for each in (x, weight))
+
+    def allocate(like):
+        layout = torch.channels_last if is_last and like.ndim == 4 else torch.contiguous_format
+        return torch.empty(like.shape, dtype=like.dtype, device=x.device, memory_format=layout)
+
+    blanks = tree_map_only(torch.Tensor, lambda each: torch.empty_like(each, device="meta"), args)
+    return tree_map_only(torch.Tensor, allocate, op(*blanks))
+
+
+@functools.cache
+def _stand_in_for_cudnn():
+    """These stay when nothing is computed."""
+    library = torch.library.Library("aten", "IMPL")
+    for name, stand_in in {
+        **{name: functools.partial(_convolution_results, getattr(torch.ops.aten, name)) for name in _CONVOLUTIONS},
+        "_scaled_dot_product_cudnn_attention": _cudnn_attention_results,
+        "_scaled_dot_product_cudnn_attention_backward": _cudnn_attention_gradients,
+    }.items():
+        library.impl(name, torch.compiler.disable(stand_in), "CUDA", allow_override=True)
+    return library
 
 
 def _product_in_out_dtype(product, *args, out=None, **kwargs):

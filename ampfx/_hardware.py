@@ -54,9 +54,10 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def multiplies_into_fp32(factor: torch.Tensor) -> bool:
+def multiplies_into_fp32(factor: Any) -> bool:
     """Whether a matmul of this half tensor takes `out_dtype=torch.float32`."""
-    return factor.is_cuda and not (factor.dtype is FP16 and torch.backends.cuda.matmul.allow_fp16_accumulation)
+    is_refused = factor.dtype is FP16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+    return factor.device.type == "cuda" and not is_refused
 
 
 def has_fp8(device: torch.device) -> bool:

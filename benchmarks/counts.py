@@ -139,6 +139,7 @@ def _work_counted() -> Iterator[list[Work]]:
         mock.patch.object(ops, "observers", [lambda *call: done.append(_work_of(*call))]),
         counting(_triton, "unscale", lambda batch, *others: Work("Triton: unscale", _batch_bytes(batch), 0)),
         counting(_triton, "update", lambda batch, *others: Work("Triton: update", _batch_bytes(batch), 0)),
+        mock.patch("ampfx.kernels.runtime._triton.COMPILED", mock.MagicMock(get=lambda key: None)),
         counting(triton.JITFunction, "run", of_triton),
         counting(CachingAutotuner, "run", of_inductor),
     ):
@@ -147,6 +148,17 @@ def _work_counted() -> Iterator[list[Work]]:
 
 def _passes(*args: Any) -> None:
     """A check that finds nothing. A mock would keep its arguments, and so a batch of logits."""
+
+
+def _with_cudnn(step: Callable[[], None]) -> Callable[[], None]:
+    """A compiler then expects cuDNN's layouts. Eagerly, torch would also give it batchnorm, which has no stand-in."""
+
+    def run() -> None:
+        torch.backends.cudnn.enabled = True
+        step()
+        torch.backends.cudnn.enabled = False
+
+    return run
 
 
 def _figures(done: list[Work]) -> dict[str, Any]:
@@ -176,6 +188,8 @@ def count(
         # Nothing is computed here, so `transform`'s checks of the weights' range must read "no".
         with counters.flags_read_as(False):
             steps[name] = peers.make(name, sample.model, sample.training_loss, "cuda", dtype).step
+        if any(word in peers.PEERS.get(name, name) for word in ("compiled", "inductor")):
+            steps[name] = _with_cudnn(steps[name])
         for _ in range(_measure.WARM_UP_STEPS):
             steps[name]()
         held = _measure.live_bytes("cuda") - before

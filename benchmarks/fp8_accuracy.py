@@ -19,7 +19,7 @@ from unittest import mock
 import transformers
 from convergence import SEEDS, held_out_losses
 
-from ampfx.kernels.layers.fp8._casts import RECIPES
+from ampfx.kernels.layers.linear._fp8 import RECIPES
 from ampfx.passes.fp8 import _lower_to_fp8
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples"))

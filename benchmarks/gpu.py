@@ -44,7 +44,7 @@ def job(name: str, workload: str, small: bool) -> Iterator[tuple[str, dict[str, 
     import torch
 
     from ampfx.cli import _bench
-    from ampfx.kernels.layers.fp8._casts import RECIPES
+    from ampfx.kernels.layers.linear._fp8 import RECIPES
 
     if name == "machine":
         if not torch.cuda.is_available():

@@ -14,6 +14,7 @@ import ampfx
 levels = pytest.mark.parametrize("level", ["O1", "O2"])
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 null_gpu_only = pytest.mark.skipif(not launch.is_loaded(), reason="only the null GPU can show it")
+_COMPOSITE = ("linear", "matmul", "to", "_to_copy", "contiguous", "clone")
 
 
 def events_of(call):
@@ -22,6 +23,17 @@ def events_of(call):
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as run:
         call()
     return run.profiler.kineto_results.events()
+
+
+def ops_in(call):
+    """The name and the operands' shapes of each of torch's ops that `call()` runs, but for those inside others."""
+    found, ends = [], {}
+    for event in sorted(events_of(call), key=lambda each: (each.start_ns(), -each.end_ns())):
+        name = event.name().removeprefix("aten::")
+        if name != event.name() and name not in _COMPOSITE and event.start_ns() >= ends.get(event.start_thread_id(), 0):
+            ends[event.start_thread_id()] = event.end_ns()
+            found.append((name, event.shapes()))
+    return found
 
 
 def attention_kernels(call):

@@ -60,12 +60,13 @@ def is_checkpoint_hook(unpack: object) -> bool:
     return getattr(unpack, "__qualname__", "").startswith("_checkpoint_hook.")
 
 
-def only_accumulates(leaf: torch.Tensor, node: Any) -> bool:
-    """Whether all that the running backward will do with a gradient for this node is to add it to the leaf's own."""
-    if getattr(node, "variable", None) is not leaf or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
-        return False
-    grad = leaf.grad
+def only_accumulates(leaf: torch.Tensor, reader: Any) -> bool:
+    """Whether all that the running backward will do with a node's gradient for this leaf is to add it to its own."""
+    grad = leaf.grad if leaf.is_leaf else None
     if type(grad) is not torch.Tensor or grad.is_sparse or grad.dtype is not leaf.dtype or not grad.is_contiguous():
+        return False
+    node = next((each for each, _ in reader.next_functions if getattr(each, "variable", None) is leaf), None)
+    if node is None or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
         return False
     try:
         return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]

@@ -44,6 +44,7 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 
 add_to_all: Callable[..., None] = private("_foreach_add_")
 multiply_all: Callable[..., None] = private("_foreach_mul_")
+lerp_all: Callable[..., None] = private("_foreach_lerp_")
 fused_adamw = functools.partial(private("_fused_adamw_"), amsgrad=False, maximize=False)
 fused_sgd = functools.partial(
     private("_fused_sgd_"), weight_decay=0.0, dampening=0.0, maximize=False, is_first_step=False

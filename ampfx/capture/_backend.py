@@ -21,12 +21,12 @@ from ampfx.capture._expand import expand_repeats
 from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.passes._node_info import (
+    ENDS_MODEL,
     NotPlannableError,
     all_graphs,
     info,
 )
 from ampfx.passes._pipeline import run_passes
-from ampfx.passes.fp8._lower_to_fp8 import ENDS_MODEL
 from ampfx.passes.lower._fuse_linear_cross_entropy import LAZY_OUTPUTS
 from ampfx.rules._catalog import Kind
 from ampfx.rules._lists import NORMS

@@ -17,7 +17,7 @@ from ampfx._sources import Source, running_line
 from ampfx._torch.autograd import next_node_number
 from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.capture._saved_activations import GraphRun
-from ampfx.passes.fp8._lower_to_fp8 import NARROWEST
+from ampfx.passes.linear._lower_to_fp8 import NARROWEST
 from ampfx.rules import _lists
 from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind, Op

@@ -12,9 +12,9 @@ from ampfx._torch.modes import transforms_ops
 from ampfx._torch.tensors import base_of, is_plain
 from ampfx.capture._sums import RunningSums
 from ampfx.capture._weight_casts import WeightCasts
-from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers._rnn_weights import with_flat_weights
 from ampfx.kernels.layers.convolution._second_derivative import with_fp32_second_derivative
+from ampfx.kernels.layers.linear import linear
 from ampfx.rules import _lists
 from ampfx.rules._apply import EAGERLY, Eagerly, apply, with_fp32_inside
 from ampfx.rules._catalog import Kind, Op
@@ -25,11 +25,14 @@ from ampfx.rules._policy import Policy
 from ampfx.rules._provenance import Operand, Origin, feed_of_result, narrows_weights, origin_of, result_is_widened
 from ampfx.rules._substitutes import (
     SUBSTITUTES,
+    casts_its_weight,
     emulated_attention,
-    form_of_linear,
     guards_second_derivative,
+    has_linear_shapes,
     is_emulated,
-    operands_of_linear,
+    padding_multiple,
+    precision_of,
+    spelled_as_linear,
     substitute,
 )
 
@@ -92,8 +95,8 @@ class EagerRules:
         if is_sum and op.in_place:
             in_half = functools.partial(apply, EAGERLY, policy, decision, op, chosen, given, kwargs)
             result = self.sums.add_in_place(function, args, kwargs, in_half)
-        elif (layer := self._as_cast_linear(policy, decision, op, function, args, kwargs)) is not None:
-            result = cast_linear(*layer)
+        elif (layer := self._as_linear(policy, decision, op, function, args, kwargs)) is not None:
+            result = linear(*layer)
         else:
             shares = op.kind is Kind.ALLOW and not self._in_graph and policy.allows("remove_casts")
             result = apply(self._sharing if shares else EAGERLY, policy, decision, op, chosen, given, kwargs)
@@ -105,21 +108,26 @@ class EagerRules:
         self.follow(policy, op, args, kwargs, result)
         return result
 
-    def _as_cast_linear(
+    def _as_linear(
         self, policy: Policy, decision: Decision, op: Op, function: Any, args: Args, kwargs: Kwargs
     ) -> Args | None:
-        """The arguments of `cast_linear`, if that is to run this call."""
-        if op.kind is not Kind.ALLOW or self._in_graph or op.in_place:
+        """The arguments of `linear`, if that is to run this call."""
+        half = decision.dtype
+        if op.kind is not Kind.ALLOW or self._in_graph or op.in_place or half not in HALF or decision.fp32_inside:
             return None
-        found = operands_of_linear(op.name, function, args, kwargs)
-        if found is None or not all(is_plain(each) and each.dtype in CASTABLE for each in found if each is not None):
+        found = spelled_as_linear(op.name, function, args, kwargs)
+        if found is None or half is None or transforms_ops():
             return None
-        (x, weight, bias), form = found, None if transforms_ops() else form_of_linear(policy, op, decision, *found)
-        if form is None or decision.dtype is None:
+        x, layer = found
+        tensors = [each for each in (x, layer.weight, layer.bias) if each is not None]
+        if not (all(is_plain(each) and each.dtype in CASTABLE for each in tensors) and has_linear_shapes(x, layer)):
             return None
-        if policy.allows("remove_casts"):
-            weight = self.casts.shared_cast(weight, decision.dtype)
-        return self._sharing.cast(x, decision.dtype), weight, bias, *form
+        multiple = padding_multiple(policy, x, x.shape[:-1].numel(), *layer.sides)
+        if multiple == 1 and not casts_its_weight(policy, layer):
+            return None
+        weight = self.casts.shared_cast(layer.weight, half) if policy.allows("remove_casts") else layer.weight
+        precision = precision_of(policy, op, decision, x, layer)
+        return self._sharing.cast(x, half), layer._replace(weight=weight, multiple=multiple), precision
 
     def note_writes(self, op: Op, args: Args, kwargs: Kwargs) -> None:
         if self.casts.table.entries and (op.in_place or op.written or op.kind is Kind.OPAQUE or "out" in kwargs):

@@ -13,11 +13,13 @@ from ampfx._dtypes import FP32, HALF
 from ampfx._sources import source_of
 from ampfx._torch.autograd import in_function_forward, in_reentrant_backward, next_node_number
 from ampfx._torch.fx import example_value, module_calls
+from ampfx._torch.modes import transforms_ops
 from ampfx.capture._call import RECORDING, Call, is_fallback, large_fallback, unasked_fp32
 from ampfx.capture._compile import compile_graph
+from ampfx.capture._eager_nodes import take_out_eager_nodes
 from ampfx.capture._saved_activations import GraphRun
-from ampfx.kernels.layers._cast_linear import cast_linear
-from ampfx.kernels.layers.linear_cross_entropy._lazy import lazy_logits
+from ampfx.kernels.layers.linear import Precision, linear, linear_layers
+from ampfx.kernels.layers.linear_cross_entropy._lazy import returned_copy
 from ampfx.optim._half_weights import record_of
 from ampfx.passes._aliases import aliases_of, is_written, written_in
 from ampfx.passes._node_info import (
@@ -78,7 +80,9 @@ class PlannedGraph:
         ]
         placeholders = graph.graph.find_nodes(op="placeholder")
         outputs: Any = graph.graph.output_node().args[0]
-        self._output_feeds = _feeds_to_mark(outputs[: self.lazy_outputs[0].weight] if self.lazy_outputs else outputs)
+        self._results = self.lazy_outputs[0].operands[0] if self.lazy_outputs else None
+        self._deferred = [at for at, node in enumerate(outputs) if isinstance(node, Node) and info(node).is_deferred]
+        self._output_feeds = _feeds_to_mark(outputs[: self._results])
         written = written_in(graph.graph)
         self._written = [at for at, node in enumerate(placeholders) if is_float(info(node).value) and node in written]
         self._input_feeds = [pair for pair in _feeds_to_mark(placeholders) if pair[0] in self._written]
@@ -127,7 +131,7 @@ class PlannedGraph:
                 scope.call.graph_runs.append(
                     GraphRun(range(first_number, next_node_number()), self._recomputing.saved, kept)
                 )
-            outputs = self._with_lazy_logits(outputs)
+            outputs = self._with_lazy_logits(outputs, is_recorded=scope.recorder is not None)
             if scope.call is not None:
                 scope.call.note_results(outputs)
             for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)):
@@ -157,7 +161,7 @@ class PlannedGraph:
         In a loop such as `generate`'s it is given its weights in half, so that they are cast once for all its runs.
         """
         graph, self.graph = self.graph, _copy_of(self.graph)  # A backend may edit it, and `explain` still needs ours.
-        self.run, plan = self.graph.forward, None
+        self.run, plan, around = self.graph.forward, None, take_out_eager_nodes(graph)
         if self._share < 1 and torch.is_grad_enabled():
             plan = recomputing(graph, inputs, self._share, is_compiled=True, blocks=blocks)
         # A CUDA graph would copy weights that are at a new address in each call.
@@ -166,7 +170,7 @@ class PlannedGraph:
         for position, dtype in self._cast_weights if takes_half_weights else ():
             node = placeholders[position]
             inputs[position] = node.meta["example_value"] = example_value(node).detach().to(dtype)
-        self.run = compile_graph(backend, blocks, graph, inputs)
+        self.run = around(compile_graph(backend, blocks, graph, inputs))
         self._recomputing, self.is_compiled, self._takes_half_weights = plan, True, takes_half_weights
 
     def _plan_eager_recomputation(self, inputs: Sequence[Any]) -> None:
@@ -175,12 +179,17 @@ class PlannedGraph:
         self._recomputing = recomputing(graph, inputs, self._share, is_compiled=False)
         self.run = graph.forward
 
-    def _with_lazy_logits(self, outputs: Any) -> Any:
-        if not self.lazy_outputs:
+    def _with_lazy_logits(self, outputs: Any, *, is_recorded: bool = False) -> Any:
+        if not (self.lazy_outputs or self._deferred):
             return outputs
-        values = list(outputs[: self.lazy_outputs[0].weight])
-        for at, weight, bias, head, dtype in self.lazy_outputs:
-            values[at] = lazy_logits(outputs[at], outputs[weight], None if bias is None else outputs[bias], head, dtype)
+        values = list(outputs[: self._results])
+        for at, operands, head in self.lazy_outputs:
+            weights: list[Any] = [None if each is None else outputs[each] for each in operands]
+            values[at] = head.lazily(outputs[at], *weights)
+        # The next replay of a compiler's CUDA graph overwrites its results.
+        is_lazy = bool(self._deferred) and not (is_recorded or self.has_cuda_graphs or transforms_ops())
+        for at in self._deferred:
+            values[at] = returned_copy(outputs[at], is_lazy=is_lazy)
         return tuple(values)
 
     def _run(self, inputs: list[Any]) -> Any:
@@ -216,8 +225,11 @@ def _only_cast(node: Node) -> torch.dtype | None:
     is_weight = isinstance(own.value, torch.nn.Parameter) and own.value.dtype is FP32
     if not (is_weight and cast is not None and own.policy.allows("remove_casts")):
         return None
-    if cast.target is cast_linear or not is_added_cast(cast):
-        return info(cast).value.dtype if cast.target is cast_linear and cast.args[0] is not node else None
+    if cast.target in (linear, linear_layers):  # FP8 rounds an fp32 weight only once.
+        x, _, form = cast.args
+        return None if x is node or Precision(*form).fp8 else planned(x).dtype  # type: ignore[misc]
+    if not is_added_cast(cast):
+        return None
     is_private = not is_written(cast) and all(user.op != "output" for each in aliases_of(cast) for user in each.users)
     return info(cast).value.dtype if is_private and info(cast).value.dtype in HALF else None
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import ampfx
-from ampfx.kernels.layers.fp8._casts import RECIPES
+from ampfx.kernels.layers.linear._fp8 import RECIPES
 from ampfx.model._options import parse_share
 from ampfx.optimizers import AdamW8bit
 

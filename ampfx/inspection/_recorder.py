@@ -114,7 +114,7 @@ class Recorder:
             self.flops[row.dtype] += flops_of(name, floats_in(*args, *kwargs.values()), first)
 
     def after_fp8(self, args: Args, result: torch.Tensor) -> None:
-        """For a subclass: the last row is an FP8 layer, which `fp8_linear` has run on these arguments."""
+        """For a subclass: the last row is an FP8 layer, which `linear` has run on these arguments."""
 
     def after_node(self, node: Node, module: str, result: Any) -> None:
         """For a subclass: a call in a graph has run."""
@@ -157,8 +157,10 @@ class _Run(Interpreter):
                 recorder.add(row, info(inner).op, Operands([], []), [])
         if info(node).holds_half_matmul:
             recorder.flops[short_name(args[0].dtype)] += 2 * args[0].numel() * len(args[1])
+        elif info(node).weights_per_row:
+            recorder.flops[self._rows[node].dtype] += 2 * result.shape[:-1].numel() * info(node).weights_per_row
         elif node in self._rows and op.kind is Kind.ALLOW:
-            recorder.count_work(self._rows[node], "linear" if info(node).fp8 else op.name, args, kwargs, result)
+            recorder.count_work(self._rows[node], op.name, args, kwargs, result)
         if node in self._waiting:
             recorder.add(*self._waiting.pop(node), floats_in(args[0] if op.name == "setitem" else result))
             if info(node).fp8 is not None:

@@ -12,7 +12,7 @@ import torch
 from ampfx import _hardware
 from ampfx._dtypes import BF16, FP16, FP32, HALF
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief, check_flag, nearest
-from ampfx.kernels.layers.fp8._casts import RECIPES
+from ampfx.kernels.layers.linear._fp8 import RECIPES
 from ampfx.passes._pipeline import OPTIONAL
 from ampfx.passes.lower._fuse_linear_cross_entropy import NAME as FUSED_HEAD
 from ampfx.rules._catalog import op_name

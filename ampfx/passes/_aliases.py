@@ -11,6 +11,8 @@ from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 from ampfx.rules._operands import Role, destination, map_operands
 
+_WATCHERS = ("register_hook", "retain_grad", "requires_grad")
+
 
 def written_by(node: Node) -> Node | None:
     """The node that this one writes to in place, and gives back."""
@@ -83,6 +85,12 @@ def is_written(node: Node, after: Node | None = None) -> bool:
     start, aliases = after or node, aliases_of(node)
     readers = {user for alias in aliases for user in alias.users if user > start}
     return any(not aliases.isdisjoint(writes_of(user)) for user in readers)
+
+
+def may_be_watched(node: Node) -> bool:
+    """Whether other code can get this value, or an alias, and put a hook on it or ask for its gradient."""
+    readers = {user for alias in aliases_of(node) for user in alias.users}
+    return any(each.op == "output" or hides_effects(each) or info(each).op.name in _WATCHERS for each in readers)
 
 
 def written_in(graph: Graph) -> set[Node]:

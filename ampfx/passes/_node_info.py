@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 from ampfx._dtypes import CASTABLE
 from ampfx._torch.fx import example_value, is_checkpoint_op
 from ampfx._torch.tensors import is_functorch_wrapped, tree_leaves
-from ampfx.kernels.layers.fp8._casts import Recipe
+from ampfx.kernels.layers.linear._fp8 import Recipe
 from ampfx.passes._fake_values import fake_result
 from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind, Op, named, op_of
@@ -25,6 +25,8 @@ from ampfx.rules._marks import Feed
 from ampfx.rules._operands import Args, Kwargs, operands_read
 from ampfx.rules._policy import Policy
 
+ENDS_MODEL = "ampfx_ends_model"
+"""A key of a graph's `meta`: what it returns is the model's output."""
 _NO_OP = Op("", Kind.INERT)
 _ITEM = Op("", Kind.INERT, keeps_numbers=True)  # Of a tuple.
 _RANDOM = re.compile(
@@ -81,6 +83,14 @@ class NodeInfo:
     """This linear layer would be fused with its loss under `lazy_logits`."""
     fp8: Recipe | None = None
     """Set if this layer multiplies in FP8."""
+    weights_per_row: int = 0
+    """For a result of ampfx's linear node, the multiplications that each of its rows took."""
+    is_deferred: bool = False
+    """These logits reach the model's caller as a lazy copy."""
+    runs_eagerly: bool = False
+    """A compiler is not to get this node, nor what reads it, since some size depends on the data."""
+    draws: bool = False
+    """A dropout has been fused into this op."""
     module: str = ""
     """The module that ran this node, relative to the one whose method was captured."""
     added: bool = False
@@ -142,7 +152,7 @@ def tensor_inputs(node: Node) -> list[Node]:
 
 def draws_numbers(node: Node) -> bool:
     """Whether this op may use a random generator."""
-    return _RANDOM.search(info(node).op.name) is not None
+    return info(node).draws or _RANDOM.search(info(node).op.name) is not None
 
 
 def is_view(node: Node) -> bool:

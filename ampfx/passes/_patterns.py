@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from ampfx._dtypes import FP32, HALF
@@ -14,6 +15,7 @@ from ampfx.passes._node_info import add_call, info, is_added_cast, is_float, pla
 from ampfx.rules._catalog import Kind
 from ampfx.rules._operands import Args
 
+RESHAPES, TRANSPOSES = ("view", "reshape"), ("transpose", "permute", "movedim", "swapaxes")
 _OPTIONS = ("alpha", "rounding_mode", "out")
 
 
@@ -78,6 +80,61 @@ def before_widening(node: Node) -> Node:
 def before_cast_to_half(node: Node) -> Node:
     """The fp32 value that a cast of ampfx's reads, or the node itself if it is no such cast."""
     return node.all_input_nodes[0] if is_added_cast(node) and planned(node.args[0]).dtype is FP32 else node
+
+
+def rate_of_dropout(node: Node) -> float | None:
+    """For a plain dropout with a constant rate, which is 0 in evaluation."""
+    if info(node).function is not F.dropout:
+        return None
+    _, p, training, in_place = arguments(node, input=None, p=0.5, training=True, inplace=False)
+    return p * training if is_number(p) and isinstance(training, bool) and not in_place else None
+
+
+def before_no_ops(node: Node) -> Node:
+    """What a value was before any casts and dropouts that return their input."""
+    source = node.args[0] if node.args else None
+    is_same = (
+        changes_dtype_only(node)
+        and planned(source).dtype is planned(node).dtype
+        and len(node.args) + len(node.kwargs) <= 2
+    )
+    return before_no_ops(source) if isinstance(source, Node) and (is_same or rate_of_dropout(node) == 0) else node
+
+
+def path_from(first: Node, last: Node) -> list[Node]:
+    """The nodes from `last` back along first arguments, without `first`."""
+    return [] if last is first else [last, *path_from(first, last.args[0])]  # type: ignore[arg-type]
+
+
+def nodes_between(first: Node, last: Node) -> list[Node]:
+    """In the order of the graph, without those two."""
+    found, node = [], first
+    while node is not last and (node := node.next) is not last:
+        found.append(node)
+    return found
+
+
+def sizes_of(reshape: Node) -> list[Any]:
+    return list(reshape.args[1]) if isinstance(reshape.args[1], (tuple, list)) else list(reshape.args[1:])
+
+
+def keeps_last_dim(node: Node) -> bool:
+    """Whether this is a reshape of the leading dimensions alone, which is given each size."""
+    if name_of(node) not in RESHAPES or len(node.args) < 2 or not is_dense_float(node.args[0]):
+        return False
+    return len(sizes_of(node)) == planned(node).ndim and shape_of(node)[-1:] == shape_of(node.all_input_nodes[0])[-1:]
+
+
+def moved_dims(node: Node) -> list[int] | None:
+    """For each dimension of a transposition's result, the input's that it is."""
+    if len(node.all_input_nodes) > 1:
+        return None
+    sizes = torch.empty(tuple(range(planned(node).ndim)), device="meta")
+    return list(info(node).function(sizes, *node.args[1:], **node.kwargs).shape)
+
+
+def reads_only_sizes(node: Node) -> bool:
+    return node.target in ("size", "dim") or (node.target is getattr and node.args[1] in ("shape", "ndim"))
 
 
 def sole_user(node: Node | None) -> Node | None:

@@ -17,10 +17,16 @@ from ampfx.passes.canonicalize._fuse_rms_norm import fuse_rms_norm
 from ampfx.passes.casts._insert_casts import insert_casts
 from ampfx.passes.casts._narrow_norms import narrow_norms
 from ampfx.passes.casts._plan import plan
-from ampfx.passes.fp8._lower_to_fp8 import lower_to_fp8
+from ampfx.passes.linear._fuse_adapters import fuse_adapters
+from ampfx.passes.linear._fuse_splits import fuse_splits
+from ampfx.passes.linear._fuse_weight_casts import fuse_weight_casts
+from ampfx.passes.linear._group_layers import group_linear_layers
+from ampfx.passes.linear._lower_to_fp8 import lower_to_fp8
+from ampfx.passes.linear._pad_matmuls import pad_matmuls
 from ampfx.passes.lower._channels_last import channels_last
 from ampfx.passes.lower._choose_attention_kernels import choose_attention_kernels
 from ampfx.passes.lower._compile_flex_attention import compile_flex_attention
+from ampfx.passes.lower._defer_logits import defer_logits
 from ampfx.passes.lower._emulate_half import emulate_bf16, emulate_fp16
 from ampfx.passes.lower._fast_activations import fast_activations
 from ampfx.passes.lower._fast_attention import fast_attention
@@ -31,7 +37,6 @@ from ampfx.passes.lower._fuse_batch_norm import fuse_batch_norm
 from ampfx.passes.lower._fuse_cross_entropy import fuse_cross_entropy
 from ampfx.passes.lower._fuse_linear_cross_entropy import fuse_linear_cross_entropy
 from ampfx.passes.lower._fuse_rotary import fuse_rotary
-from ampfx.passes.lower._fuse_weight_casts import fuse_weight_casts
 from ampfx.passes.lower._keep_reads_of_state import keep_reads_of_state
 from ampfx.passes.lower._protect_second_derivatives import protect_second_derivatives
 from ampfx.passes.lower._remove_casts import remove_casts
@@ -106,9 +111,12 @@ LOWER = (
     Pass(choose_attention_kernels, optional=False),
     Pass(simplify_attention),
     Pass(remove_casts),
+    Pass(defer_logits),
+    Pass(pad_matmuls),  # The head's loss takes over its fields.
     Pass(fuse_linear_cross_entropy),
     Pass(fuse_cross_entropy),
-    Pass(lower_to_fp8, optional=False, enters_subgraphs=True),  # It takes the weights' casts first.
+    Pass(lower_to_fp8, optional=False, enters_subgraphs=True),
+    Pass(fuse_adapters),
     Pass(fuse_weight_casts),
     Pass(use_grouped_mm),
     Pass(fuse_rotary),
@@ -122,6 +130,9 @@ LOWER = (
     Pass(widen_depthwise),
     Pass(emulate_fp16),
     Pass(emulate_bf16),
+    # A node with several results is no longer a layer to the other passes.
+    Pass(fuse_splits),
+    Pass(group_linear_layers),
     Pass(protect_second_derivatives),
     Pass(compile_flex_attention),
     Pass(keep_reads_of_state, optional=False),

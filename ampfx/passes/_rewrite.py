@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,31 +23,51 @@ from ampfx._torch.fx import is_erased
 from ampfx._torch.modes import symbolic_sizes
 from ampfx._torch.tensors import FakeTensor, tree_leaves, tree_map
 from ampfx.kernels.runtime._fused_op import FusedOp
-from ampfx.passes._aliases import aliases_of, hides_effects, is_written, may_alias, running_stats_of, writes_of
+from ampfx.passes._aliases import (
+    aliases_of,
+    hides_effects,
+    is_written,
+    may_alias,
+    may_be_watched,
+    running_stats_of,
+    writes_of,
+)
 from ampfx.passes._fake_values import fake_result
 from ampfx.passes._node_info import add_call, draws_numbers, info, is_float, is_tensor, planned, retyped, traced
-from ampfx.passes._patterns import changes_dtype_only, mark, may_rewrite, memory_order, shape_of
+from ampfx.passes._patterns import (
+    changes_dtype_only,
+    is_contiguous,
+    mark,
+    may_rewrite,
+    memory_order,
+    nodes_between,
+    shape_of,
+)
 from ampfx.rules._catalog import Kind
 from ampfx.rules._decide import UNTOUCHED
 from ampfx.rules._operands import Args, Kwargs
 
 
-def begin_rewrite(name: str, parts: Iterable[Node], *, shared: Iterable[Node] = ()) -> Rewrite | None:
+def begin_rewrite(
+    name: str, parts: Iterable[Node], *, shared: Iterable[Node] = (), kept: Node | None = None
+) -> Rewrite | None:
     """A rewrite of `parts`, or None if one call at the place of the last of them cannot stand for them all.
 
-    `shared` are further nodes that the call does without, but that stay if anything else reads them.
+    `shared` are further nodes that the call does without, but that stay if anything else reads them. `kept` is a
+    part whose value the call gives too, for those who read it later.
     """
     own = set(parts)
     nodes = sorted(own.union(shared))
     inputs = {source for node in nodes for source in node.all_input_nodes if is_tensor(source)}.difference(nodes)
     is_safe = (
         all(may_rewrite(part, name) for part in own)
-        and all(own.issuperset(part.users) for part in own if part is not nodes[-1])  # No second reader.
+        and all(own.issuperset(part.users) for part in own if part not in (nodes[-1], kept))  # No second reader.
+        and (kept is None or _can_be_given_later(kept, own, nodes[-1]))
         and _are_ordinary(nodes, inputs)
         and _write_only_their_own(nodes)
         and _nothing_interferes(nodes, inputs)
     )
-    return Rewrite(name, nodes) if is_safe else None
+    return Rewrite(name, nodes, kept) if is_safe else None
 
 
 def call_instead(node: Node, function: Any, name: str, remark: str, **options: Any) -> None:
@@ -72,8 +93,8 @@ def fake_call(function: Any, args: Args, kwargs: Kwargs) -> Any:
 class Rewrite:
     """The replacement of some nodes, while it is being built. The graph computes what it did until `commit`."""
 
-    def __init__(self, name: str, nodes: list[Node]) -> None:
-        self.last = nodes[-1]
+    def __init__(self, name: str, nodes: list[Node], kept: Node | None) -> None:
+        self.last, self._kept = nodes[-1], kept
         self._name, self._nodes = name, nodes
         self._added: list[Node] = []
         self._is_supported = True
@@ -111,10 +132,15 @@ class Rewrite:
         self._added.append(node)
         return node
 
+    def item(self, results: Node, at: int) -> Node:
+        return self.add(operator.getitem, results, at)
+
     def cast(self, operand: Node, dtype: torch.dtype) -> Node:
         return operand if planned(operand).dtype is dtype else self.add(torch.Tensor.to, operand, dtype)
 
-    def commit(self, result: Node, *, saves_result: bool = True, keeps_layout: bool = True) -> bool:
+    def commit(
+        self, result: Node, kept: Node | None = None, *, saves_result: bool = True, keeps_layout: bool = True
+    ) -> bool:
         """Put `result` in the place of the last part if that is safe, or else take the added nodes out again.
 
         `saves_result=False` says that backward does not read the result, and `keeps_layout=False` that nothing that
@@ -127,15 +153,21 @@ class Rewrite:
             and (memory_order(result) == memory_order(self.last) or not keeps_layout)
         )
         if not (self._is_supported and is_same and self._saves_nothing_written(saves_result)):
-            erase_unread(self._added)
+            self.abandon()
             return False
         if result in self._added:
             info(result).value, result.meta["example_value"] = old, traced(self.last)
             info(result).channels_last = info(self.last).channels_last
         self.last.replace_all_uses_with(result)
+        if kept is not None and self._kept is not None:
+            info(kept).feed, kept.meta["example_value"] = info(self._kept).feed, traced(self._kept)
+            self._kept.replace_all_uses_with(kept, lambda user: user not in self._nodes)
         casts = [source for node in self._nodes for source in node.all_input_nodes if changes_dtype_only(source)]
         erase_unread([*self._nodes, *casts])
         return True
+
+    def abandon(self) -> None:
+        erase_unread(self._added)
 
     def _saves_nothing_written(self, saves_result: bool) -> bool:
         """Backward may read any input of the new calls, where the parts may have kept only values of their own."""
@@ -147,10 +179,22 @@ class Rewrite:
         return not any(is_written(each, after=self.last) for each in saved)
 
 
+def hand_over(old: Node, new: Node) -> None:
+    """Have the readers of a node read a new one, which the caller has made to give the same value at that place."""
+    old.replace_all_uses_with(new, lambda user: user is not new)
+    erase_unread([old])
+
+
 def erase_unread(nodes: Iterable[Node]) -> None:
     for node in sorted({node for node in nodes if not is_erased(node)}, reverse=True):
         if not node.users:
             node.graph.erase_node(node)
+
+
+def _can_be_given_later(kept: Node, parts: set[Node], last: Node) -> bool:
+    """The new call saves it, and gives it contiguous. Only the other readers' gradients will pass through it."""
+    is_late = all(user > last for user in kept.users if user not in parts)
+    return is_late and is_contiguous(kept) and not (is_written(kept) or may_be_watched(kept))
 
 
 def _are_ordinary(nodes: list[Node], inputs: set[Node]) -> bool:
@@ -184,11 +228,7 @@ def _write_only_their_own(nodes: list[Node]) -> bool:
 
 def _nothing_interferes(nodes: list[Node], inputs: set[Node]) -> bool:
     """The new call does all its reading, writing and drawing where the last part was, and so after what lay between."""
-    between, node = [], nodes[0]
-    while node is not nodes[-1]:
-        node = node.next
-        if node not in nodes:
-            between.append(node)
+    between = [node for node in nodes_between(nodes[0], nodes[-1]) if node not in nodes]
     if any(map(hides_effects, between)) or (any(map(draws_numbers, nodes)) and any(map(draws_numbers, between))):
         return False
     written = {alias for node in between for target in writes_of(node) for alias in aliases_of(target)}

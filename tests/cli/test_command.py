@@ -89,7 +89,7 @@ def test_bench(capsys):
 
 @pytest.mark.filterwarnings("ignore:ampfx. (FP8 is emulated|this model is not compiled)")
 def test_the_options_for_memory_and_fp8(capsys, monkeypatch):
-    monkeypatch.setattr("ampfx.passes.fp8._lower_to_fp8.NARROWEST", 16)
+    monkeypatch.setattr("ampfx.passes.linear._lower_to_fp8.NARROWEST", 16)
     assert main(["explain", "my models.py:wider", "--fp8", "--activation-memory", "0.5", "--lazy-logits"]) == 0
     assert "FP8: 2 layers" in capsys.readouterr().out
     assert main(["diagnose", "my models.py:wider", "--fp8", "rowwise", "--tolerance", "0.25"]) == 0

@@ -82,6 +82,16 @@ EXAMPLES = {
     ),
     "fuse_attention": lambda: attention_net(causal_attention),
     "fuse_cross_entropy": lambda: classifier(flat_loss),
+    "fuse_adapters": lambda: net(
+        lambda m, h: m.base(h) + m.up(m.down(h)) * 1.5,
+        base=nn.Linear(WIDTH, WIDTH),
+        down=nn.Linear(WIDTH, 8, bias=False),
+        up=nn.Linear(8, WIDTH, bias=False),
+    ),
+    "fuse_splits": lambda: net(lambda m, h: torch.mul(*h.split(2048, -1))[..., :WIDTH], 4096),
+    "group_linear_layers": lambda: net(
+        lambda m, h: (m.gate(h) * m.up(h))[..., :WIDTH], gate=nn.Linear(WIDTH, 2048), up=nn.Linear(WIDTH, 2048)
+    ),
     "fuse_rotary": lambda: net(rotary),
     "fast_norms": lambda: net(lambda m, h: m.norm(h), norm=nn.LayerNorm(WIDTH)),
     "fast_activations": lambda: net(lambda m, h: (F.silu(h[..., :256]) * h[..., 256:])[..., :WIDTH], 512),

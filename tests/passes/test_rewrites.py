@@ -19,8 +19,17 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import ampfx
 
-WITHOUT_KERNELS = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "widen_depthwise")
-ON_A_GPU = ("fuse_gelu", "fuse_rms_norm", "narrow_norms", "channels_last", "fuse_attention", "fuse_cross_entropy")
+WITHOUT_KERNELS = (
+    "fuse_adapters",
+    "fuse_splits",
+    "group_linear_layers",
+    "fuse_gelu",
+    "fuse_rms_norm",
+    "narrow_norms",
+    "channels_last",
+    "widen_depthwise",
+)
+ON_A_GPU = [name for name in EXAMPLES if name not in ("fast_attention", "widen_depthwise")]
 
 
 def for_its_devices(name):
@@ -119,6 +128,9 @@ def test_a_compiler_gets_the_patterns_but_none_of_our_kernels():
 
 DROPOUTS = {
     "dropout": lambda: net(lambda m, h: F.dropout(h, 0.5)),
+    "residual": lambda: net(
+        lambda m, h: m.norm(h + F.dropout(m.mix(h), 0.5)), norm=nn.LayerNorm(WIDTH), mix=nn.Linear(WIDTH, WIDTH)
+    ),
     "attention": lambda: attention_net(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=0.5)),
     "by hand": lambda: attention_net(lambda m, q, k, v: F.dropout((q @ k.mT / 4).softmax(-1), 0.5) @ v),
     "module": lambda: net(
@@ -130,7 +142,9 @@ DROPOUTS = {
 @needs_kernels
 @falls_back
 @pytest.mark.parametrize("disabled", [None, "fast_dropout", "fast_attention"])
-@pytest.mark.parametrize("name", DROPOUTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.each_device] * (at < 2)) for at, name in enumerate(DROPOUTS)]
+)
 def test_a_checkpoint_around_the_model_draws_the_same_mask_twice(name, disabled):
     """A reentrant one runs its forward in the scope, and its recomputation in a graph."""
     plain, x = DROPOUTS[name]()
@@ -144,7 +158,9 @@ def test_a_checkpoint_around_the_model_draws_the_same_mask_twice(name, disabled)
 
     replayed = [gradients(lambda x, way=way: checkpoint(model, x, use_reentrant=way)) for way in (True, False)]
     assert max(error(each, gradients(model)) for each in replayed) < 0.02
-    assert disabled or {"fast_dropout", "fast_attention", "fuse_attention"} & set(ampfx.explain(model, x).rewrites)
+    assert disabled or {"fast_dropout", "fast_norms", "fast_attention", "fuse_attention"} & set(
+        ampfx.explain(model, x).rewrites
+    )
 
 
 @falls_back
@@ -171,4 +187,4 @@ def test_a_gpu_gets_none_of_the_cpus_kernels(name):
 @pytest.mark.cuda
 def test_a_gpu_does_not_fuse_attention_with_dropout():
     plain, x = DROPOUTS["by hand"]()
-    assert not ampfx.explain(transformed(plain.cuda())[0], x.cuda()).rewrites
+    assert "fuse_attention" not in ampfx.explain(transformed(plain.cuda())[0], x.cuda()).rewrites

@@ -9,8 +9,8 @@ import torch
 from ampfx._dtypes import FP32
 from ampfx._hardware import without_tf32
 from ampfx._torch.modes import no_function_modes
-from ampfx.kernels.layers.fp8 import as_matrix
-from ampfx.kernels.layers.fp8._casts import E4M3, Recipe, product, to_factor
+from ampfx.kernels.layers.linear import Layer, Precision
+from ampfx.kernels.layers.linear._fp8 import E4M3, Recipe, product, to_factor
 from ampfx.rules._operands import Args
 
 
@@ -27,9 +27,9 @@ class Fp8Numbers:
 
 
 def measure_layer(args: Args, result: torch.Tensor) -> Fp8Numbers:
-    """For a call of `fp8_linear`. Its backward fills in the rest."""
-    x, weight, _, is_rowwise, _ = args
-    weight, recipe = weight.detach(), Recipe(is_rowwise, is_emulated=True)
+    """For a call of `linear`. Its backward fills in the rest."""
+    x, layer, recipe = args[0], Layer(*args[1]), Recipe(Precision(*args[2]).fp8 == "rowwise", is_emulated=True)
+    weight = layer.weight.detach().t() if layer.is_transposed else layer.weight.detach()
     numbers = Fp8Numbers(*_compare(x, weight, recipe, E4M3))
 
     def arrives(grad: torch.Tensor | None) -> None:
@@ -45,7 +45,7 @@ def measure_layer(args: Args, result: torch.Tensor) -> Fp8Numbers:
 
 def _compare(x: torch.Tensor, weight: torch.Tensor, recipe: Recipe, dtype: torch.dtype) -> tuple[float, float, float]:
     with no_function_modes(), without_tf32():
-        matrices = as_matrix(x.detach()).to(FP32), weight.to(FP32)
+        matrices = x.detach().reshape(-1, x.shape[-1]).to(FP32), weight.to(FP32)
         left, right = to_factor(matrices[0], recipe, dtype), to_factor(matrices[1], recipe)
         exact = matrices[0] @ matrices[1].t()
         error = (product(left, right, recipe, FP32) - exact).norm() / exact.norm().clamp(min=torch.finfo(FP32).tiny)

@@ -27,6 +27,11 @@ from ampfx.rules._modes import only_scope
 from ampfx.rules._policy import Policy, key_of
 
 _IN_THE_LOSS = key_of(Policy(FP32, fp32_reason="it is in the loss, outside the model"))
+_HIDE_RESULTS = (
+    *("fuse_linear_cross_entropy", "fuse_adapters", "fuse_splits", "group_linear_layers"),
+    *("fast_norms", "fast_activations"),
+)
+"""These passes leave some op without a result of its own to probe."""
 _OUTPUT_SAMPLES, _GRADIENT_SAMPLES = 2**18, 2**14
 
 
@@ -86,8 +91,7 @@ class SampleRunner:
     loss: Callable[[Any], torch.Tensor] | None
 
     def prepare(self, level: str, keep_fp32: list[str], **options: Any) -> None:
-        # Fused with its loss, a head would have no logits to probe.
-        options["disable_passes"] = [*options.get("disable_passes", ()), "fuse_linear_cross_entropy"]
+        options["disable_passes"] = [*options.get("disable_passes", ()), *_HIDE_RESULTS]
         transform(
             self.model_copy, level, keep_fp32=list(map(glob.escape, keep_fp32)), scaler=Scaler(enabled=False), **options
         )

@@ -91,7 +91,7 @@ def _transformed_copy(root: torch.nn.Module, own: Options) -> torch.nn.Module:
         "fuse_attention",
         "simplify_attention",
         "fuse_linear_cross_entropy",
-        "fuse_weight_casts",
+        *("fuse_weight_casts", "pad_matmuls", "fuse_adapters", "fuse_splits", "group_linear_layers", "defer_logits"),
     }
     options |= {name: getattr(own, name) for name in ("dtype", "keep_batchnorm_fp32", "master_weights")}
     return transform(copy_of_model(root, "export"), own.level, backend=_as_it_is, output_dtype=None, **options)[0]

@@ -13,6 +13,8 @@ from ampfx._torch.modes import isolated
 from ampfx.kernels.runtime._cuda_graphs import refuse_cold_capture
 
 REFERENCE = "reference"
+MOST_COLUMNS = 256
+"""In a tile of a Triton program."""
 _LOCK = threading.RLock()  # DataParallel's threads reach a kernel together, and Triton's cache is not thread-safe.
 
 
@@ -55,3 +57,13 @@ def sample_tensor(shape: Sequence[int], like: torch.Tensor, phase: int) -> torch
     """A leaf in the dtype and on the device of a tensor. It draws no random numbers, which would change a run's."""
     places = torch.arange(phase, phase + torch.Size(shape).numel(), device=like.device, dtype=torch.float32)
     return places.square().sin().view(shape).to(like.dtype).requires_grad_()
+
+
+def sample_like(tensor: torch.Tensor | None, shape: Sequence[int], phase: int) -> torch.Tensor | None:
+    """`sample_tensor` for an optional argument."""
+    return None if tensor is None else sample_tensor(shape, tensor, phase)
+
+
+def sample_width(width: int) -> int:
+    """A small width for which Triton compiles the kernel that it compiles for this one."""
+    return width if width <= MOST_COLUMNS else MOST_COLUMNS + (3 if width % 16 else 16)

@@ -7,19 +7,17 @@ ampfx::<name>_backward(grad, kept, needs, *args) -> the gradients that are neede
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ampfx._errors import UsageError
 from ampfx.kernels.runtime._autograd import OptionalTensor, gradients
-
-if TYPE_CHECKING:
-    from ampfx.kernels.runtime._fused_op import FusedOp
+from ampfx.kernels.runtime._fused_op import FusedOp
 
 
 def register(op: FusedOp) -> Any:
-    """Define both ops, with their fakes and the autograd formula, and return the forward one."""
+    """Define both ops of a fused op with one result, and return the forward one. Annotations give the schema."""
     arguments = torch.library.infer_schema(op.definition, mutates_args=()).partition(") -> ")[0].removeprefix("(")
 
     def kernels_for(args: Sequence[Any]) -> Any:
@@ -31,7 +29,7 @@ def register(op: FusedOp) -> Any:
             )
         return kernels
 
-    def as_tensors(result: torch.Tensor, statistics: OptionalTensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def as_tensors(result: Any, statistics: OptionalTensor = None) -> tuple[torch.Tensor, torch.Tensor]:
         return result, result.new_empty(0) if statistics is None else statistics
 
     def fake_backward(grad: Any, kept: Any, needs: Sequence[bool], *args: Any) -> list[torch.Tensor]:
@@ -66,7 +64,7 @@ def register(op: FusedOp) -> Any:
         return [next(found) if need else None for need in needs]
 
     forward.register_autograd(
-        lambda ctx, grad, _: tuple(gradients(ctx, grad, ctx.needs_input_grad, op.definition, call_backward)),
-        setup_context=lambda ctx, inputs, output: op.save(ctx, inputs, *output),
+        lambda ctx, grad, _: tuple(gradients(ctx, [grad], ctx.needs_input_grad, op.definition, call_backward)),
+        setup_context=lambda ctx, inputs, output: op.save(ctx, inputs, output),
     )
     return getattr(torch.ops.ampfx, op.name).default

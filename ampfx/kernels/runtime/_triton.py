@@ -1,7 +1,6 @@
 """Launches a Triton program, and converts between fp32 and the half types in one.
 
-bf16 is read and written as int16 and converted with integer arithmetic. That rounds alike on every GPU and in Triton's
-interpreter, whose own conversion truncates.
+Triton's interpreter truncates to bf16. So there, and in the step, bf16 is converted with integer arithmetic.
 """
 
 # ruff: noqa: N803
@@ -13,7 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
+from ampfx.kernels.runtime._replay import RECORDER
+
 THREADS = 128
+COMPILED: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+"""By program, device, and arguments with dtypes for tensors."""
+_MOST_COMPILED = 4096
+_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @functools.cache
@@ -22,10 +27,36 @@ def warp_size(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).warp_size) if device.type == "cuda" else 32
 
 
-def launch(program: Any, programs_needed: int, device: torch.device, *args: Any, one_warp: bool = False) -> None:
-    if programs_needed:
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            program[(programs_needed,)](*args, num_warps=1 if one_warp else THREADS // warp_size(device))
+def launch(program: Any, programs_needed: int, device: torch.device, *args: Any, threads: int = THREADS) -> None:
+    """A call like an earlier one goes straight to the compiled kernel. Triton's own look-up costs more than that."""
+    if not programs_needed:
+        return
+    if (recorder := RECORDER.get()) is not None:
+        recorder.record(launch, program, programs_needed, device, *args, threads=threads)
+        return
+    index, values, key, low_bits = device.index, [*args], [id(program), device, *args], 0
+    for at, arg in enumerate(args):
+        if isinstance(arg, torch.Tensor):
+            values[at], key[at + 2] = arg.data_ptr(), arg.dtype
+            low_bits |= values[at]
+    is_here = index is None or index == torch.cuda.current_device()
+    known = COMPILED.get(tuple(key)) if is_here and not low_bits % 16 else None
+    if known is not None:
+        run, stream_of, *handles = known
+        run(programs_needed, 1, 1, stream_of(index), *handles, None, None, None, *values)
+        return
+    with contextlib.nullcontext() if is_here else torch.cuda.device(device):
+        kernel = program[(programs_needed,)](*args, num_warps=max(1, threads // warp_size(device)))
+    if isinstance(kernel, triton.compiler.CompiledKernel) and not low_bits % 16:
+        if len(COMPILED) >= _MOST_COMPILED:
+            COMPILED.clear()
+        stream_of = triton.runtime.driver.active.get_current_stream
+        COMPILED[tuple(key)] = kernel.run, stream_of, kernel.function, kernel.packed_metadata
+
+
+def power_of_two(size: int) -> int:
+    """The least that is no smaller."""
+    return 1 << (size - 1).bit_length()
 
 
 @triton.jit
@@ -44,3 +75,27 @@ def narrow(value: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
         return tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7FC0, rounded >> 16).to(tl.int16)
     else:
         return value.to(TYPE)
+
+
+@triton.jit
+def _widened(stored: tl.tensor) -> tl.tensor:
+    if _IS_INTERPRETED and stored.dtype == tl.bfloat16:
+        stored = stored.to(tl.int16, bitcast=True)
+    return widen(stored)
+
+
+@triton.jit
+def read(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Numbers in fp32, with zeros outside the mask."""
+    return _widened(tl.load(pointers, mask=mask, other=0.0))
+
+
+@triton.jit
+def write(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Store fp32 numbers, and give them as they have been rounded."""
+    if _IS_INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
+        stored = narrow(values, tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        stored = values.to(pointers.dtype.element_ty)
+    tl.store(pointers, stored, mask=mask)
+    return _widened(stored)

@@ -24,7 +24,7 @@ _STORED_AS = {FP32: tl.float32, FP16: tl.float16, BF16: tl.int16}
 def seed(gradient: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     source = gradient.contiguous()
     result, size = torch.empty_like(source), source.numel()
-    launch(programs.seed, -(-size // 128), source.device, source, scale, result, size, 128, one_warp=True)
+    launch(programs.seed, -(-size // 128), source.device, source, scale, result, size, 128, threads=1)
     return result
 
 
@@ -68,7 +68,7 @@ def update(batch: Weights, settings: list[Settings], total: torch.Tensor) -> Non
         table.rows,
         int(Rule.ADAM if rule is Rule.ADAM_8BIT else rule),
         bool(batch.steps),
-        one_warp=True,
+        threads=1,
     )
     program, rules = (_triton_8bit.update, ()) if rule is Rule.ADAM_8BIT else (programs.update, (int(rule),))
     launch(
@@ -94,5 +94,5 @@ def _rule_table(rule: ScaleRule, device: torch.device) -> torch.Tensor:
 
 def update_scale(scale: torch.Tensor, total: torch.Tensor, rule: ScaleRule) -> torch.Tensor:
     result = torch.empty_like(scale)
-    launch(programs.update_scale, 1, scale.device, scale, total, _rule_table(rule, scale.device), result, one_warp=True)
+    launch(programs.update_scale, 1, scale.device, scale, total, _rule_table(rule, scale.device), result, threads=1)
     return result

@@ -12,9 +12,9 @@ from torch.fx import GraphModule
 
 from ampfx._dtypes import BF16, FP16, short_name
 from ampfx._torch.fx import recompute_in_backward
-from ampfx.kernels.layers._cast_linear import cast_linear
 from ampfx.kernels.layers.attention import attention, compiled_attention
 from ampfx.kernels.layers.attention._by_hand import attention_by_hand
+from ampfx.kernels.layers.linear import linear
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import mark
 from ampfx.passes._rewrite import call_instead
@@ -38,7 +38,7 @@ def _emulate(graph: GraphModule, dtype: torch.dtype) -> None:
             continue
         if is_emulated(own.policy, own.op, own.decision, planned(node.args), planned(node.kwargs)):
             remark = f"computed in fp32 and rounded to {short_name(dtype)}"
-            if node.target is cast_linear:  # It has been told so.
+            if node.target is linear:  # It has been told so.
                 mark(node, EMULATIONS[dtype], remark)
             elif own.op.name == "multi_head_attention_forward" and own.policy.eager:
                 call_instead(node, emulated_attention(node.target), EMULATIONS[dtype], remark)

@@ -1,4 +1,4 @@
-"""On a CPU, draws dropout's mask from a hash. torch draws it one number at a time, on one thread, and keeps it.
+"""Draws dropout's mask from a hash, so that none is kept. On a CPU torch draws it one number at a time, on one thread.
 
     torch.nn.functional.dropout(x, 0.1)      ->      dropout(x, 0.1)
 

@@ -1,7 +1,7 @@
 """Runs a channels-last batchnorm in training, and the sum and the ReLU after it, as one kernel.
 
 h = batch_norm(x, ...)
-h += skip                    ->      y = batch_norm(x, ..., residual=skip, ceiling=inf)
+h += skip                    ->      y, _ = batch_norm(x, ..., residual=skip, ceiling=inf)
 y = relu_(h)
 """
 
@@ -24,6 +24,7 @@ from ampfx.passes._patterns import (
     sole_user,
 )
 from ampfx.passes._rewrite import begin_rewrite
+from ampfx.passes.lower._second_reader import give_second_result, second_reader
 
 _NAME = "fuse_batch_norm"
 _ARGUMENTS = dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias"))
@@ -54,9 +55,15 @@ def _fuse(parts: list[Node], residual: Node | None, ceiling: float) -> bool:
         return False
     *tensors, _, momentum, eps = arguments(parts[0], **_ARGUMENTS, training=False, momentum=0.1, eps=1e-5)
     fused = [text for text, is_fused in (("the sum", residual is not None), ("the ReLU", ceiling)) if is_fused]
-    remark = f"one CPU kernel with {' and '.join(fused)}" if fused else "one CPU kernel"
-    result = rewrite.add(batch_norm, *tensors, momentum, eps, residual, ceiling, like=parts[0], remark=remark)
-    return rewrite.commit(result, saves_result=bool(ceiling))
+    remark = f"one kernel with {' and '.join(fused)}" if fused else "one kernel"
+    args, reader, value = (*tensors, momentum, eps, residual, ceiling), second_reader(parts[-1]), planned(parts[-1])
+    result = rewrite.item(
+        rewrite.add(batch_norm, *args, like=parts[0], remark=remark, fake=lambda *_: (value, value)), 0
+    )
+    is_done = rewrite.commit(result, saves_result=bool(ceiling))
+    if is_done and reader is not None:
+        give_second_result(result, reader, value)
+    return is_done
 
 
 def _ceiling(node: Node | None) -> float:

@@ -17,12 +17,16 @@ from ampfx._dtypes import FP32
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES, cross_entropy
 from ampfx.passes._node_info import info, is_view, planned, tensor_inputs
 from ampfx.passes._patterns import (
+    RESHAPES,
+    TRANSPOSES,
     arguments,
     before_widening,
+    changes_dtype_only,
     is_contiguous,
     is_dense_float,
     memory_order,
     name_of,
+    operands,
 )
 from ampfx.passes._rewrite import begin_rewrite
 
@@ -65,6 +69,22 @@ def losses_in(graph: GraphModule) -> Iterator[Loss]:
                 continue
         if is_dense_float(logits) and average is None and reduce is None:
             yield Loss(parts, logits, target, weight, ignored, reduction, smoothing)
+
+
+def chain_before(logits: Node) -> list[Node]:
+    """The nodes that rearrange, scale and shift some logits, from the op that made them to these."""
+    source = _source_of(logits)
+    return [logits] if source is None else [*chain_before(source), logits]
+
+
+def _source_of(node: Node) -> Node | None:
+    """The one large tensor from which a node may have made its logits."""
+    name = name_of(node)
+    if name in ("add", "mul", "div") and (pair := operands(node, name)) is not None:
+        tensors = [each for each in pair if is_dense_float(each)]
+        return max(tensors, key=lambda each: planned(each).ndim, default=None)  # type: ignore[no-any-return]
+    passes_on = name in (*RESHAPES, *TRANSPOSES, "flatten", "contiguous", "getitem", "tanh") or changes_dtype_only(node)
+    return node.args[0] if passes_on and node.args and is_dense_float(node.args[0]) else None  # type: ignore[return-value]
 
 
 def fuse_cross_entropy(graph: GraphModule) -> None:

@@ -42,7 +42,7 @@ def fuse_rotary(graph: GraphModule) -> None:
         casts = [part for part in parts if changes_dtype_only(part) and part.args[0] is x]
         rewrite = begin_rewrite(_NAME, {*parts, node, last}.difference(casts), shared=casts)
         if rewrite is not None:
-            fused = rewrite.add(ROTATION, x, cos, sin, planned(last).dtype, remark="one CPU kernel")
+            fused = rewrite.add(ROTATION, x, cos, sin, planned(last).dtype, remark="one kernel")
             info(fused).op, info(fused).decision = _OP, Decision(planned(last).dtype, "fp32 arithmetic inside")
             rewrite.commit(fused, saves_result=False)
 

@@ -11,13 +11,17 @@ from kit import BF16, F16, F32, error
 from ampfx.kernels.layers.activation import ACTIVATION
 from ampfx.kernels.layers.attention import ATTENTION, attention
 from ampfx.kernels.layers.batch_norm import BATCH_NORM, MEAN, VARIANCE
+from ampfx.kernels.layers.column_sums import COLUMN_SUMS
 from ampfx.kernels.layers.dropout import DROPOUT, dropout, survivors
-from ampfx.kernels.layers.norm import NORM
+from ampfx.kernels.layers.norm import NORM, Form
 from ampfx.kernels.layers.rotation import ROTATION
 from ampfx.kernels.runtime import _fused_op
 from ampfx.kernels.runtime._first_use import FirstUseCheck
 
-pytest.importorskip("numba")
+pytest.importorskip("triton" if torch.empty(0).is_cuda else "numba")
+each_device = pytest.mark.each_device
+# From NumPy, in Triton's interpreter.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 every_dtype = pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=["bf16", "fp16", "fp32"])
 
 
@@ -53,6 +57,7 @@ def matches(operation, args, definition, tolerance):
         assert error(one, other) <= tolerance, index
 
 
+@each_device
 @every_dtype
 @pytest.mark.parametrize("centre", [True, False], ids=["layer", "rms"])
 @pytest.mark.parametrize(("rows", "shape", "affine"), [(1, (7,), True), (1031, (97,), True), (33, (3, 16), False)])
@@ -60,15 +65,16 @@ def test_norm(dtype, centre, rows, shape, affine):
     x = leaf(rows, *shape, dtype=dtype, shift=3)
     weight, bias = leaf(*shape) if affine else None, leaf(*shape) if affine and centre else None
 
-    def definition(x, weight, bias, *_):
+    def definition(x, shift, residual, weight, bias, *_):
         return F.layer_norm(x, shape, weight, bias, 1e-5) if centre else F.rms_norm(x, shape, weight, 1e-5)
 
-    matches(NORM, (x, weight, bias, shape, 1e-5, centre, dtype), definition, rounding(dtype))
+    matches(NORM, (x, None, None, weight, bias, None, Form(shape, 1e-5, centre, dtype)), definition, rounding(dtype))
 
 
+@each_device
 def test_a_norms_weight_gradient_is_summed_in_fp32_and_its_squares_do_not_overflow():
     x, weight, bias = leaf(20_000, 16, dtype=F16, scale=5000), leaf(16), leaf(16)
-    out = on_kernels(NORM, x, weight, bias, (16,), 1e-5, True, F16)
+    out = on_kernels(NORM, x, None, None, weight, bias, None, Form((16,), 1e-5, True, F16))
     out.backward(torch.full_like(out, 2**-7))
     assert bias.grad.tolist() == [20_000 / 128] * 16
     assert error(out, F.layer_norm(x.double(), (16,), weight.double(), bias.double())) < rounding(F16)
@@ -85,23 +91,25 @@ def test_activation(dtype, name, layout):
         "narrow": lambda: (leaf(50, 6, dtype=dtype)[:, ::2], None),
     }[layout]()
 
-    def definition(x, other, _):
+    def definition(x, shift, other, _):
         active = F.silu(x) if name == "silu" else F.gelu(x, approximate="tanh" if "tanh" in name else "none")
         return active if other is None else active * other
 
-    matches(ACTIVATION, (x, other, name), definition, rounding(dtype))
+    matches(ACTIVATION, (x, None, other, name), definition, rounding(dtype))
 
 
+@each_device
 @pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu"])
 def test_an_activation_is_exact_far_out_and_passes_an_overflow_on(name):
     x = torch.tensor([-1e30, -200, 0, 200, 1e30, math.inf, math.nan], dtype=BF16, requires_grad=True)
-    out = on_kernels(ACTIVATION, x, None, name)
+    out = on_kernels(ACTIVATION, x, None, None, name)
     out.sum().backward()
     assert out[:5].tolist() == x[:5].relu().tolist()
     assert x.grad[:5].tolist() == [0, 0, 0.5, 1, 1]
     assert not out[5:].isfinite().any()
 
 
+@each_device
 @every_dtype
 @pytest.mark.parametrize(("shape", "table"), [((2, 3, 67, 38), (2, 1, 67, 38)), ((5, 64), (64,)), ((3, 9, 2), (9, 2))])
 def test_rotation(dtype, shape, table):
@@ -120,15 +128,17 @@ def test_a_kernel_is_used_for_any_mix_of_dtypes_and_rounds_only_to_each_results_
     x, table = leaf(2, 2, 19, 38, dtype=dtype), torch.randn(19, 38).to(other)
     calls = {
         ROTATION: (x, table, table.flip(0), other),
-        NORM: (x, None, None, (38,), 1e-5, True, other),
+        NORM: (x, None, None, None, None, None, Form((38,), 1e-5, True, other)),
         ATTENTION: (x, x, x, table[:, :19].float(), 0.1, False, 0.0, None, False),
     }
     for operation, args in calls.items():
         results = on_kernels(operation, *args), operation.definition(*args)
+        results = [each[0] if isinstance(each, tuple) else each for each in results]
         grad = torch.randn_like(results[0])
         assert error(*(torch.autograd.grad(out, x, grad)[0] for out in results)) <= rounding(dtype), operation.name
 
 
+@each_device
 @every_dtype
 @pytest.mark.parametrize(("residual", "ceiling"), [(False, 0), (False, 6.0), (True, 0), (True, math.inf)])
 def test_batch_norm(dtype, residual, ceiling):
@@ -140,8 +150,73 @@ def test_batch_norm(dtype, residual, ceiling):
 
     args = x, leaf(19, scale=0.5), leaf(19, scale=0.5), skip if residual else None, 1e-5, ceiling
     matches(BATCH_NORM, args, definition, rounding(dtype))
-    statistics = BATCH_NORM.run(BATCH_NORM.kernels_for(args), *args)[1]
+    statistics = BATCH_NORM.run(BATCH_NORM.kernels_for(args), *args)[-1]
     torch.testing.assert_close((statistics[VARIANCE], statistics[MEAN]), torch.var_mean(x.float(), (0, 2, 3)))
+
+
+def all_match(operation, args, definition, tolerance, used):
+    """`matches` for those of several results that are used."""
+    wide = [a.detach().double().requires_grad_() if getattr(a, "requires_grad", False) else a for a in args]
+    found = []
+    for results, inputs in ((operation.run(operation.kernels_for(args), *args), args), (definition(*wide), wide)):
+        results, leaves = [results[at] for at in used], [a for a in inputs if getattr(a, "requires_grad", False)]
+        grads = [
+            torch.arange(at, at + each.numel()).sin().bfloat16().view(each.shape) for at, each in enumerate(results)
+        ]
+        found.append([*results, *torch.autograd.grad(results, leaves, grads, materialize_grads=True)])
+    for index, (one, other) in enumerate(zip(*found, strict=True)):
+        assert (one - other).norm() <= tolerance * other.norm(), index
+
+
+@each_device
+@pytest.mark.skipif(not torch.empty(0).is_cuda, reason="only a GPU's kernel takes these")
+class TestOnAGpu:
+    """What the Triton kernels fuse in, and the Numba ones do not."""
+
+    @pytest.fixture(autouse=True)
+    def _programs_take_several_tiles(self, monkeypatch):
+        monkeypatch.setattr("ampfx.kernels.layers.norm._triton._SUMMING_THREADS", 3 * 128)
+        monkeypatch.setattr("ampfx.kernels.runtime._tiles._SUMMING_PROGRAMS", 5)
+
+    @pytest.mark.parametrize(
+        ("stream", "second", "used", "p"),
+        [(BF16, BF16, (0, 1), 0.25), (BF16, None, (0, 2), 0.0), (F32, BF16, (1,), 0.25), (F32, None, (2,), 0.0)],
+    )
+    @pytest.mark.parametrize("centre", [True, False], ids=["layer", "rms"])
+    def test_a_norm_with_its_bias_dropout_and_sum(self, centre, stream, second, used, p):
+        def definition(x, shift, residual, weight, bias, *_):
+            total = residual + (x + shift) * (survivors(x.shape, p, seed) / (1 - p) if p else 1)
+            result = F.layer_norm(total, (200,), weight, bias) if centre else F.rms_norm(total, (200,), weight, 1e-5)
+            return result, result, total
+
+        x, residual, seed = leaf(3, 19, 200, dtype=BF16), leaf(3, 19, 200, dtype=stream), torch.tensor(2**61 - 7)
+        form = Form((200,), 1e-5, centre, stream, second, stream, p)
+        args = x, leaf(200), residual, leaf(200), leaf(200) if centre else None, seed if p else None, form
+        all_match(NORM, args, definition, rounding(BF16), used)
+
+    @pytest.mark.parametrize("name", ["gelu", "gelu_tanh", "silu", "relu"])
+    @pytest.mark.parametrize(("width", "is_gated"), [(300, True), (32, False)])
+    def test_an_activation_with_its_bias(self, name, width, is_gated):
+        def definition(x, shift, other, _):
+            active = F.gelu(x + shift, approximate="tanh") if "tanh" in name else getattr(F, name)(x + shift)
+            return active * other if is_gated else active
+
+        x, other = leaf(3, 23, 2 * width, dtype=BF16, scale=3).chunk(2, -1)
+        matches(ACTIVATION, (x, leaf(width), other if is_gated else None, name), definition, rounding(BF16))
+
+    @pytest.mark.parametrize("used", [(0, 1), (1,)])
+    @pytest.mark.parametrize("has_residual", [True, False])
+    def test_a_batchnorm_with_two_readers(self, has_residual, used):
+        def definition(x, weight, bias, skip, *_):
+            return [(F.batch_norm(x, None, None, weight, bias, True) + (skip if has_residual else 0)).relu()] * 2
+
+        x, skip = (leaf(3, 5, 7, 270, dtype=BF16, shift=shift).permute(0, 3, 1, 2) for shift in (30, 0))
+        args = x, leaf(270), leaf(270), skip if has_residual else None, 1e-5, math.inf
+        all_match(BATCH_NORM, args, definition, rounding(BF16), used)
+
+    def test_column_sums(self):
+        matrix = torch.randn(101, 700).to(BF16)[:, :333]
+        assert error(on_kernels(COLUMN_SUMS, matrix), matrix.double().sum(0)) < rounding(F32)
 
 
 def masks(queries, keys, dtype):
@@ -172,7 +247,7 @@ def test_attention(dtype, mask, queries, keys, key_heads, width, p):
         given = torch.ones(queries, keys).tril().bool() if mask == "causal" else given
         if given is not None:
             scores = scores + given if given.is_floating_point() else scores.masked_fill(~given, -math.inf)
-        return scores.softmax(-1) * survivors(scores.shape, p, 12345) / (1 - p) @ v
+        return scores.softmax(-1) * survivors(scores.shape, p, torch.tensor(12345)) / (1 - p) @ v
 
     if mask == "causal" and queries == 1:
         pytest.skip("one score has no gradient")
@@ -209,10 +284,16 @@ def test_attention_leaves_a_bad_call_to_torch(bad):
         attention(**good | bad, dropout_p=0.5)
 
 
+@each_device
 @every_dtype
 def test_dropout(dtype):
     x = leaf(37, 1001, dtype=dtype).t()
-    matches(DROPOUT, (x, 0.3, 2**62 - 9), lambda x, p, seed: x * survivors(x.shape, p, seed) / 0.7, rounding(dtype))
+    matches(
+        DROPOUT,
+        (x, 0.3, torch.tensor(2**62 - 9)),
+        lambda x, p, seed: x * survivors(x.shape, p, seed) / 0.7,
+        rounding(dtype),
+    )
     assert dropout(x, 0.3).stride() == F.dropout(x, 0.3).stride()
 
 
@@ -252,19 +333,15 @@ def test_dropout_follows_the_seed_whatever_the_dtype_layout_and_threads():
 
 def test_a_profile_names_the_kernel():
     with torch.profiler.profile() as run:
-        on_kernels(ACTIVATION, leaf(9), None, "silu").sum().backward()
+        on_kernels(ACTIVATION, leaf(9), None, None, "silu").sum().backward()
     assert {"ampfx_activation", "ampfx_activationBackward"} <= {event.name for event in run.events()}
 
 
-@pytest.mark.parametrize("wrong_for", ["gelu", "gelu_tanh", "silu"])
-def test_a_kernel_that_is_wrong_in_any_branch_gives_way_to_the_definition(wrong_for, monkeypatch):
+def test_a_kernel_that_is_wrong_gives_way_to_the_definition(monkeypatch):
     kernels = importlib.import_module("ampfx.kernels.layers.activation._numba")
-    right = kernels.backward
-    monkeypatch.setattr(
-        kernels, "backward", lambda grad, *args: (grad, grad) if args[-1] == wrong_for else right(grad, *args)
-    )
+    monkeypatch.setattr(kernels, "backward", lambda grad, *args: (grad,))
     monkeypatch.setattr(_fused_op, "FIRST_USE", FirstUseCheck())
     x = leaf(ACTIVATION.smallest)
     with pytest.warns(UserWarning, match="Numba kernel for activation failed its first-use check"):
-        got = torch.autograd.grad(ACTIVATION(x, None, "silu").sum(), x)
+        got = torch.autograd.grad(ACTIVATION(x, None, None, "silu").sum(), x)
     torch.testing.assert_close(got, torch.autograd.grad(F.silu(x).sum(), x), rtol=0, atol=0)

@@ -148,7 +148,7 @@ def test_it_needs_no_kernel(name, monkeypatch):
 def test_any_number_of_chunks_and_of_blocks_of_classes(mode, chunks, is_emulated, monkeypatch):
     monkeypatch.setattr(_chunks, "_MOST_CHUNKS", chunks)
     monkeypatch.setattr(_products, "_WIDENED_AT_ONCE", 1)
-    monkeypatch.setattr(_fuse_linear_cross_entropy, "is_emulated", lambda *args: is_emulated)
+    monkeypatch.setattr("ampfx.rules._substitutes.is_emulated", lambda *args: is_emulated)
     plain, x, y = language_model(lambda m, h, y: flat(m.head(h), y))
     plain.head = nn.Linear(4, 600)
     assert fuses_and_matches(plain, x, y + 500 * (y > 20), mode)
@@ -396,7 +396,7 @@ def test_large_logits_that_could_not_be_lazy_are_warned_of():
 @pytest.mark.cpu
 def test_the_op_passes_opcheck():
     tensors = torch.randn(9, 4).bfloat16(), torch.randn(CLASSES, 4), torch.randn(CLASSES), torch.arange(9), None, None
-    options = [True, True, False], -100, True, 0.1, 0.5, 2.0, False, True
+    options = [True, True, False], -100, True, 0.1, 0.5, 2.0, False, True, 8
     assert set(torch.library.opcheck(_chunks.losses_and_gradients, (*tensors, *options)).values()) == {"SUCCESS"}
 
 

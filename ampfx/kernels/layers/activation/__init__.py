@@ -1,4 +1,4 @@
-"""GELU and SiLU, alone or as the gate of another tensor, in one pass each way. The activation itself is not kept."""
+"""An activation with the bias before it and the tensor that it gates, in one pass each way. Only inputs are kept."""
 
 from __future__ import annotations
 
@@ -9,30 +9,55 @@ import torch
 import torch.nn.functional as F
 
 from ampfx.kernels.runtime._autograd import OptionalTensor
-from ampfx.kernels.runtime._first_use import sample_tensor
+from ampfx.kernels.runtime._first_use import sample_like, sample_tensor, sample_width
 from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp
-from ampfx.kernels.runtime._fused_op import Outputs as Outputs
 
-GELU, GELU_TANH, SILU = "gelu", "gelu_tanh", "silu"
+GELU, GELU_TANH, SILU, RELU = "gelu", "gelu_tanh", "silu", "relu"
+_FUNCTIONS: dict[str, Any] = {
+    GELU: F.gelu,
+    GELU_TANH: lambda x: F.gelu(x, approximate="tanh"),
+    SILU: F.silu,
+    RELU: F.relu,
+}
 
 
-def _definition(x: torch.Tensor, other: OptionalTensor, name: str) -> torch.Tensor:
-    active = F.silu(x) if name == SILU else F.gelu(x, approximate="none" if name == GELU else "tanh")
-    return active if other is None else active * other
+def _definition(x: torch.Tensor, shift: OptionalTensor, other: OptionalTensor, name: str) -> torch.Tensor:
+    active = _FUNCTIONS[name](x if shift is None else x.float() + shift)
+    return (active if other is None else active * other).to(x.dtype)  # type: ignore[no-any-return]
 
 
-def _samples(x: torch.Tensor, *others: Any) -> Iterator[tuple[Any, ...]]:
-    for name in (GELU, GELU_TANH, SILU):
-        yield sample_tensor((3, 37), x, 0), None, name
-    yield sample_tensor((3, 74), x, 0)[:, :37], sample_tensor((3, 37), x, 1), SILU
+def _samples(x: torch.Tensor, shift: OptionalTensor, other: OptionalTensor, name: str) -> Iterator[tuple[Any, ...]]:
+    width = sample_width(x.shape[-1])
+    others = sample_like(shift, (width,), 1), sample_like(other, (11, width), 2), name
+    yield sample_tensor((11, 2 * width), x, 0)[:, :width], *others
+
+
+def _takes(x: torch.Tensor, shift: OptionalTensor, other: OptionalTensor, name: str) -> bool:
+    if other is not None and (other.shape != x.shape or other.dtype is not x.dtype):
+        return False
+    if x.is_cpu:
+        return shift is None and name != RELU
+    # An activation alone is one pass in torch too.
+    return x.stride(-1) == 1 and (other is not None if shift is None else shift.shape == x.shape[-1:])
+
+
+def as_rows(tensor: OptionalTensor) -> tuple[OptionalTensor, int]:
+    """A tensor whose rows are dense and evenly spaced, as the halves of one projection are, and that spacing."""
+    if tensor is None or tensor.is_contiguous():
+        return tensor, 0 if tensor is None else tensor.shape[-1]
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    return rows, rows.stride(0)
 
 
 ACTIVATION = FusedOp(
     "activation",
     _definition,
-    outputs=lambda x, other, name: (torch.empty_like(x), None),
+    outputs=lambda x, *others: (torch.empty_like(x) if x.is_cpu else x.new_empty(x.shape), None),
     samples=_samples,
-    takes=lambda x, other, name: other is None or (other.shape == x.shape and other.dtype is x.dtype),
+    takes=_takes,
+    devices=("cpu", "cuda"),
     smallest=4 * SMALLEST,  # torch's own kernels are not far behind.
+    variant=lambda x, shift, other, name: (sample_width(x.shape[-1]), name),
 )
-"""`name(x)`, times `other` if there is one."""
+"""`name(x + shift)`, times `other` if there is one."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ampfx.kernels.layers.activation import GELU, GELU_TANH, SILU
+from ampfx.kernels.layers.activation import GELU, GELU_TANH, SILU, as_rows
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, exp, if_below, load, magnitude, store
@@ -74,26 +74,22 @@ def _run(name: str, inputs: tuple[Any, ...], out: torch.Tensor, other_out: torch
     if width < SIMD_WIDTH or all(each is None or each.is_contiguous() for each in inputs):
         width, rows = _BLOCK, [(None if each is None else each.contiguous(), _BLOCK) for each in inputs]
     else:  # Such as the halves of one projection, which are read where they lie.
-        rows = [(None, 0) if each is None else _as_rows(each, width) for each in inputs]
+        rows = list(map(as_rows, inputs))
     height = max(1, _BLOCK // width)
     operands = [cell for pair in rows for cell in pair]
     run(_program, -(-size // (width * height)), *operands, out, other_out, out.dtype, size, width, height, _CODES[name])
 
 
-def _as_rows(tensor: torch.Tensor, width: int) -> tuple[torch.Tensor, int]:
-    rows = tensor.reshape(-1, width)
-    rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    return rows, rows.stride(0)
-
-
-def forward(out: torch.Tensor, statistics: None, x: torch.Tensor, other: torch.Tensor | None, name: str) -> None:
+def forward(
+    out: torch.Tensor, statistics: None, x: torch.Tensor, shift: None, other: torch.Tensor | None, name: str
+) -> None:
     _run(name, (x, other, None), out)
 
 
 def backward(
-    grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, other: torch.Tensor | None, name: str
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, shift: None, other: torch.Tensor | None, name: str
+) -> tuple[torch.Tensor | None, ...]:
     out = in_huge_pages(torch.empty_like(x))
     other_out = None if other is None else in_huge_pages(torch.empty_like(out))
     _run(name, (x, other, grad), out, other_out)
-    return out, other_out
+    return out, None, other_out

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._first_use import sample_tensor
 from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp, broadcasts_to
 from ampfx.kernels.runtime._fused_op import Outputs as Outputs
+from ampfx.kernels.runtime._library import register
 
 _FEWEST_QUERIES = 16  # With fewer, laying out the keys costs more than the products.
 _FEWEST_FOR_AMX = 768  # Queries. From here torch's kernel works in its largest blocks, which suit a matrix unit.
@@ -51,6 +52,8 @@ ATTENTION = FusedOp(
     takes=_takes,
     smallest=1,  # What it saves goes by the number of scores, which `attention` counts.
 )
+LIBRARY_OP = register(ATTENTION)
+"""A compiler keeps this one whole. It fuses the other layers' definitions itself."""
 
 
 def _is_ordinary(
@@ -103,9 +106,9 @@ def attention(
         elif not (has_wide_bias or is_hashed(query, size, dropout_p)):
             is_ours = heads_inside is not None and not dropout_p and size >= SMALLEST and _is_faster(query, key)
         if is_ours:
-            run = (lambda *args: ATTENTION.library_op(*args)[0]) if is_traced else ATTENTION
+            run: Callable[..., torch.Tensor] = (lambda *args: LIBRARY_OP(*args)[0]) if is_traced else ATTENTION
             scale = query.shape[-1] ** -0.5 if scale is None else scale
-            options = scale, is_causal, dropout_p, draw_seed() if dropout_p else None, bool(heads_inside)
+            options = scale, is_causal, dropout_p, draw_seed(query) if dropout_p else None, bool(heads_inside)
             if query.ndim == 4:
                 return run(*tensors, *options)
             mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.shape[-2])

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 
 from ampfx._dtypes import FP32
 from ampfx._torch.modes import unseen_by_dispatch_modes
+from ampfx._torch.ops import lerp_all
 from ampfx._torch.tensors import is_plain
 from ampfx.kernels.runtime._autograd import OptionalTensor
-from ampfx.kernels.runtime._first_use import sample_tensor
+from ampfx.kernels.runtime._first_use import sample_tensor, sample_width
 from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp
 from ampfx.kernels.runtime._fused_op import Outputs as Outputs
 
@@ -21,8 +22,8 @@ MEAN, VARIANCE, INVERSE, GAIN = range(4)
 """The rows of the statistics, which have a column for each channel. The variance is the unbiased one."""
 
 
-def _finished(normal: torch.Tensor, residual: OptionalTensor, ceiling: float) -> torch.Tensor:
-    total = normal if residual is None else normal + residual
+def _finished(normal: torch.Tensor, residual: OptionalTensor, ceiling: float, dtype: torch.dtype) -> torch.Tensor:
+    total = (normal if residual is None else normal + residual).to(dtype)
     if ceiling == math.inf:
         return total.relu()
     return F.hardtanh(total, 0, ceiling) if ceiling else total
@@ -35,14 +36,25 @@ def _definition(
     residual: OptionalTensor,
     eps: float,
     ceiling: float,
-) -> torch.Tensor:
-    return _finished(F.batch_norm(x.float(), None, None, weight, bias, True, 0.0, eps), residual, ceiling).to(x.dtype)
+) -> Outputs:
+    normal = F.batch_norm(x.float(), None, None, weight, bias, True, 0.0, eps)
+    return tuple(_finished(normal, residual, ceiling, x.dtype) for _ in range(2))  # Gradients are added in fp32.
 
 
-def _samples(x: torch.Tensor, weight: torch.Tensor, *others: Any) -> Iterator[tuple[Any, ...]]:
-    image, skip = (sample_tensor((2, 3, 5, 19), x, at).detach().permute(0, 3, 1, 2).requires_grad_() for at in (0, 1))
-    for residual, ceiling in ((skip, 1.0), (skip, 0.0), (None, math.inf)):
-        yield image, sample_tensor((19,), weight, 2), sample_tensor((19,), weight, 3), residual, 1e-3, ceiling
+def _outputs(x: torch.Tensor, *others: Any) -> Outputs:
+    result = torch.empty_like(x)
+    return result, result.detach(), x.new_empty((4, x.shape[1]), dtype=FP32)
+
+
+def laid_out(tensor: OptionalTensor) -> Any:
+    return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
+
+
+def _samples(x: torch.Tensor, weight: Any, bias: Any, residual: Any, eps: float, ceiling: float) -> Iterator[Any]:
+    width = sample_width(x.shape[1])
+    image, skip = (sample_tensor((2, 3, 5, width), x, at).permute(0, 3, 1, 2) for at in (0, 1))
+    affine = sample_tensor((width,), weight, 2), sample_tensor((width,), weight, 3)
+    yield image, *affine, None if residual is None else skip, 1e-3, 1.0 if 0 < ceiling < math.inf else ceiling
 
 
 def _is_per_channel(tensor: torch.Tensor, x: torch.Tensor) -> bool:
@@ -59,13 +71,18 @@ def _takes(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, residual: 
 BATCH_NORM = FusedOp(
     "batch_norm",
     _definition,
-    outputs=lambda x, *others: (torch.empty_like(x), x.new_empty((4, x.shape[1]), dtype=FP32)),
+    outputs=_outputs,
     samples=_samples,
     takes=_takes,
+    devices=("cpu", "cuda"),
+    variant=lambda x, *others: (sample_width(x.shape[1]), others[-1]),
     smallest=16 * SMALLEST,  # On fewer, torch's own kernels are as fast.
     saves_result=lambda x, weight, bias, residual, eps, ceiling: bool(ceiling),
 )
-"""It leaves the running statistics to its caller, so that it writes to no argument."""
+"""It gives its result twice, so that two readers' gradients are added in its kernel.
+
+It leaves the running statistics to its caller, so that it writes to no argument.
+"""
 
 
 def batch_norm(
@@ -78,17 +95,19 @@ def batch_norm(
     eps: float,
     residual: OptionalTensor,
     ceiling: float,
-) -> torch.Tensor:
-    """`F.batch_norm(..., training=True) + residual`, clamped to between 0 and `ceiling` unless that is 0."""
+) -> Outputs:
+    """Twice `F.batch_norm(..., training=True) + residual`, clamped to between 0 and `ceiling` unless that is 0."""
     args = x, weight, bias, residual, eps, ceiling
     running = [each for each in (mean, variance) if each is not None]
     fits = len(running) != 1 and is_plain(x) and all(is_plain(each) and _is_per_channel(each, x) for each in running)
-    kernels = BATCH_NORM.kernels_for(args) if fits and BATCH_NORM.supports(*args) else None
+    kernels = BATCH_NORM.choose(args) if fits else None
     if kernels is None:
-        return _finished(F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps), residual, ceiling)
-    result, statistics = BATCH_NORM.run(kernels, *args)
+        return (
+            _finished(F.batch_norm(x, mean, variance, weight, bias, True, momentum, eps), residual, ceiling, x.dtype),
+        ) * 2
+    result, second, statistics = BATCH_NORM.run(kernels, *args)
     # As torch's kernel does, write where neither a buffer's version nor a selective checkpoint sees it.
     with unseen_by_dispatch_modes():
-        for buffer, row in zip(running, (MEAN, VARIANCE), strict=False):
-            buffer.data.lerp_(statistics[row], momentum)  # type: ignore[index]
-    return result
+        if running:
+            lerp_all([each.data for each in running], statistics.unbind()[: VARIANCE + 1], momentum)
+    return result, second

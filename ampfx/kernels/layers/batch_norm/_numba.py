@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx.kernels.layers.batch_norm import GAIN, INVERSE, MEAN, VARIANCE
+from ampfx.kernels.layers.batch_norm import GAIN, INVERSE, MEAN, VARIANCE, laid_out
 from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._numba_jobs import AS_FP32, BLOCKS, compiled, extras, f32s, inlined, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
@@ -115,12 +115,9 @@ def _sizes(x: torch.Tensor) -> tuple[int, int, int, int]:
     return -(-rows // height), rows, width, height
 
 
-def _laid_out(tensor: OptionalTensor) -> Any:
-    return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
-
-
 def forward(
     out: torch.Tensor,
+    second: torch.Tensor,
     table: torch.Tensor,
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -134,14 +131,15 @@ def forward(
     source = x, None, None, float(ceiling), x.dtype, rows, width, height
     run(_sums, blocks, *source, x, x.dtype, partial_sums)
     run(_statistics, 1, x, x.dtype, rows, width, blocks, partial_sums, table, weight, float(eps))
-    run(_write, blocks, *source, table[MEAN], table[GAIN], None, bias, _laid_out(residual), out)
+    run(_write, blocks, *source, table[MEAN], table[GAIN], None, bias, laid_out(residual), out)
 
 
 def backward(
-    grad: torch.Tensor, kept: Sequence[Any], needs: Sequence[bool], x: torch.Tensor, *others: Any
+    grad: Any, second_grad: Any, kept: Sequence[Any], needs: Sequence[bool], x: torch.Tensor, *others: Any
 ) -> tuple[OptionalTensor, ...]:
-    (mean, _, inverse, gain), result = kept[0].contiguous(), _laid_out(kept[1])
-    x, grad, ceiling = _laid_out(x), _laid_out(grad), float(others[-1])
+    (mean, _, inverse, gain), result = kept[0].contiguous(), laid_out(kept[1])
+    grad = second_grad if grad is None else grad if second_grad is None else grad + second_grad
+    x, grad, ceiling = laid_out(x), laid_out(grad), float(others[-1])
     blocks, rows, width, height = _sizes(x)
     partial_sums, source = (
         x.new_zeros((blocks, 2, width), dtype=FP32),

@@ -67,7 +67,7 @@ def cross_entropy(
         return F.cross_entropy(logits.float(), target, weight, ignore_index=ignore_index, **options)
     rows, labels = logits.movedim(1, -1).reshape(-1, logits.shape[1]), target.reshape(-1)
     shares = shares_of(labels, rows.shape[1], weight, ignore_index)
-    losses = ROW_LOSSES(rows, labels, ignore_index, label_smoothing)
+    losses: torch.Tensor = ROW_LOSSES(rows, labels, ignore_index, label_smoothing)
     losses = losses if weight is None else losses * shares
     if reduction == "none":
         return losses.view(target.shape)

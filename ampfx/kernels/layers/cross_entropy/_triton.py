@@ -13,18 +13,18 @@ import triton
 import triton.language as tl
 
 from ampfx._dtypes import BF16
+from ampfx.kernels.layers.linear._padding import TILE, first_columns
 from ampfx.kernels.runtime._triton import launch, narrow, widen
 
 _BLOCK = 2048
-_NUMBERS = ["ignored", "width"]
+_NUMBERS = ["ignored", "width", "pitch"]
 _SMALL_TENSORS = ["target", "statistics", "losses", "grad"]
 
 
 @triton.jit
-def _split_row(row: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
+def _split_row(start: tl.tensor, width: tl.tensor) -> tuple[tl.tensor, ...]:
     """The first and the last group of eight in a row's body, and the places of its ends with their mask."""
-    start, end = row * width, (row + 1) * width
-    first = (start + 7) // 8
+    end, first = start + width, (start + 7) // 8
     last = tl.maximum(first, end // 8)
     lane = tl.arange(0, 16)
     ends = tl.where(lane < 8, start + lane, last * 8 + lane - 8)
@@ -50,10 +50,11 @@ def row_losses(
     ignored: tl.int64,
     smoothing: tl.float32,
     width: tl.int64,
+    pitch: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    group, last, ends, in_row = _split_row(row, width)
+    group, last, ends, in_row = _split_row(row * pitch, width)
     at_ends = widen(tl.load(logits + ends, mask=in_row, other=0))
     lowest = tl.full((), -3.4028234663852886e38, tl.float32)
     peak, exponentials = _add_values(at_ends, in_row, lowest, tl.zeros((), tl.float32))
@@ -65,7 +66,7 @@ def row_losses(
         peak, exponentials = _add_values(values, at < last * 8, peak, exponentials)
         group += BLOCK // 8
     label = tl.load(target + row)
-    gap = peak - widen(tl.load(logits + row * width + label, mask=(label >= 0) & (label < width), other=0))
+    gap = peak - widen(tl.load(logits + row * pitch + label, mask=(label >= 0) & (label < width), other=0))
     mean = (tl.sum(sums) + tl.sum(at_ends)) / width.to(tl.float32)
     gap = tl.where(smoothing > 0, gap * (1 - smoothing) + (peak - mean) * smoothing, gap)
     tl.store(statistics + 2 * row, peak)
@@ -91,14 +92,15 @@ def row_gradients(
     ignored: tl.int64,
     smoothing: tl.float32,
     width: tl.int64,
+    pitch: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     label, factor = tl.load(target + row), tl.load(grad + row)
     peak, inverse = tl.load(statistics + 2 * row), 1 / tl.load(statistics + 2 * row + 1)
     share = smoothing / width.to(tl.float32)
-    numbers = row * width + label, label == ignored, peak, inverse, smoothing, share, factor
-    group, last, ends, in_row = _split_row(row, width)
+    numbers = row * pitch + label, label == ignored, peak, inverse, smoothing, share, factor
+    group, last, ends, in_row = _split_row(row * pitch, width)
     _write_gradients(logits, out, ends, in_row, numbers)
     while group < last:
         at = group * 8 + tl.arange(0, BLOCK)
@@ -106,11 +108,11 @@ def row_gradients(
         group += BLOCK // 8
 
 
-def _stored(tensor: torch.Tensor) -> torch.Tensor:
-    """Triton would compile another kernel, which no check has seen, for an address that is not aligned."""
-    tensor = tensor.contiguous()
-    tensor = tensor.clone() if tensor.data_ptr() % 16 else tensor
-    return tensor.view(torch.int16) if tensor.dtype is BF16 else tensor
+def _stored(logits: torch.Tensor) -> torch.Tensor:
+    """With dense rows, which may be padded. Triton would compile another kernel for an address that is not aligned."""
+    is_ready = logits.stride(1) == 1 and 0 <= logits.stride(0) - logits.shape[1] < TILE and not logits.data_ptr() % 16
+    logits = logits if is_ready else logits.clone(memory_format=torch.contiguous_format)
+    return logits.view(torch.int16) if logits.dtype is BF16 else logits
 
 
 def forward(
@@ -121,9 +123,9 @@ def forward(
     ignored: int,
     smoothing: float,
 ) -> None:
-    rows, width = logits.shape
-    operands = _stored(logits), target.contiguous(), statistics, losses
-    launch(row_losses, rows, logits.device, *operands, ignored, float(smoothing), width, _BLOCK)
+    (rows, width), source = logits.shape, _stored(logits)
+    operands = source, target.contiguous(), statistics, losses
+    launch(row_losses, rows, logits.device, *operands, ignored, float(smoothing), width, source.stride(0), _BLOCK)
 
 
 def backward(
@@ -137,7 +139,13 @@ def backward(
     *,
     in_place: bool = False,
 ) -> tuple[torch.Tensor]:
-    (rows, width), out = logits.shape, logits if in_place else logits.new_empty(logits.shape)
-    operands = _stored(logits), target.contiguous(), kept[0].contiguous(), grad.contiguous(), _stored(out)
-    launch(row_gradients, rows, logits.device, *operands, ignored, float(smoothing), width, _BLOCK)
+    """The gradient is padded as the logits are, so that their layer can multiply it as it is."""
+    (rows, width), source = logits.shape, _stored(logits)
+    pitch, out = source.stride(0), logits
+    if not (in_place and source.data_ptr() == logits.data_ptr()):
+        whole = logits.new_empty((rows, pitch))
+        whole[:, width:].zero_()
+        out = first_columns(whole, width)
+    operands = source, target.contiguous(), kept[0].contiguous(), grad.contiguous(), _stored(out)
+    launch(row_gradients, rows, logits.device, *operands, ignored, float(smoothing), width, pitch, _BLOCK)
     return (out,)

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from ampfx.kernels.layers.dropout import threshold_of
+from ampfx.kernels.layers.dropout import kernels_of, threshold_of
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, real, run, take_block
-from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, load, store, survivors
 
 _BLOCK = 1 << 13
@@ -26,19 +25,10 @@ def _program(job: Any) -> None:
             store(out, kind, at, end, load(x, kind, at, end, 0) * survivors(seed, at, threshold) * real(factor))
 
 
-def _drop(out: torch.Tensor, x: torch.Tensor, p: float, seed: int) -> torch.Tensor:
-    """Into contiguous memory: the mask goes by an element's place in that order."""
+def _drop(out: torch.Tensor, x: torch.Tensor, p: float, seed: torch.Tensor) -> torch.Tensor:
     size = x.numel()
-    run(_program, -(-size // _BLOCK), x.contiguous(), out, x.dtype, size, seed, threshold_of(p), 1 / (1 - p))
+    run(_program, -(-size // _BLOCK), x.contiguous(), out, x.dtype, size, int(seed), threshold_of(p), 1 / (1 - p))
     return out
 
 
-def forward(out: torch.Tensor, statistics: None, x: torch.Tensor, p: float, seed: int) -> None:
-    if out.is_contiguous():
-        _drop(out, x, p, seed)
-    else:
-        out.copy_(_drop(in_huge_pages(x.new_empty(x.shape)), x, p, seed))
-
-
-def backward(grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, p: float, seed: int) -> tuple[torch.Tensor]:
-    return (_drop(in_huge_pages(grad.new_empty(grad.shape)), grad, p, seed),)
+forward, backward = kernels_of(_drop)

@@ -11,18 +11,18 @@ import torch.nn.functional as F
 from ampfx._dtypes import FP16
 from ampfx._torch.autograd import in_forward_mode
 from ampfx._torch.dynamo import never_captured
-from ampfx._torch.tensors import is_fake, is_plain
-from ampfx.kernels.layers._emulation import computed_in_fp32
+from ampfx._torch.tensors import is_plain
+from ampfx.kernels.layers.linear import Layer, Precision, linear
 from ampfx.kernels.layers.linear_cross_entropy._chunks import Head as Head
 from ampfx.kernels.layers.linear_cross_entropy._chunks import losses_and_gradients
-from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definition
+from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definition, is_for_kernels
 
 
 def logits_of(hidden: torch.Tensor, weight: torch.Tensor, bias: OptionalTensor, head: Head) -> torch.Tensor:
     """All the logits. The weight is rounded to the dtype of `hidden`."""
-    linear = computed_in_fp32(F.linear, "linear") if head.is_emulated else F.linear
     inside = None if bias is None or head.adds_bias_in_fp32 else bias.to(hidden.dtype)
-    logits: torch.Tensor = linear(hidden, weight.to(hidden.dtype), inside)
+    layer = Layer(weight.to(hidden.dtype), inside, multiple=head.multiple, may_be_strided=True)
+    logits = linear(hidden, layer, Precision(head.is_emulated))
     if head.is_plain:
         return logits
     logits = (logits.float() if bias is None or inside is not None else logits.float() + bias) * head.scale
@@ -59,7 +59,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[OptionalTensor, ...]:
         args, needs = (*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad[1:]
         grads, ctx.grads = ctx.grads, None  # A second backward computes them again.
-        if torch.is_grad_enabled() or not (is_plain(grad) or is_fake(grad)):
+        if not is_for_kernels([grad]):
             return None, *gradients_by_definition(_definition, args, needs, grad)
         grads = _run(args, grad, needs[:3])[1] if grads is None else list(map(functools.partial(_times, grad), grads))
         return None, *grads, *[None] * (len(args) - 3)
@@ -67,7 +67,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 def _times(factor: torch.Tensor, grad: OptionalTensor) -> OptionalTensor:
     """On a GPU, a factor without dimensions would be rounded to half first."""
-    return None if grad is None else grad.mul_(factor if factor.is_cpu else factor.view(1))
+    if grad is None or (factor.is_cpu and is_plain(factor) and factor.numel() == 1 and factor == 1):
+        return grad
+    return grad.mul_(factor if factor.is_cpu else factor.view(1))
 
 
 def linear_cross_entropy(

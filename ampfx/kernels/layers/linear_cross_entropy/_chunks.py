@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 from ampfx._dtypes import FP32
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES, shares_of
+from ampfx.kernels.layers.linear import Layer
 from ampfx.kernels.layers.linear_cross_entropy._products import Products
 from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._pages import converted
@@ -31,6 +32,8 @@ class Head(NamedTuple):
     """The CPU lacks the half type, so products are computed in fp32 and rounded."""
     adds_bias_in_fp32: bool = False
     """The model adds the bias apart and in fp32, as it may a prior or a mask. Otherwise the half matmul adds it."""
+    multiple: int = 1
+    """That of the `Layer`."""
 
     @property
     def is_plain(self) -> bool:
@@ -88,6 +91,7 @@ def losses_and_gradients(
     cap: float,
     is_emulated: bool,
     adds_bias_in_fp32: bool,
+    multiple: int,
 ) -> list[torch.Tensor]:
     """Each row's part of the loss, and then those of the first three arguments' gradients that are needed.
 
@@ -100,7 +104,8 @@ def losses_and_gradients(
     chunks = _count_chunks(rows, classes, width, head)
     height = -(-rows // chunks // 8) * 8 or 8  # Tensor cores want aligned sizes.
     apart, inside = (bias, None) if adds_bias_in_fp32 else (None, bias)
-    products, losses = Products(hidden, weight, inside, needs, is_emulated=is_emulated, is_chunked=rows > height), []
+    layer = Layer(weight, inside, multiple=multiple)
+    products, losses = Products(hidden, layer, needs, is_emulated=is_emulated, is_chunked=rows > height), []
     for start in range(0, max(rows, 1), height):
         part = slice(start, start + height)
         logits = products.logits(part) if head.is_plain else converted(products.logits(part), FP32)

@@ -6,7 +6,7 @@ import copy
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,7 @@ from ampfx._torch.dynamo import never_captured
 from ampfx._torch.tensors import NO_TORCH_FUNCTION, tree_leaves, tree_map, without_memory
 from ampfx.kernels.layers.linear_cross_entropy import Head, logits_of
 from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definition
+from ampfx.kernels.runtime._copies import with_shared_hooks
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.kernels.runtime._pages import converted
 
@@ -25,8 +26,10 @@ aten = torch.ops.aten
 class _Numbers:
     """The way to compute some logits until they are read, and then their values. Aliases share one."""
 
-    def __init__(self, compute: Callable[[], torch.Tensor], *, is_replayed: bool) -> None:
+    def __init__(self, compute: Callable[[], torch.Tensor], *, is_replayed: bool, is_borrowed: bool = False) -> None:
         self.compute: Callable[[], torch.Tensor] | None = compute
+        self.is_borrowed = is_borrowed
+        """`compute` gives a tensor that others hold too."""
         self._is_replayed, self._values, self._lock = is_replayed, torch.empty(0), threading.Lock()
 
     @property
@@ -39,6 +42,7 @@ class _Numbers:
             if self.compute is None:
                 return self._values
             values = self.compute()
+            values = values.clone(memory_format=torch.contiguous_format) if self.is_borrowed else values.contiguous()
             if not self.follow_replays:
                 self._values, self.compute = values, None
             return values
@@ -71,7 +75,8 @@ class LazyLogits(torch.Tensor):
             is_copy = func in (aten.clone.default, aten._to_copy.default) and dtype.is_floating_point
             compute = None if numbers.follow_replays else numbers.compute
             if is_copy and compute is not None and kwargs.keys() <= {"dtype"}:
-                own = _Numbers(lambda: converted(compute(), dtype), is_replayed=is_capturing())
+                is_borrowed = numbers.is_borrowed and dtype is first.dtype
+                own = _Numbers(lambda: converted(compute(), dtype), is_replayed=is_capturing(), is_borrowed=is_borrowed)
                 copied = cls(own, first.shape, dtype, first.device)
                 copied._stands_for_loss_input = first._stands_for_loss_input and func is aten._to_copy.default
                 return copied
@@ -144,34 +149,70 @@ class _Defer(torch.autograd.Function):
     """The node of lazy logits. It copies their operands, since a step may change the weights before they are read."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, head: Head, dtype: torch.dtype) -> LazyLogits:
-        dtypes = hidden.dtype, hidden.dtype, FP32 if head.adds_bias_in_fp32 else hidden.dtype
-        pairs = zip((hidden, weight, bias), dtypes, strict=True)
-        copies: list[Any] = [None if each is None else each.detach().to(kept, copy=True) for each, kept in pairs]
-        operands: Any = *copies, head
-        ctx.operands = operands
-        ctx.save_for_backward(hidden, weight, bias)
+    def forward(ctx: Any, function: Any, dtypes: Any, dtype: torch.dtype, *operands: Any) -> LazyLogits:
+        pairs = zip(operands, dtypes, strict=True)
+        copies = [None if each is None else each.detach().to(kept, copy=True) for each, kept in pairs]
+        ctx.function, ctx.copies = function, copies
+        ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
-        numbers = _Numbers(lambda: converted(logits_of(*operands), dtype), is_replayed=is_capturing())
-        logits = LazyLogits(numbers, (*hidden.shape[:-1], len(weight)), dtype, hidden.device)
+        numbers = _Numbers(lambda: converted(function(*copies), dtype), is_replayed=is_capturing())
+        logits = LazyLogits(numbers, (*operands[0].shape[:-1], len(operands[1])), dtype, operands[0].device)
         logits._stands_for_loss_input = True
         return logits
 
     @staticmethod
     def backward(ctx: Any, grad: OptionalTensor) -> tuple[OptionalTensor, ...]:
         if grad is None:
-            return (None,) * 5
-        needs = ctx.needs_input_grad[:4]
+            return (None,) * len(ctx.needs_input_grad)
+        needs = ctx.needs_input_grad[3:]
         if torch.is_grad_enabled():  # A second derivative must reach the operands themselves.
-            args = [*ctx.saved_tensors, ctx.operands[-1]]
+            args = ctx.saved_tensors
         else:
-            pairs = zip(ctx.operands, needs, strict=True)
-            args = [each.detach().requires_grad_() if need else each for each, need in pairs]
-        return *gradients_by_definition(logits_of, args, needs, grad), None
+            args = [
+                each.detach().requires_grad_() if need else each for each, need in zip(ctx.copies, needs, strict=True)
+            ]
+        return None, None, None, *gradients_by_definition(ctx.function, args, needs, grad)
 
 
-def lazy_logits(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: OptionalTensor, head: Head, dtype: torch.dtype
-) -> Any:
-    """`logits_of(...).to(dtype)`, computed when it is read."""
-    return _Defer.apply(hidden, weight, bias, head, dtype)
+class LazyHead(NamedTuple):
+    """The way from some hidden states to their logits."""
+
+    head: Head
+    half: torch.dtype
+    dtype: torch.dtype
+    """That of the logits."""
+    transform: Callable[..., tuple[torch.Tensor]] | None
+    """The layers before the head, which take the hidden states and their own weights."""
+
+    def __call__(self, hidden: torch.Tensor, weight: torch.Tensor, bias: OptionalTensor, *others: Any) -> torch.Tensor:
+        return logits_of(
+            hidden if self.transform is None else self.transform(hidden, *others)[0], weight, bias, self.head
+        )
+
+    def lazily(self, hidden: torch.Tensor, weight: torch.Tensor, bias: OptionalTensor, *others: Any) -> Any:
+        """The logits, computed when they are read."""
+        dtypes = (
+            hidden.dtype,
+            self.half,
+            FP32 if self.head.adds_bias_in_fp32 else self.half,
+            *(each.dtype for each in others),
+        )
+        return _Defer.apply(self, dtypes, self.dtype, hidden, weight, bias, *others)
+
+
+class _LazyCopy(torch.autograd.Function):
+    """A contiguous copy that is made when it is read."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: torch.Tensor) -> LazyLogits:
+        numbers = _Numbers(logits.detach().detach, is_replayed=is_capturing(), is_borrowed=True)
+        return LazyLogits(numbers, logits.shape, logits.dtype, logits.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        return grad
+
+
+def returned_copy(logits: torch.Tensor, *, is_lazy: bool) -> torch.Tensor:
+    """Contiguous logits for the model's caller. If they are lazy, so is their conversion to fp32."""
+    return with_shared_hooks(logits, _LazyCopy.apply(logits) if is_lazy else logits.contiguous())

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ampfx._dtypes import FP32
-from ampfx._hardware import multiplies_into_fp32
-from ampfx.kernels.runtime._autograd import OptionalTensor
+from ampfx.kernels.layers.column_sums import column_sums
+from ampfx.kernels.layers.linear import Layer
+from ampfx.kernels.layers.linear._half import add_product
+from ampfx.kernels.layers.linear._padding import first_columns
 from ampfx.kernels.runtime._pages import converted, in_huge_pages
 
 _WIDENED_AT_ONCE = 1 << 18  # Weights, which then stay in a CPU's cache.
-_ROUNDED_AT_ONCE = 1 << 19  # Likewise in half.
 
 
 class Products:
@@ -24,21 +25,21 @@ class Products:
     def __init__(
         self,
         hidden: torch.Tensor,
-        weight: torch.Tensor,
-        bias: OptionalTensor,
+        layer: Layer,
         needs: Sequence[bool],
         *,
         is_emulated: bool,
         is_chunked: bool,
     ) -> None:
-        self._is_emulated = is_emulated
-        self._hidden, self._needs, self._half = hidden, needs, hidden.dtype
+        self._is_emulated, self._layer = is_emulated, layer
+        self._hidden, self._needs, self._half = layer.widened(hidden), needs, hidden.dtype
         self._dtype = FP32 if self._is_emulated else hidden.dtype
+        weight = layer.matrix(hidden.dtype)
         self._weight = weight if self._is_emulated else converted(weight, hidden.dtype)
-        self._bias = None if bias is None else self._operand(bias)
-        self._hidden_grad = hidden.new_empty(hidden.shape if needs[0] else 0)
-        dtype = FP32 if is_chunked else weight.dtype
-        self._weight_grad = in_huge_pages(weight.new_empty(weight.shape if needs[1] else 0, dtype=dtype))
+        self._bias = None if layer.bias is None else layer.widened(self._operand(layer.bias))
+        self._hidden_grad = hidden.new_empty(self._hidden.shape if needs[0] else (0, 0))
+        dtype = FP32 if is_chunked else layer.weight.dtype
+        self._weight_grad = in_huge_pages(weight.new_empty(weight.shape if needs[1] else (0, 0), dtype=dtype))
         self._bias_grad = weight.new_zeros(len(weight) if needs[2] else 0, dtype=FP32)
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -61,34 +62,24 @@ class Products:
             )
             if out is None:
                 logits[:, block] = part
-        return logits
+        return first_columns(logits, self._layer.sides[0])
 
     def add_gradients(self, rows: slice, grad: torch.Tensor) -> None:
         """From the gradient of these rows' logits."""
-        x, total = self._operand(self._hidden[rows]), None
+        x, grad, total = self._operand(self._hidden[rows]), self._layer.widened(grad), None
         for block in self._blocks():
             part = self._operand(grad[:, block])
             if self._needs[0]:
-                matrix = self._operand(self._weight[block])
-                total = part @ matrix if total is None else total.addmm_(part, matrix)
+                matrix, out = self._operand(self._weight[block]), None if self._is_emulated else self._hidden_grad[rows]
+                total = torch.mm(part, matrix, out=out) if total is None else total.addmm_(part, matrix)
             if self._needs[1]:
-                _add_product(self._weight_grad[block], part.t(), x, is_first=rows.start == 0)
+                add_product(self._weight_grad[block], part.t(), x, is_first=rows.start == 0)
             if self._needs[2]:
-                self._bias_grad[block].add_(part.sum(0, dtype=FP32))
-        if total is not None:
+                self._bias_grad[block].add_(column_sums(part) if part.is_cuda else part.sum(0, dtype=FP32))
+        if total is not None and self._is_emulated:
             self._hidden_grad[rows] = total
 
     def gradients(self) -> tuple[torch.Tensor, ...]:
-        return self._hidden_grad, self._weight_grad, self._bias_grad
-
-
-def _add_product(total: torch.Tensor, one: torch.Tensor, other: torch.Tensor, *, is_first: bool) -> None:
-    """The first product overwrites what `total` held."""
-    if one.dtype is total.dtype:
-        total.addmm_(one, other, beta=int(not is_first))
-    elif multiplies_into_fp32(one):
-        torch.addmm(total, one, other, out_dtype=FP32, beta=int(not is_first), out=total)
-    else:  # The matmul gives half, which is widened a block of classes at a time.
-        size = max(256, _ROUNDED_AT_ONCE // max(other.shape[1], 1))
-        for part, rows in zip(total.split(size), one.split(size), strict=True):
-            (part.copy_ if is_first else part.add_)(rows @ other)
+        classes, width = self._layer.sides
+        grads = self._hidden_grad[:, :width], self._weight_grad[:classes, :width], self._bias_grad[:classes]
+        return tuple(each.contiguous() for each in grads)

@@ -11,6 +11,7 @@ import torch
 
 from ampfx._dtypes import FP32
 from ampfx.kernels.runtime._autograd import OptionalTensor
+from ampfx.kernels.runtime._fused_op import dense
 from ampfx.kernels.runtime._numba_jobs import AS_FP32, BLOCKS, compiled, extras, f32s, real, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, load, splat, store, total
@@ -87,41 +88,20 @@ def _sizes(x: torch.Tensor, shape: Sequence[int]) -> tuple[int, int, int, int]:
     return -(-rows // height), rows, width, height
 
 
-def _dense(tensor: OptionalTensor) -> OptionalTensor:
-    return None if tensor is None else tensor.contiguous()
-
-
-def forward(
-    out: torch.Tensor,
-    statistics: torch.Tensor,
-    x: torch.Tensor,
-    weight: OptionalTensor,
-    bias: OptionalTensor,
-    shape: Sequence[int],
-    eps: float,
-    centre: bool,
-    dtype: torch.dtype,
-) -> None:
-    blocks, *sizes = _sizes(x, shape)
-    operands = x.contiguous(), x.dtype, out, dtype, _dense(weight), _dense(bias), statistics
-    run(_forward, blocks, *operands, *sizes, float(eps), centre)
+def forward(out: torch.Tensor, second: None, total: None, statistics: torch.Tensor, *args: Any) -> None:
+    x, _, _, weight, bias, _, form = args
+    blocks, *sizes = _sizes(x, form.shape)
+    operands = x.contiguous(), x.dtype, out, form.dtype, dense(weight), dense(bias), statistics
+    run(_forward, blocks, *operands, *sizes, float(form.eps), form.centre)
 
 
 def backward(
-    grad: torch.Tensor,
-    kept: Any,
-    needs: Sequence[bool],
-    x: torch.Tensor,
-    weight: OptionalTensor,
-    bias: OptionalTensor,
-    shape: Sequence[int],
-    eps: float,
-    centre: bool,
-    dtype: torch.dtype,
+    grad: torch.Tensor, second_grad: None, total_grad: None, kept: Any, needs: Sequence[bool], *args: Any
 ) -> tuple[OptionalTensor, ...]:
-    blocks, *sizes = _sizes(x, shape)
+    x, _, _, weight, _, _, form = args
+    blocks, *sizes = _sizes(x, form.shape)
     out = in_huge_pages(x.new_empty(x.shape))
-    partial_sums = x.new_zeros((blocks, 2, *shape), dtype=FP32) if needs[1] or needs[2] else None
-    operands = x.contiguous(), x.dtype, grad.contiguous(), grad.dtype, out, _dense(weight), kept[0].contiguous()
-    run(_backward, blocks, *operands, partial_sums, *sizes, centre)
-    return out, *[partial_sums[:, at].sum(0) if needs[1 + at] else None for at in range(2)]  # type: ignore[index]
+    partial_sums = x.new_zeros((blocks, 2, *form.shape), dtype=FP32) if needs[3] or needs[4] else None
+    operands = x.contiguous(), x.dtype, grad.contiguous(), grad.dtype, out, dense(weight), kept[0].contiguous()
+    run(_backward, blocks, *operands, partial_sums, *sizes, form.centre)
+    return out, None, None, *[partial_sums[:, at].sum(0) if needs[3 + at] else None for at in range(2)]  # type: ignore[index]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ampfx.kernels.runtime._autograd import OptionalTensor as OptionalTensor
+from ampfx.kernels.runtime._autograd import unread
 from ampfx.kernels.runtime._first_use import sample_tensor
-from ampfx.kernels.runtime._fused_op import SMALLEST as SMALLEST
 from ampfx.kernels.runtime._fused_op import FusedOp, broadcasts_to
+from ampfx.kernels.runtime._pages import in_huge_pages
+
+_WIDEST = 4096
 
 
 def _definition(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -25,13 +27,35 @@ def empty_rows_like(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return result if result.stride(-1) == 1 else x.new_empty(x.shape, dtype=dtype)
 
 
+def kernels_of(rotate: Callable[..., None]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Forward and backward from `rotate(x, cos, sin, out, is_transposed)`, whose tensors have one 4-D shape."""
+
+    def run(tensors: tuple[torch.Tensor, ...], is_transposed: bool) -> None:
+        shape = (1,) * (4 - tensors[0].ndim) + tensors[0].shape
+        whole = [each if each.shape == shape else each.expand(shape) for each in tensors]
+        rotate(*[each if each.stride(3) == 1 else each.contiguous() for each in whole], is_transposed)
+
+    def forward(out: torch.Tensor, statistics: None, x: torch.Tensor, cos: Any, sin: Any, dtype: torch.dtype) -> None:
+        run((x, cos, sin, out), False)
+
+    def backward(
+        grad: torch.Tensor, kept: Any, needs: Any, x: Any, cos: Any, sin: Any, dtype: Any
+    ) -> tuple[torch.Tensor]:
+        out = in_huge_pages(empty_rows_like(grad, x.dtype))
+        run((grad, cos, sin, out), True)
+        return (out,)
+
+    return forward, backward
+
+
 def _samples(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> Iterator[tuple[Any, ...]]:
-    tables = sample_tensor((3, 38), cos, 1).detach(), sample_tensor((3, 38), sin, 2).detach()
-    yield sample_tensor((2, 2, 3, 38), x, 0), *tables, dtype
+    width = x.shape[-1]
+    tables = sample_tensor((3, width), cos, 1).detach(), sample_tensor((3, width), sin, 2).detach()
+    yield sample_tensor((2, 3, 2, width), x, 0).transpose(1, 2), *tables, dtype
 
 
 def _takes(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, dtype: torch.dtype) -> bool:
-    if not (0 < x.ndim <= 4 and x.stride(-1) == 1) or cos.requires_grad or sin.requires_grad:
+    if not (0 < x.ndim <= 4 and x.stride(-1) == 1 and x.shape[-1] <= _WIDEST) or cos.requires_grad or sin.requires_grad:
         return False
     return broadcasts_to(cos, x.shape) and broadcasts_to(sin, x.shape)
 
@@ -42,6 +66,8 @@ ROTATION = FusedOp(
     outputs=lambda x, cos, sin, dtype: (empty_rows_like(x, dtype), None),
     samples=_samples,
     takes=_takes,
-    unread=(0,),
+    devices=("cpu", "cuda"),
+    variant=lambda x, *others: x.shape[-1],
+    keeps=lambda outputs, x, *others: (unread(x), *others),
 )
 """The last size of `x` is even."""

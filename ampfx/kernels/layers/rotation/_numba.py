@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from ampfx.kernels.layers.rotation import empty_rows_like
+from ampfx.kernels.layers.rotation import kernels_of
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
-from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, load, store
 
 _BLOCK = 1 << 13
@@ -47,25 +46,11 @@ def _program(job: Any) -> None:
                 i, j, k = (i + 1, 0, 0) if j + 1 == middle else (i, j + 1, 0)
 
 
-def _rotate(out: torch.Tensor, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, transposed: bool) -> None:
-    shape = (1,) * (4 - x.ndim) + x.shape
-    operands: list[Any] = []
-    for tensor in (x, cos, sin, out):
-        full = tensor.expand(shape)
-        full = full if full.stride(3) == 1 else full.contiguous()
-        operands += [full, full.dtype, *full.stride()[:3]]
-    rows, height = x.numel() // shape[3], max(1, _BLOCK // shape[3])
-    run(_program, -(-rows // height), *operands, rows, shape[1], shape[2], shape[3] // 2, height, transposed)
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, out: torch.Tensor, is_transposed: bool) -> None:
+    operands = [cell for each in (x, cos, sin, out) for cell in (each, each.dtype, *each.stride()[:3])]
+    _, middle, inner, width = x.shape
+    rows, height = x.numel() // width, max(1, _BLOCK // width)
+    run(_program, -(-rows // height), *operands, rows, middle, inner, width // 2, height, is_transposed)
 
 
-def forward(out: torch.Tensor, statistics: None, x: torch.Tensor, cos: Any, sin: Any, dtype: torch.dtype) -> None:
-    _rotate(out, x, cos, sin, transposed=False)
-
-
-def backward(
-    grad: torch.Tensor, kept: Any, needs: Any, x: torch.Tensor, cos: Any, sin: Any, dtype: torch.dtype
-) -> tuple[torch.Tensor]:
-    grad = grad if grad.stride(-1) == 1 else grad.contiguous()
-    out = in_huge_pages(empty_rows_like(grad, x.dtype))
-    _rotate(out, grad, cos, sin, transposed=True)
-    return (out,)
+forward, backward = kernels_of(_rotate)

@@ -1,9 +1,13 @@
-"""Matrices in FP8 with their scales, and their product: torch's scaled matmul, or the same roundings in fp32."""
+"""A linear layer's three products in FP8: torch's scaled matmul, or the same roundings in fp32.
+
+The scaling and the casts are plain torch ops, which a compiler fuses with the kernel that makes the tensor.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +15,7 @@ import torch.nn.functional as F
 from ampfx._dtypes import BF16, FP32
 from ampfx._hardware import widest_dtype
 from ampfx._torch.ops import scaled_mm
+from ampfx.kernels.layers.linear._half import Kept, Term
 
 RECIPES = ("tensorwise", "rowwise")
 ALIGNMENT = 16
@@ -95,3 +100,36 @@ def product(
         dense_bias = None if own_bias is None else own_bias.contiguous()  # The kernel ignores its stride.
         result = scaled_mm(left.data, right.data.t(), *scales, dense_bias, out_dtype=written, use_fast_accum=fast_accum)
     return result.to(dtype) if bias is None or bias is own_bias else result.to(dtype) + bias
+
+
+class Fp8Products(NamedTuple):
+    """The way to multiply of a layer in FP8, with the methods of `HalfProducts`. Other terms are in half."""
+
+    dtype: torch.dtype
+    recipe: Recipe
+
+    def operand(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.dtype)
+
+    def by_rows(self, matrix: torch.Tensor, *, keeps: bool, is_gradient: bool = False) -> tuple[Factor, Kept]:
+        """Both factors are made side by side, so that one kernel reads the matrix for them."""
+        dtype = self.recipe.gradient_format if is_gradient else E4M3
+        factor = to_factor(matrix, self.recipe, dtype)
+        return factor, to_factor(matrix.t(), self.recipe, dtype, factor.scale) if keeps else (None, factor.scale)
+
+    def by_columns(self, matrix: torch.Tensor, kept: Any) -> Factor:
+        return to_factor(matrix.t(), self.recipe, scale=kept[1]) if kept[0] is None else Factor(*kept)
+
+    def output(self, x: Factor, weight: Factor, bias: torch.Tensor | None, others: list[Term]) -> torch.Tensor:
+        return _with_terms(product(x, weight, self.recipe, self.dtype, bias, fast_accum=True), others)
+
+    def input_gradient(self, grads_and_weights: list[tuple[Factor, Factor]], others: list[Term]) -> torch.Tensor:
+        parts = (product(*pair, self.recipe, self.dtype) for pair in grads_and_weights)
+        return _with_terms(functools.reduce(torch.add, parts), others)
+
+    def weight_gradient(self, one: Factor, other: Factor, dtype: torch.dtype) -> torch.Tensor:
+        return product(one, other, self.recipe, dtype)
+
+
+def _with_terms(total: torch.Tensor, terms: list[Term]) -> torch.Tensor:
+    return functools.reduce(lambda total, term: torch.addmm(total, *term), terms, total)

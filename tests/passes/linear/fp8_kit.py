@@ -13,7 +13,7 @@ quiet = pytest.mark.filterwarnings("ignore:ampfx. (FP8 is emulated|this model is
 
 @pytest.fixture(autouse=True)
 def small_layers_qualify(monkeypatch):
-    monkeypatch.setattr("ampfx.passes.fp8._lower_to_fp8.NARROWEST", WIDTH)
+    monkeypatch.setattr("ampfx.passes.linear._lower_to_fp8.NARROWEST", WIDTH)
 
 
 def in_fp8(model, level="O1", recipe=True, dtype=BF16, **options):

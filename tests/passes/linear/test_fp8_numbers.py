@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ampfx
 from ampfx._hardware import has_fp8
-from ampfx.kernels.layers.fp8 import _casts, fp8_linear
+from ampfx.kernels.layers.linear import Layer, Precision, _fp8, linear
 
 pytestmark = [pytest.mark.each_device, quiet]
 X = torch.randn(3, 7, WIDTH)
@@ -30,17 +30,21 @@ def gated(forward=lambda m, x: m.head(block(m, m.first(x)))):
     return Net(forward, **{name: nn.Linear(*each) for name, each in sizes.items()})
 
 
+def fp8_linear(x, weight, bias, is_rowwise, is_emulated):
+    return linear(x, Layer(weight, bias), Precision(is_emulated, fp8="rowwise" if is_rowwise else "tensorwise"))
+
+
 def is_emulated():
     return not has_fp8(X.device)
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("dtype", [_casts.E4M3, _casts.E5M2])
+@pytest.mark.parametrize("dtype", [_fp8.E4M3, _fp8.E5M2])
 def test_the_emulation_rounds_as_torchs_cast(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(BF16).float()
     values = torch.cat([every, every.nextafter(torch.tensor(0.0)), every.nextafter(2 * every)])
     values = values[values.abs() <= torch.finfo(dtype).max]
-    assert torch.equal(_casts._rounded(values, dtype), values.to(dtype).float())
+    assert torch.equal(_fp8._rounded(values, dtype), values.to(dtype).float())
 
 
 @pytest.mark.cpu
@@ -84,12 +88,13 @@ def test_a_shared_input_is_cast_once_and_kept_in_fp8(recipe):
     with profile() as run:
         out = model(X)
     scales = sum(each.name == "aten::amax" != getattr(each.cpu_parent, "name", "") for each in run.events())
-    assert scales == 4 + 3 * (2 if recipe == "rowwise" else 1)  # Four weights, and three inputs.
+    # Four weights and three inputs. Backward reads all by columns too, but for the first layer's weight.
+    assert scales == 7 + 6 * (recipe == "rowwise")
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         out = model(X)
-    kept = {each.data_ptr() for each in saved if each.dtype is _casts.E4M3}
-    assert len(kept) == (0 if is_emulated() else 3)
+    kept = {each.data_ptr() for each in saved if each.dtype is _fp8.E4M3}
+    assert len(kept) == (0 if is_emulated() else 6)
     out.sum().backward()
 
 

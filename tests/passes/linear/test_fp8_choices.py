@@ -102,8 +102,7 @@ def test_sizes_and_the_users_own_choices():
     sizes = [WIDTH, WIDTH, WIDTH, 40, 16, WIDTH, WIDTH]
     model = in_fp8(nn.Sequential(*map(nn.Linear, sizes, sizes[1:])), "O2", keep_fp32=["1"])
     small = f"it is too small to gain, with a side under {WIDTH}"
-    odd = "its sides are not multiples of 16"
-    assert choices(model, X) == {"0": "fp8", "2": odd, "3": small, "4": small, "5": "it is a head"}
+    assert choices(model, X) == {"0": "fp8", "2": "fp8", "3": small, "4": small, "5": "it is a head"}
 
 
 def test_the_real_size_rule(monkeypatch):

@@ -1,0 +1,56 @@
+"""Keeps from a compiler the nodes whose sizes depend on the data. They run before and after the compiled graph."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+from ampfx._torch.fx import recompile_now
+from ampfx.passes._aliases import is_barrier
+from ampfx.passes._node_info import info
+
+Run = Callable[..., Any]
+
+
+def take_out_eager_nodes(graph: GraphModule) -> Callable[[Run], Run]:
+    """Leave the rest, with the same inputs. Gives a function that makes the whole from a way to run that rest."""
+    early, late = _eager_nodes(graph.graph)
+    if not (early or late):
+        return lambda run: run
+    output, whole, eager = graph.graph.output_node(), Graph(), {*early, *late}
+    placeholders, rest = graph.graph.find_nodes(op="placeholder"), whole.placeholder("rest")
+    nodes = {node: whole.placeholder(f"input_{at}") for at, node in enumerate(placeholders)}
+    read = (each for node in (*late, output) for each in node.all_input_nodes)
+    results = list(dict.fromkeys(each for each in read if each not in eager and each not in nodes))
+    for node in early:
+        nodes[node] = whole.node_copy(node, nodes.__getitem__)
+    call = whole.call_method("__call__", (rest, *map(nodes.get, placeholders)))
+    nodes |= {node: whole.call_function(operator.getitem, (call, at)) for at, node in enumerate(results)}
+    for node in (*late, output):
+        nodes[node] = whole.node_copy(node, nodes.__getitem__)
+    output.args = (tuple(results),)
+    for node in reversed([*early, *late]):
+        graph.graph.erase_node(node)
+    recompile_now(graph)
+    module = GraphModule({}, whole)
+    recompile_now(module)
+    return lambda run: functools.partial(module.forward, run)
+
+
+def _eager_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:
+    """Those that begin the graph, and the others. No node may pass a write that comes after one of the others."""
+    early: list[Node] = []
+    late: dict[Node, None] = {}
+    has_begun = has_barrier = False
+    for node in (node for node in graph.nodes if node.op.startswith("call")):
+        has_begun |= not info(node).runs_eagerly
+        has_barrier |= bool(late) and is_barrier(node)
+        if not has_begun:
+            early.append(node)
+        elif info(node).runs_eagerly or has_barrier or any(each in late for each in node.all_input_nodes):
+            late[node] = None
+    return early, list(late)

@@ -1,1 +1,0 @@
-"""Private. The option `fp8`: which products get it, and their rewrite."""

@@ -1,0 +1,1 @@
+"""Private. The linear node, and the passes that set its fields."""

@@ -16,12 +16,12 @@ from ampfx._torch.fx import example_value, module_calls
 from ampfx._torch.modes import transforms_ops
 from ampfx.capture._call import RECORDING, Call, is_fallback, large_fallback, unasked_fp32
 from ampfx.capture._compile import compile_graph
-from ampfx.capture._eager_nodes import take_out_eager_nodes
 from ampfx.capture._saved_activations import GraphRun
 from ampfx.kernels.layers.linear import Precision, linear, linear_layers
 from ampfx.kernels.layers.linear_cross_entropy._lazy import returned_copy
 from ampfx.optim._half_weights import record_of
 from ampfx.passes._aliases import aliases_of, is_written, written_in
+from ampfx.passes._eager_nodes import take_out_eager_nodes
 from ampfx.passes._node_info import (
     all_graphs,
     checkpointed,

@@ -88,7 +88,7 @@ class NodeInfo:
     is_deferred: bool = False
     """These logits reach the model's caller as a lazy copy."""
     runs_eagerly: bool = False
-    """A compiler is not to get this node, nor what reads it, since some size depends on the data."""
+    """A compiler is not to get this node, nor what reads it."""
     draws: bool = False
     """A dropout has been fused into this op."""
     module: str = ""

@@ -100,7 +100,7 @@ def _fuse(node: Node, given: _Input) -> bool:
     reader = second_reader(last) if is_cuda else None
     second: Any = reader and second_value(last, reader)
     dtypes: Any = planned(last).dtype, reader and second.dtype, given.total and planned(given.total).dtype
-    form = Form(tuple(shape), torch.finfo(FP32).eps if eps is None else eps, centre, *dtypes, given.p)
+    form = Form(tuple(shape), torch.finfo(FP32).eps if eps is None else eps, centre, *dtypes)._replace(p=given.p)
     tensors = given.x, given.layer and given.layer.layer.bias, given.residual, *affine
     if not NORM.takes(*planned(tensors), None, form):
         rewrite.abandon()

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES, cross_entropy
+from ampfx.passes._eager_nodes import may_run_eagerly
 from ampfx.passes._node_info import info, is_view, planned, tensor_inputs
 from ampfx.passes._patterns import (
     RESHAPES,
@@ -29,6 +30,7 @@ from ampfx.passes._patterns import (
     operands,
 )
 from ampfx.passes._rewrite import begin_rewrite
+from ampfx.passes.linear._node import linear_of
 
 _NAME = "fuse_cross_entropy"
 _ARGUMENTS: dict[str, Any] = {
@@ -89,8 +91,8 @@ def _source_of(node: Node) -> Node | None:
 
 def fuse_cross_entropy(graph: GraphModule) -> None:
     for parts, logits, target, weight, ignored, reduction, smoothing in losses_in(graph):
-        node = parts[0]
-        if not info(node).policy.eager:
+        node, head = parts[0], None if info(parts[0]).policy.eager else _head_to_run_eagerly(graph, logits)
+        if not info(node).policy.eager and head is None:
             continue
         value = planned(logits)
         if memory_order(logits)[-1:] != [1] or planned(target).is_floating_point() or not ROW_LOSSES.pays_for(value):
@@ -107,7 +109,16 @@ def fuse_cross_entropy(graph: GraphModule) -> None:
             half = rewrite.add(info(view).function, half, *view.args[1:], like=view, **options)
         remark = "it reads the half logits, and keeps no fp32 copy"
         loss = rewrite.add(cross_entropy, half, target, weight, ignored, reduction, smoothing, like=node, remark=remark)
-        rewrite.commit(loss, saves_result=False)
+        if rewrite.commit(loss, saves_result=False) and head is not None:
+            info(head).runs_eagerly = True
+
+
+def _head_to_run_eagerly(graph: GraphModule, logits: Node) -> Node | None:
+    """In a compiled graph for a GPU, the layer that gives these logits, if they are also returned as they are."""
+    head, *chain = chain_before(logits)
+    is_plain = all(is_view(each) or changes_dtype_only(each) for each in chain) and linear_of(head) is not None
+    is_returned = any(info(each).is_deferred for each in (head, *chain))
+    return head if is_plain and is_returned and planned(head).is_cuda and may_run_eagerly(graph, head) else None
 
 
 def _views_before(node: Node) -> tuple[list[Node], Node]:

@@ -15,18 +15,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from ampfx._torch.fx import is_grad_mode_switch
 from ampfx.kernels.layers.linear_cross_entropy._rows import labelled_rows, start_count, take_rows
 from ampfx.passes._aliases import is_barrier, is_written
+from ampfx.passes._eager_nodes import may_run_eagerly
 from ampfx.passes._node_info import (
-    ENDS_MODEL,
     add_call,
     draws_numbers,
     info,
     is_float,
     is_tensor,
     planned,
-    subgraphs_of,
 )
 from ampfx.passes._patterns import (
     arguments,
@@ -39,7 +37,6 @@ from ampfx.passes._patterns import (
 )
 from ampfx.passes._rewrite import fake_call
 from ampfx.passes.lower._fuse_cross_entropy import Loss
-from ampfx.rules._catalog import Kind
 
 _NAME = "fuse_linear_cross_entropy"
 _LEAST_WORK = {"cuda": 1 << 32, "cpu": 1 << 26}
@@ -61,25 +58,10 @@ def plan_skipping(graph: GraphModule, loss: Loss, product: Node, hidden: Node) -
     value, policy = planned(product), info(product).policy
     if math.prod(shape_of(product)) * shape_of(hidden)[-1] < _LEAST_WORK.get(value.device.type, math.inf):
         return None
-    if policy.compiled:  # Its graph is cut here, which takes the whole graph, and the grad mode of its caller.
-        switches = sum(is_grad_mode_switch(node.target) for node in graph.graph.nodes if node < product)
-        if ENDS_MODEL not in graph.meta or switches % 2 or _has_more_to_compile(loss.parts[0]):
-            return None
+    if policy.compiled and not may_run_eagerly(graph, product):
+        return None
     labels = [] if value.is_cpu else _made_from_inputs(loss.target)
     return None if labels is None else Skipping(loss, labels, _transform_before(hidden))
-
-
-def _has_more_to_compile(loss: Node) -> bool:
-    """Whether the part that would run eagerly, from a loss or a later write on, holds a matmul."""
-    late, has_barrier, node = {loss}, False, loss.next
-    while node.op != "output":
-        has_barrier |= is_barrier(node)
-        if has_barrier or not late.isdisjoint(node.all_input_nodes):
-            late.add(node)
-            if info(node).op.kind is Kind.ALLOW or subgraphs_of(node):
-                return True
-        node = node.next
-    return False
 
 
 def _made_from_inputs(labels: Node) -> list[Node] | None:

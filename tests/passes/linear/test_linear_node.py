@@ -254,7 +254,7 @@ class TestPadding:
         assert max(error(found[0][1], found[1][1]), error(grads(model), grads(plain))) < 0.01
         assert not self.unaligned(lambda: model(x, y)[0].backward())
         copies = [shapes[0] for name, shapes in ops_in(lambda: model(x, y)[0].backward()) if name == "copy_"]
-        assert "backend" in options or not [shape for shape in copies if torch.Size(shape).numel() >= 16 * 2051]
+        assert not [shape for shape in copies if torch.Size(shape).numel() >= 16 * 2051]
 
     @pytest.mark.filterwarnings("ignore:ampfx. (FP8 is emulated|this model is not compiled)")
     def test_fp8_padding_and_an_adapter_combine(self, monkeypatch):

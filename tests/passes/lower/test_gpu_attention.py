@@ -386,3 +386,33 @@ def test_an_exported_model_holds_only_torchs_attention():
     plain = attention_net(lambda m, q, k, v: sdpa(q, k, v, lower_triangle(q)))
     x = batch()
     assert error(ampfx.export(on_gpu(plain), x.cuda())(x.cuda()).cpu(), plain(x)) < 0.03
+
+
+SDPA = F.scaled_dot_product_attention
+LAYOUTS = {
+    "a learned bias": (16, lambda m, q, k, v: SDPA(q, k, v, m.table.permute(2, 0, 1))),
+    "three dimensions": (16, lambda m, q, k, v: SDPA(q[0], k[0], v[0], m.table.permute(2, 0, 1))),
+    "two dimensions": (16, lambda m, q, k, v: SDPA(q[0, 0], k[0, 0], v[0, 0], is_causal=True)),
+    "windows": (
+        16,
+        lambda m, *qkv: SDPA(
+            *[each.unflatten(2, (2, 12)) for each in qkv], m.table[:12, :12].permute(2, 0, 1)[:, None]
+        ),
+    ),
+    "shared queries": (16, lambda m, q, k, v: SDPA(q[:1], k, v)),
+    "one head of keys": (16, lambda m, q, k, v: SDPA(q, k[:, :1], v[:, :1])),
+    "odd heads with a bias": (12, lambda m, q, k, v: SDPA(q, k[:, :2], v[:, :2], m.table[..., 0], enable_gqa=True)),
+    "odd values": (16, lambda m, q, k, v: SDPA(q, k, v[..., :6])),
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"capture": False}, {"backend": "aot_eager"}], ids=str)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_no_layout_falls_to_the_math_path(name, options):
+    width, attend = LAYOUTS[name]
+    parts = {"qkv": nn.Linear(8, 12 * width), "table": nn.Parameter(torch.randn(24, 24, 4))}
+    plain = Net(lambda m, x: attend(m, *m.qkv(x).view(2, 24, 3, 4, width).permute(2, 0, 3, 1, 4)), **parts)
+    model, x = on_gpu(plain, "O2", **options), torch.randn(2, 24, 8)
+    assert_matches(model, plain, x)
+    (kernel,) = attention_kernels(lambda: model(x.cuda()))
+    assert kernel != "math"

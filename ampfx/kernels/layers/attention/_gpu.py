@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from ampfx._dtypes import HALF
+from ampfx._torch.autograd import in_forward_mode
 from ampfx._torch.modes import is_traced_by_compile
 from ampfx._torch.ops import efficient_attention, flash_attention, with_globals
 from ampfx._torch.tensors import is_plain, size_hint
@@ -25,6 +26,7 @@ from ampfx.kernels.layers.attention._choice import (
 )
 from ampfx.kernels.layers.attention._definition import SecondDerivative, in_torch_ops
 from ampfx.kernels.layers.attention._masks import BUILDERS, Mask, is_from_graph, read_mask, without_pattern
+from ampfx.kernels.runtime._fused_op import broadcasts_to
 
 _ALIGNMENT = 8  # Half numbers in the 16 bytes that the kernels load at once.
 _MOST_ON_GRID = 65535  # The kernels put batch and heads on the axes of CUDA's grid that end there.
@@ -48,25 +50,80 @@ def gpu_attention(
     """
     attn_mask, is_causal = without_pattern(attn_mask, is_causal)
     call = Call(query, key, value, attn_mask, dropout_p, is_causal)
-    if not _is_ordinary(call, enable_gqa):
+    if _is_ordinary(call, enable_gqa) and (is_by_hand or not _has_odd_widths(call)):
+        return _attend(call, scale, is_by_hand)
+    batch = _batch_of(call, enable_gqa)
+    if batch is None:
         return F.scaled_dot_product_attention(*call, scale=scale, enable_gqa=enable_gqa)
-    return _attend(call, scale, is_by_hand)
+    # torch would take its math path, whose result is contiguous and has a second derivative.
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    out = _attend(_in_four_dims(call, batch), scale, is_by_hand=not dropout_p)
+    return out[..., : value.shape[-1]].reshape(*batch, query.shape[-2], value.shape[-1]).contiguous()
 
 
 gpu_multi_head_attention = with_globals(F.multi_head_attention_forward, scaled_dot_product_attention=gpu_attention)
 
 
-def _is_ordinary(call: Call, enable_gqa: bool) -> bool:
+def _has_half_operands(call: Call) -> bool:
     """Any other call goes to torch, which runs it or says what is wrong with it."""
-    query, key, value, mask = call[:4]
+    query, mask = call.query, call.mask
     if not all(each is None or is_plain(each) or is_traced_by_compile(each) for each in call[:4]):
         return False
-    if not (query.dtype in HALF and query.ndim == key.ndim == value.ndim == 4 and query.numel() and key.numel()):
+    has_mask_to_match = mask is None or (mask.ndim >= 2 and mask.dtype in (torch.bool, query.dtype))
+    return query.dtype in HALF and has_mask_to_match and all(each.ndim >= 2 and each.numel() for each in call[:3])
+
+
+def _is_ordinary(call: Call, enable_gqa: bool) -> bool:
+    """Whether its tensors are (batch, head, length, width), as the kernels take them."""
+    query, key, value, mask = call[:4]
+    if not (
+        _has_half_operands(call) and query.ndim == key.ndim == value.ndim == 4 and (mask is None or mask.ndim <= 4)
+    ):
         return False
     if query.shape[0] != key.shape[0] or key.shape[:3] != value.shape[:3]:
         return False
-    has_mask_to_match = mask is None or (2 <= mask.ndim <= 4 and mask.dtype in (torch.bool, query.dtype))
-    return has_mask_to_match and (not call.is_grouped or (enable_gqa and not query.shape[1] % key.shape[1]))
+    return not call.is_grouped or (enable_gqa and not query.shape[1] % key.shape[1])
+
+
+def _has_odd_widths(call: Call) -> bool:
+    """Only the flash kernel pads its heads itself, and it takes neither a mask nor values of another width."""
+    widths = call.query.shape[3], call.value.shape[3]
+    return any(each % _ALIGNMENT for each in widths) and (call.mask is not None or widths[0] != widths[1])
+
+
+def _batch_of(call: Call, enable_gqa: bool) -> tuple[int, ...] | None:
+    """The leading sizes of the result, if `_in_four_dims` can take this call."""
+    query, key, value, mask = call[:4]
+    if (
+        not _has_half_operands(call)
+        or in_forward_mode()
+        or (key.shape[-1], key.shape[-2]) != (query.shape[-1], value.shape[-2])
+    ):
+        return None
+    if _is_ordinary(call, enable_gqa):
+        return query.shape[:2]
+    largest = max(call[:3], key=lambda each: (size_hint(each.shape[:-2].numel()), each.ndim)).shape[:-2]
+    fits = all(broadcasts_to(each, (*largest, *each.shape[-2:])) for each in call[:3])
+    return (
+        largest if fits and (mask is None or broadcasts_to(mask, (*largest, query.shape[-2], key.shape[-2]))) else None
+    )
+
+
+def _in_four_dims(call: Call, batch: tuple[int, ...]) -> Call:
+    """With one dimension of sequences, one of heads, and widths that are padded with zeros."""
+
+    def folded(tensor: torch.Tensor) -> torch.Tensor:
+        heads = tensor.shape[-3] if tensor.ndim > 2 else 1
+        return tensor.expand(*batch[:-1], heads, -1, -1).reshape(-1, heads, *tensor.shape[-2:])
+
+    tensors = [
+        F.pad(each, (0, -each.shape[-1] % _ALIGNMENT)) if each.shape[-1] % _ALIGNMENT else each for each in call[:3]
+    ]
+    query, key, value = map(folded, tensors)
+    if key.shape[1] != value.shape[1] or key.shape[1] > query.shape[1]:
+        query, key, value = (each.expand(-1, batch[-1], -1, -1) for each in (query, key, value))
+    mask = call.mask if call.mask is None or call.mask.ndim <= 3 or len(batch) <= 2 else folded(call.mask)
+    return Call(query, key, value, mask, *call[4:])
 
 
 def _attend(call: Call, scale: float | None, is_by_hand: bool) -> torch.Tensor:

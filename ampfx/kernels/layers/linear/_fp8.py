@@ -59,13 +59,16 @@ def to_factor(
         # A compiler's fp32 division is not exact, and the scale's last bit decides which way a tie rounds.
         scale = (largest / peak.to(widest_dtype(peak.device)).clamp(min=_SMALLEST_PEAK)).to(FP32)
         scale = _power_of_two_below(scale) if recipe.is_rowwise else scale
-    padding = -matrix.shape[1] % ALIGNMENT
-    if not recipe.is_emulated and (isinstance(padding, torch.SymInt) or padding):
-        matrix = F.pad(matrix, (0, padding))
     scaled = (matrix.to(FP32) * scale).clamp(-largest, largest)
-    scaled, dtype = (_rounded(scaled, dtype), BF16) if recipe.is_emulated else (scaled, dtype)
+    return Factor(_stored(_rounded(scaled, dtype), BF16) if recipe.is_emulated else _stored(scaled, dtype), scale)
+
+
+def _stored(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    padding = -matrix.shape[1] % ALIGNMENT
+    if dtype is not BF16 and (isinstance(padding, torch.SymInt) or padding):
+        matrix = F.pad(matrix.to(FP32), (0, padding))
     # A trace would drop `contiguous()` after a pad, whose layout is another when it happens to add nothing.
-    return Factor(scaled.to(dtype, memory_format=torch.contiguous_format), scale)
+    return matrix.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def _power_of_two_below(values: torch.Tensor) -> torch.Tensor:
@@ -112,13 +115,17 @@ class Fp8Products(NamedTuple):
         return tensor.to(self.dtype)
 
     def by_rows(self, matrix: torch.Tensor, *, keeps: bool, is_gradient: bool = False) -> tuple[Factor, Kept]:
-        """Both factors are made side by side, so that one kernel reads the matrix for them."""
+        """With one scale, the matrix is quantised once, and the other factor is a transposed copy of those bytes."""
         dtype = self.recipe.gradient_format if is_gradient else E4M3
         factor = to_factor(matrix, self.recipe, dtype)
-        return factor, to_factor(matrix.t(), self.recipe, dtype, factor.scale) if keeps else (None, factor.scale)
+        if not keeps:
+            return factor, (None, factor.scale)
+        return factor, to_factor(matrix.t(), self.recipe, dtype) if self.recipe.is_rowwise else factor
 
     def by_columns(self, matrix: torch.Tensor, kept: Any) -> Factor:
-        return to_factor(matrix.t(), self.recipe, scale=kept[1]) if kept[0] is None else Factor(*kept)
+        if kept[0] is None:
+            return to_factor(matrix.t(), self.recipe, scale=kept[1])
+        return Factor(*kept) if self.recipe.is_rowwise else Factor(_stored(kept[0].t(), kept[0].dtype), kept[1])
 
     def output(self, x: Factor, weight: Factor, bias: torch.Tensor | None, others: list[Term]) -> torch.Tensor:
         return _with_terms(product(x, weight, self.recipe, self.dtype, bias, fast_accum=True), others)

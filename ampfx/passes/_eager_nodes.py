@@ -1,4 +1,7 @@
-"""Keeps from a compiler the nodes whose sizes depend on the data. They run before and after the compiled graph."""
+"""Keeps a model's head from a compiler. The nodes that are marked for it run before and after the compiled graph.
+
+A compiler cannot have sizes that depend on the labels, and would make a gradient of zeros for logits that nobody reads.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,21 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from ampfx._torch.fx import recompile_now
+from ampfx._torch.fx import is_grad_mode_switch, recompile_now
 from ampfx.passes._aliases import is_barrier
-from ampfx.passes._node_info import info
+from ampfx.passes._node_info import ENDS_MODEL, info, subgraphs_of
+from ampfx.rules._catalog import Kind
 
 Run = Callable[..., Any]
+
+
+def may_run_eagerly(graph: GraphModule, head: Node) -> bool:
+    """Whether a matmul, with all that must then follow it, can be taken out of the graph, and is the last in that."""
+    switches = sum(is_grad_mode_switch(node.target) for node in graph.graph.nodes if node < head)
+    if ENDS_MODEL not in graph.meta or switches % 2:  # Not from a checkpoint, nor from a block of another grad mode.
+        return False
+    late = _eager_nodes(graph.graph, head)[1]
+    return not any(node > head and (info(node).op.kind is Kind.ALLOW or subgraphs_of(node)) for node in late)
 
 
 def take_out_eager_nodes(graph: GraphModule) -> Callable[[Run], Run]:
@@ -41,7 +54,7 @@ def take_out_eager_nodes(graph: GraphModule) -> Callable[[Run], Run]:
     return lambda run: functools.partial(module.forward, run)
 
 
-def _eager_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:
+def _eager_nodes(graph: Graph, also: Node | None = None) -> tuple[list[Node], list[Node]]:
     """Those that begin the graph, and the others. No node may pass a write that comes after one of the others."""
     early: list[Node] = []
     late: dict[Node, None] = {}
@@ -51,6 +64,8 @@ def _eager_nodes(graph: Graph) -> tuple[list[Node], list[Node]]:
         has_barrier |= bool(late) and is_barrier(node)
         if not has_begun:
             early.append(node)
-        elif info(node).runs_eagerly or has_barrier or any(each in late for each in node.all_input_nodes):
+        elif (
+            info(node).runs_eagerly or node is also or has_barrier or any(each in late for each in node.all_input_nodes)
+        ):
             late[node] = None
     return early, list(late)

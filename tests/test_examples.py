@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import speed
 import torch
 
 pytest.importorskip("sklearn")
@@ -125,8 +126,16 @@ def test_variants_take_turns_and_transient_memory_is_counted():
 
 def test_the_full_size_workloads_have_their_sizes():
     with torch.device("meta"):
-        models = [benchmark.find_factory(name)()[0] for name in benchmark.SUITES["full"]]
-    assert [round(sum(p.numel() for p in model.parameters()) / 1e6) for model in models] == [26, 110, 124, 1100]
+        models = [benchmark.find_factory(name, speed.BUILT_IN)()[0] for name in speed.WORKLOADS]
+    assert [round(sum(p.numel() for p in model.parameters()) / 1e6) for model in models] == [
+        124,
+        110,
+        483,
+        483,
+        606,
+        26,
+        87,
+    ]
 
 
 def test_a_pass_can_be_timed_on_its_own(tmp_path):

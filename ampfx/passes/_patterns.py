@@ -93,12 +93,11 @@ def rate_of_dropout(node: Node) -> float | None:
 def before_no_ops(node: Node) -> Node:
     """What a value was before any casts and dropouts that return their input."""
     source = node.args[0] if node.args else None
-    is_same = (
-        changes_dtype_only(node)
-        and planned(source).dtype is planned(node).dtype
-        and len(node.args) + len(node.kwargs) <= 2
-    )
-    return before_no_ops(source) if isinstance(source, Node) and (is_same or rate_of_dropout(node) == 0) else node
+    if not (isinstance(source, Node) and is_float(planned(source))):
+        return node
+    has_options = len(node.args) + len(node.kwargs) > 2 or "copy" in node.kwargs
+    is_same = changes_dtype_only(node) and planned(source).dtype is planned(node).dtype and not has_options
+    return before_no_ops(source) if is_same or rate_of_dropout(node) == 0 else node
 
 
 def path_from(first: Node, last: Node) -> list[Node]:

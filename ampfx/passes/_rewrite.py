@@ -80,7 +80,10 @@ def call_instead(node: Node, function: Any, name: str, remark: str, **options: A
 def _on_fake_tensors(near: Node) -> Iterator[None]:
     mode = next(each for each in tree_leaves(planned(near)) if isinstance(each, FakeTensor)).fake_mode
     # What a call asks of a varying size is no reason to capture again.
-    with torch.enable_grad(), mode, mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext():
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else contextlib.nullcontext()
+    # A checkpoint around the model would count what the call saves, and miss that in its recomputation.
+    unseen = torch.autograd.graph.saved_tensors_hooks(lambda saved: None, lambda nothing: nothing)
+    with torch.enable_grad(), mode, unguarded, unseen:
         yield
 
 
@@ -218,8 +221,12 @@ def _write_only_their_own(nodes: list[Node]) -> bool:
         if info(node).op.kind is Kind.BATCHNORM:  # Its replacement updates the running statistics too.
             continue
         for target in writes_of(node):
-            is_fresh = target.op.startswith("call") and not any(
-                may_alias(target, source) and source not in nodes for source in target.all_input_nodes
+            is_only_result = (
+                info(target).added and target.target is operator.getitem and len(target.all_input_nodes[0].users) == 1
+            )
+            maker = target.all_input_nodes[0] if is_only_result else target
+            is_fresh = maker.op.startswith("call") and not any(
+                may_alias(maker, source) and source not in nodes for source in maker.all_input_nodes
             )
             if not (is_fresh and set(nodes).issuperset(target.users)):
                 return False

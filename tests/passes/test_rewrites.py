@@ -128,6 +128,7 @@ def test_a_compiler_gets_the_patterns_but_none_of_our_kernels():
 
 DROPOUTS = {
     "dropout": lambda: net(lambda m, h: F.dropout(h, 0.5)),
+    "widened": lambda: net(lambda m, h: F.dropout(h.float(), 0.5)),
     "residual": lambda: net(
         lambda m, h: m.norm(h + F.dropout(m.mix(h), 0.5)), norm=nn.LayerNorm(WIDTH), mix=nn.Linear(WIDTH, WIDTH)
     ),
@@ -143,7 +144,7 @@ DROPOUTS = {
 @falls_back
 @pytest.mark.parametrize("disabled", [None, "fast_dropout", "fast_attention"])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.each_device] * (at < 2)) for at, name in enumerate(DROPOUTS)]
+    "name", [pytest.param(name, marks=[pytest.mark.each_device] * (at < 3)) for at, name in enumerate(DROPOUTS)]
 )
 def test_a_checkpoint_around_the_model_draws_the_same_mask_twice(name, disabled):
     """A reentrant one runs its forward in the scope, and its recomputation in a graph."""

@@ -83,9 +83,9 @@ def _commit(parts: list[Node], base: Linear, up: Linear, down: Linear | None, sc
         return False
     low = up.x if down is None else _weight_of(down, rewrite)
     fused = base.changed(down=low, up=_weight_of(up, rewrite), scale=scale, is_projected=down is None)
+    casts = [] if down is None else path_from(source_of_input(down), down.x)
     is_done = rewrite.commit(add_linear(rewrite, fused, "its matmuls scale and add its adapter"), saves_result=False)
-    if is_done and down is not None:
-        erase_unread(path_from(source_of_input(down), down.x))
+    erase_unread(casts)
     return is_done
 
 

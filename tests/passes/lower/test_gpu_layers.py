@@ -88,13 +88,17 @@ def test_other_readers_and_other_sums(forward):
     assert "fast_activations" not in rewrites_that_match_fp32(*block(forward))
 
 
-def test_a_residual_block_of_convolutions_adds_no_gradients_apart():
+@pytest.mark.parametrize("has_projection", [False, True])
+def test_a_residual_block_of_convolutions_adds_nothing_apart(has_projection):
     def forward(m, h):
         h = F.relu(m.norm(h))
-        return F.relu(m.second(m.middle(h)) + h)
+        out = m.second(m.middle(h))
+        out += m.third(m.side(h)) if has_projection else h
+        return out.relu_()
 
-    plain, x = image_net(forward, second=nn.BatchNorm2d(16))
+    plain, x = image_net(forward, second=nn.BatchNorm2d(16), third=nn.BatchNorm2d(16))
+    plain.side = nn.Conv2d(16, 16, 1, bias=False)
     model, scaler = transformed(plain)
-    assert ampfx.explain(model, x).rewrites["fuse_batch_norm"] == 2
+    assert ampfx.explain(model, x).rewrites["fuse_batch_norm"] == 2 + has_projection
     ops = ops_of(model, scaler, x)
-    assert (ops.count("add"), ops.count("add_")) == (0, 2)  # Each counts its batch.
+    assert (ops.count("add"), ops.count("add_")) == (0, 2 + has_projection)  # Each counts its batch.

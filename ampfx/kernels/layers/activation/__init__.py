@@ -35,8 +35,8 @@ def _samples(x: torch.Tensor, shift: OptionalTensor, other: OptionalTensor, name
 def _takes(x: torch.Tensor, shift: OptionalTensor, other: OptionalTensor, name: str) -> bool:
     if other is not None and (other.shape != x.shape or other.dtype is not x.dtype):
         return False
-    if x.is_cpu:
-        return shift is None and name != RELU
+    if x.is_cpu:  # For the others, torch's kernels are as fast.
+        return shift is None and (name == GELU_TANH or (name == SILU and other is not None))
     # An activation alone is one pass in torch too.
     return x.stride(-1) == 1 and (other is not None if shift is None else shift.shape == x.shape[-1:])
 

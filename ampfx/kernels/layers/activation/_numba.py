@@ -1,4 +1,4 @@
-"""GELU and SiLU on a CPU."""
+"""SiLU and the tanh form of GELU on a CPU."""
 
 from __future__ import annotations
 
@@ -7,40 +7,28 @@ from typing import Any
 
 import torch
 
-from ampfx.kernels.layers.activation import GELU, GELU_TANH, SILU, as_rows
+from ampfx.kernels.layers.activation import SILU, as_rows
 from ampfx.kernels.runtime._numba_jobs import BLOCKS, compiled, extras, inlined, run, take_block
 from ampfx.kernels.runtime._pages import in_huge_pages
 from ampfx.kernels.runtime._simd import SIMD_WIDTH, element, exp, if_below, load, magnitude, store
 
 _BLOCK = 1 << 13
-_GELU, _GELU_TANH, _SILU = range(3)
-_CODES = {GELU: _GELU, GELU_TANH: _GELU_TANH, SILU: _SILU}
 _LINEAR, _CUBIC = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
-_DENSITY = 1 / math.sqrt(2 * math.pi)
 
 
 @inlined
-def _share(x: Any, code: int) -> tuple[Any, Any]:
+def _share(x: Any, is_silu: int) -> tuple[Any, Any]:
     """Each activation is `x * share(x)`. Gives the share and its derivative."""
-    if code == _GELU:  # The normal distribution, by Abramowitz and Stegun's 26.2.17, to 7.5e-8.
-        t = 1 / (1 + 0.2316419 * magnitude(x))
-        density = exp(-0.5 * x * x) * _DENSITY
-        tail = (
-            density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-        )
-        return if_below(x, 0, tail, 1 - tail), density
-    small = exp(0 - magnitude(x if code == _SILU else x * (_LINEAR + _CUBIC * x * x)))
+    small = exp(0 - magnitude(x if is_silu else x * (_LINEAR + _CUBIC * x * x)))
     large = 1 / (1 + small)
     slope = small * large * large
-    return if_below(x, 0, small * large, large), slope if code == _SILU else slope * _LINEAR + slope * x * x * (
-        3 * _CUBIC
-    )
+    return if_below(x, 0, small * large, large), slope if is_silu else slope * _LINEAR + slope * x * x * (3 * _CUBIC)
 
 
 @compiled
 def _program(job: Any) -> None:
     """Forward if there is no `grad`."""
-    x, x_stride, other, other_stride, grad, grad_stride, out, other_out, kind, size, width, height, code = extras(
+    x, x_stride, other, other_stride, grad, grad_stride, out, other_out, kind, size, width, height, is_silu = extras(
         job, 0, 13
     )
     while True:
@@ -53,7 +41,7 @@ def _program(job: Any) -> None:
             grad_row, out_row = element(grad, kind, row * grad_stride), element(out, kind, row * width)
             for at in range(0, end, SIMD_WIDTH):
                 value = load(x_row, kind, at, end, 0)
-                share, slope = _share(value, code)
+                share, slope = _share(value, is_silu)
                 result = value * share
                 if grad:
                     g = load(grad_row, kind, at, end, 0)
@@ -77,7 +65,7 @@ def _run(name: str, inputs: tuple[Any, ...], out: torch.Tensor, other_out: torch
         rows = list(map(as_rows, inputs))
     height = max(1, _BLOCK // width)
     operands = [cell for pair in rows for cell in pair]
-    run(_program, -(-size // (width * height)), *operands, out, other_out, out.dtype, size, width, height, _CODES[name])
+    run(_program, -(-size // (width * height)), *operands, out, other_out, out.dtype, size, width, height, name == SILU)
 
 
 def forward(

@@ -38,7 +38,9 @@ def _definition(
     ceiling: float,
 ) -> Outputs:
     normal = F.batch_norm(x.float(), None, None, weight, bias, True, 0.0, eps)
-    return tuple(_finished(normal, residual, ceiling, x.dtype) for _ in range(2))  # Gradients are added in fp32.
+    result = _finished(normal, residual, ceiling, x.dtype)
+    # A GPU's kernel adds the two gradients in fp32, and a CPU's leaves that to torch.
+    return result, _finished(normal, residual, ceiling, x.dtype) if x.is_cuda else result.view_as(result)
 
 
 def _outputs(x: torch.Tensor, *others: Any) -> Outputs:

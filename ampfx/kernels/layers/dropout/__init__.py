@@ -90,3 +90,8 @@ def dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace:
     if inplace or not (training and is_plain(input) and is_hashed(input, input.numel(), p)):
         return F.dropout(input, p, training, inplace)
     return DROPOUT(input, p, draw_seed(input))  # type: ignore[no-any-return]
+
+
+def dropout_in_fp32(x: torch.Tensor, p: float) -> torch.Tensor:
+    """`dropout(x.float(), p).to(x.dtype)`. Only torch's own mask depends on the dtype."""
+    return dropout(x if is_plain(x) and is_hashed(x, x.numel(), p) else x.float(), p).to(x.dtype)

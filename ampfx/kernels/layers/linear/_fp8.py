@@ -120,12 +120,12 @@ class Fp8Products(NamedTuple):
         factor = to_factor(matrix, self.recipe, dtype)
         if not keeps:
             return factor, (None, factor.scale)
-        return factor, to_factor(matrix.t(), self.recipe, dtype) if self.recipe.is_rowwise else factor
+        if self.recipe.is_rowwise:
+            return factor, to_factor(matrix.t(), self.recipe, dtype)
+        return factor, (_stored(factor.data.t(), factor.data.dtype), factor.scale)
 
     def by_columns(self, matrix: torch.Tensor, kept: Any) -> Factor:
-        if kept[0] is None:
-            return to_factor(matrix.t(), self.recipe, scale=kept[1])
-        return Factor(*kept) if self.recipe.is_rowwise else Factor(_stored(kept[0].t(), kept[0].dtype), kept[1])
+        return to_factor(matrix.t(), self.recipe, scale=kept[1]) if kept[0] is None else Factor(*kept)
 
     def output(self, x: Factor, weight: Factor, bias: torch.Tensor | None, others: list[Term]) -> torch.Tensor:
         return _with_terms(product(x, weight, self.recipe, self.dtype, bias, fast_accum=True), others)

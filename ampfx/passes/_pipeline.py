@@ -31,6 +31,7 @@ from ampfx.passes.lower._emulate_half import emulate_bf16, emulate_fp16
 from ampfx.passes.lower._fast_activations import fast_activations
 from ampfx.passes.lower._fast_attention import fast_attention
 from ampfx.passes.lower._fast_dropout import fast_dropout
+from ampfx.passes.lower._fast_embeddings import fast_embeddings
 from ampfx.passes.lower._fast_norms import fast_norms
 from ampfx.passes.lower._fuse_attention import fuse_attention
 from ampfx.passes.lower._fuse_batch_norm import fuse_batch_norm
@@ -124,6 +125,7 @@ LOWER = (
     Pass(fast_activations),
     Pass(fast_dropout),
     Pass(fast_attention),
+    Pass(fast_embeddings),
     Pass(channels_last),
     Pass(fuse_batch_norm),  # Its kernel needs that layout.
     # These wrap whichever product or convolution is left.

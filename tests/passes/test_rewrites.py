@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import ampfx
 
 WITHOUT_KERNELS = (
+    "fast_embeddings",
     "fuse_adapters",
     "fuse_splits",
     "group_linear_layers",
@@ -29,7 +30,7 @@ WITHOUT_KERNELS = (
     "channels_last",
     "widen_depthwise",
 )
-ON_A_GPU = [name for name in EXAMPLES if name not in ("fast_attention", "widen_depthwise")]
+ON_A_GPU = [name for name in EXAMPLES if name not in ("fast_attention", "fast_embeddings", "widen_depthwise")]
 
 
 def for_its_devices(name):

@@ -57,7 +57,7 @@ def embedding_with_fp32_gradient(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> torch.Tensor:
-    """`F.embedding` for a half table."""
+    """`F.embedding` for a half table, or a large one."""
     if sparse or not torch.is_grad_enabled():
         return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if max_norm is not None:

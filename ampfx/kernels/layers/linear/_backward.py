@@ -103,7 +103,7 @@ def _weight_gradient(layer: Layer, grads: list[Any], inputs: Any, products: Any,
         parts = [products.weight_gradient(*pair, weight.dtype) for pair in pairs]
         total = torch.cat(parts, int(is_by_input)) if layer.pieces else parts[0]
     total = total.t() if is_flipped else total
-    return None if adds else total if layer.multiple == 1 else total[: weight.shape[0], : weight.shape[1]]
+    return None if adds else total if layer.multiple == 1 else total[: weight.shape[0], : weight.shape[1]].detach()
 
 
 def _through_downs(

@@ -145,13 +145,17 @@ for _name in ("numpy", "tolist", "data_ptr", "untyped_storage", "__dlpack__", "_
     setattr(LazyLogits, _name, _of_the_ordinary_tensor(_name))
 
 
+def _copy(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.detach().clone() if tensor.dtype is dtype else converted(tensor.detach(), dtype)
+
+
 class _Defer(torch.autograd.Function):
     """The node of lazy logits. It copies their operands, since a step may change the weights before they are read."""
 
     @staticmethod
     def forward(ctx: Any, function: Any, dtypes: Any, dtype: torch.dtype, *operands: Any) -> LazyLogits:
         pairs = zip(operands, dtypes, strict=True)
-        copies = [None if each is None else each.detach().to(kept, copy=True) for each, kept in pairs]
+        copies = [None if each is None else _copy(each, kept) for each, kept in pairs]
         ctx.function, ctx.copies = function, copies
         ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)

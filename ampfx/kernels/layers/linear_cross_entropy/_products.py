@@ -82,4 +82,4 @@ class Products:
     def gradients(self) -> tuple[torch.Tensor, ...]:
         classes, width = self._layer.sides
         grads = self._hidden_grad[:, :width], self._weight_grad[:classes, :width], self._bias_grad[:classes]
-        return tuple(each.contiguous() for each in grads)
+        return tuple(each.contiguous().detach() for each in grads)  # Autograd adds to no view in place.

@@ -6,6 +6,7 @@ python benchmarks/kernel_times.py
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,10 @@ import torch
 import torch.nn.functional as F
 
 from ampfx.cli._measure import interleave, quartiles
+from ampfx.kernels.layers.activation import ACTIVATION
+from ampfx.kernels.layers.batch_norm import BATCH_NORM
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
+from ampfx.kernels.layers.norm import norm
 from ampfx.kernels.step import _triton
 from ampfx.kernels.step._batches import Gradients, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._moment_codes import zero_codes
@@ -120,10 +124,34 @@ def _cross_entropy(has_backward: bool, sizes: Sizes) -> Case:
     )
 
 
+def _layer(name: str, sizes: Sizes) -> Case:
+    """Forward and backward. torch's are the ops that it stands for, in bf16."""
+    x, other = (torch.randn(sizes.rows, 1024, device="cuda", dtype=BF16, requires_grad=True) for _ in range(2))
+    row, image = torch.ones(1024, device="cuda", requires_grad=True), x.view(-1, 2, 2, 256).permute(0, 3, 1, 2)
+    ours, torchs = {
+        "norm": (
+            lambda: norm(x, row, other, row, row, (1024,), 1e-5, True, BF16, None, BF16, 0.1)[0],
+            lambda: F.layer_norm(other + F.dropout(x, 0.1), (1024,), *[row.to(BF16)] * 2),
+        ),
+        "activation": (lambda: ACTIVATION(x, None, other, "silu"), lambda: F.silu(x) * other),
+        "batchnorm": (
+            lambda: BATCH_NORM(image, row[:256], row[256:512], None, 1e-5, math.inf)[0],
+            lambda: F.batch_norm(image, None, None, row[:256], row[256:512], True).relu_(),
+        ),
+    }[name]
+    grad = torch.randn_like(torchs())
+
+    def both_ways(forward: Callable[[], torch.Tensor]) -> Callable[[], Any]:
+        return lambda: torch.autograd.grad(forward(), (x, other, row), grad, allow_unused=True)
+
+    return Case(both_ways(ours), both_ways(torchs), 8 * x.nbytes)  # Each moves eight such tensors.
+
+
 CASES: dict[str, Callable[[Sizes], Case]] = {
     "update: Adam, bf16": functools.partial(_update, Rule.ADAM, BF16),
     "update: Adam, fp16": functools.partial(_update, Rule.ADAM, F16),
     "update: Adam, fp32": functools.partial(_update, Rule.ADAM, F32),
+    "update: 8-bit Adam, fp32": functools.partial(_update, Rule.ADAM_8BIT, F32),
     "update: 8-bit Adam, bf16": functools.partial(_update, Rule.ADAM_8BIT, BF16),
     "update: SGD, bf16": functools.partial(_update, Rule.MOMENTUM, BF16),
     "unscale: check bf16": functools.partial(_unscale, Mode.READ, BF16),
@@ -134,6 +162,7 @@ CASES: dict[str, Callable[[Sizes], Case]] = {
     "update_scale": _update_scale,
     "cross-entropy: forward": functools.partial(_cross_entropy, False),
     "cross-entropy: both ways": functools.partial(_cross_entropy, True),
+    **{f"{name}: both ways": functools.partial(_layer, name) for name in ("norm", "activation", "batchnorm")},
 }
 
 

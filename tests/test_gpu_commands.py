@@ -78,7 +78,7 @@ def test_a_rehearsal_of_the_command_for_a_gpu_in_which_one_crash_loses_nothing_e
     assert saved["rehearsal"]
     assert saved["tests"] == {"shard 1 of 1": {"passed": 4, "skipped": 0, "failed": 0}}
     assert "ended with code -6" in saved["workloads"].pop(crashes)["error"]
-    assert [row.get("error") for row in saved["kernels"].values()] == [None] * 13
+    assert [row.get("error") for row in saved["kernels"].values()] == [None] * 17
     assert [row.get("error") for row in saved["workloads"].values()] == [None] * 3
     assert saved["workloads"]["tiny, autocast-tuned"]["clock_speedup"] == 1
     assert "No time here is a GPU's" in (tmp_path / "gpu.md").read_text()

@@ -7,6 +7,7 @@ import inspect
 import logging
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -72,7 +73,14 @@ def split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
         return backend
     from torch._dynamo.backends.distributed import DDPOptimizer
 
-    return DDPOptimizer(wrapper.bucket_bytes_cap, backend).compile_fn
+    class Splitter(DDPOptimizer):
+        """It also finds the weights inside a call's tuples, where a linear node has them."""
+
+        def add_param_args(self, bucket: Any, node: Any) -> None:
+            flat: Any = types.SimpleNamespace(args=node.all_input_nodes)
+            super().add_param_args(bucket, flat)
+
+    return Splitter(wrapper.bucket_bytes_cap, backend).compile_fn
 
 
 def graph_breaks(since: int) -> list[tuple[str, list[Any]]]:

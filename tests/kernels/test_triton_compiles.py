@@ -1,5 +1,7 @@
 """Compiles what the real launch code asks for, for GPUs that need not be present, and reads the machine code."""
 
+import importlib
+import math
 import re
 import subprocess
 
@@ -7,7 +9,13 @@ import pytest
 import torch
 from kit import BF16, F16, F32
 
+from ampfx.kernels.layers.activation import ACTIVATION
+from ampfx.kernels.layers.batch_norm import BATCH_NORM
+from ampfx.kernels.layers.column_sums import COLUMN_SUMS
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
+from ampfx.kernels.layers.dropout import DROPOUT
+from ampfx.kernels.layers.norm import NORM, Form
+from ampfx.kernels.layers.rotation import ROTATION
 from ampfx.kernels.step import _samples
 from ampfx.kernels.step._batches import Gradients, Mode, Rule, Settings, Weights
 
@@ -78,16 +86,17 @@ def compile_launches(request, monkeypatch):
     return run
 
 
+def usage_of(kernel, tmp_path):
+    (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def spilled_bytes(kernel, tmp_path):
     if "amdgcn" in kernel.asm:
         counts = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size):\s*(\d+)", kernel.asm["amdgcn"])
     else:
-        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage = subprocess.run(
-            [tool, "-res-usage", tmp_path / "kernel.cubin"], capture_output=True, text=True, check=True
-        )
-        counts = re.findall(r"(?:STACK|LOCAL):(\d+)", usage.stdout)
+        counts = re.findall(r"(?:STACK|LOCAL):(\d+)", usage_of(kernel, tmp_path))
     assert counts
     return sum(map(int, counts))
 
@@ -122,6 +131,54 @@ def test_the_8_bit_update_uses_128_bit_accesses_and_does_not_spill(compile_launc
     assert sum(width >= 128 for width in unmasked_widths(kernel, "load")) >= 2
     assert max(unmasked_widths(kernel, "store")) >= 128
     assert spilled_bytes(kernel, tmp_path) == 0
+
+
+def test_the_8_bit_update_fits_seven_programs_on_a_multiprocessor(compile_launches, tmp_path):
+    kernels = [compile_launches("update", (rule, F32, F32))["update"] for rule in (Rule.ADAM_8BIT, Rule.ADAM)]
+    if "cubin" not in kernels[0].asm:
+        pytest.skip("it was tuned for NVIDIA's registers")
+    assert int(re.search(r"REG:(\d+)", usage_of(kernels[0], tmp_path))[1]) * 128 * 7 <= 65536
+    assert kernels[0].metadata.shared <= kernels[1].metadata.shared
+
+
+def half(*shape):
+    return torch.zeros(shape, dtype=BF16)
+
+
+def norm_call(width, centre):
+    row, form = torch.zeros(width), Form((width,), 1e-5, centre, BF16, BF16, BF16, 0.1 * centre)
+    return (
+        half(64, width),
+        *([row, half(64, width), row, row, torch.tensor(1)] if centre else [None, half(64, width), row, None, None]),
+        form,
+    )
+
+
+IMAGE, HEADS = half(2, 4, 4, 64).permute(0, 3, 1, 2), half(2, 16, 4, 128).transpose(1, 2)
+LAYERS = {
+    "layer norm": (NORM, norm_call(768, True)),
+    "wide RMS norm": (NORM, norm_call(4096, False)),
+    "activation": (ACTIVATION, (half(64, 3072), torch.zeros(3072), half(64, 3072), "gelu")),
+    "rotation": (ROTATION, (HEADS, torch.zeros(16, 128), torch.zeros(16, 128), BF16)),
+    "batchnorm": (BATCH_NORM, (IMAGE, torch.zeros(64), torch.zeros(64), IMAGE, 1e-5, math.inf)),
+    "dropout": (DROPOUT, (half(64, 768), 0.1, torch.tensor(1))),
+    "column sums": (COLUMN_SUMS, (half(64, 768),)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layers_kernels_use_128_bit_accesses_and_do_not_spill(compile_launches, name, tmp_path):
+    op, args = LAYERS[name]
+    module = importlib.import_module(f"ampfx.kernels.layers.{op.name}._triton")
+    outputs, needs = op.outputs(*args), [torch.is_tensor(each) for each in args]
+    kernels = [*compile_launches(lambda: module.forward(*outputs, *args), ()).values()]
+    if op is not COLUMN_SUMS:
+        backward = *outputs[:-1], (outputs[-1], outputs[0]), needs, *op.keeps(outputs, *args)
+        kernels += compile_launches(lambda: module.backward(*backward), ()).values()
+    assert kernels
+    for kernel in kernels:
+        assert max(unmasked_widths(kernel, "load")) == 128
+        assert spilled_bytes(kernel, tmp_path) == 0
 
 
 @pytest.mark.parametrize("operation", ["seed", "update_scale"])

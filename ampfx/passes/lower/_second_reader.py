@@ -12,16 +12,18 @@ from ampfx.passes._aliases import is_barrier, is_written, may_be_watched
 from ampfx.passes._node_info import info, is_added_cast, planned, tensor_inputs
 from ampfx.passes._patterns import add_before, nodes_between, reads_only_sizes
 from ampfx.passes._rewrite import hand_over
+from ampfx.passes.linear._node import linear_of
 
 
 def second_reader(result: Node) -> Node | None:
-    """Its cast to half, if it has one, or else its last reader."""
+    """Its cast to half, if it has one, or else its last reader. Linear layers add up their gradients themselves."""
     readers = sorted(each for each in result.users if result in tensor_inputs(each) and not reads_only_sizes(each))
     if len(readers) < 2 or is_written(result) or may_be_watched(result):
         return None
     cast = next((each for each in readers if is_added_cast(each) and planned(each).dtype in HALF), None)
     has_cast = cast is not None and not is_written(cast) and not any(map(is_barrier, nodes_between(result, cast)))
-    return cast if has_cast else readers[-1] if cast is None else None
+    others = [each for each in readers if linear_of(each) is None]
+    return cast if has_cast else others[-1] if others and cast is None else None
 
 
 def second_value(result: Node, reader: Node) -> Any:

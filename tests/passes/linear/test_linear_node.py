@@ -133,6 +133,19 @@ def test_a_write_between_two_layers_keeps_them_apart():
     assert "group_linear_layers" not in rewrites_that_match_fp32(plain, x)
 
 
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:ampfx. FP8 is emulated")
+def test_ddp_still_splits_a_compiled_graph_at_its_buckets(tmp_path, monkeypatch, request):
+    monkeypatch.setattr("ampfx.passes.linear._lower_to_fp8.NARROWEST", WIDTH)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/rank", rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    layers, graphs = [nn.Linear(512, 512, bias=False) for _ in range(4)], []
+    plain = nn.Sequential(*layers, nn.LayerNorm(512, elementwise_affine=False))
+    model = transformed(plain, fp8=True, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)[0]
+    nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)(torch.randn(4, 512)).sum().backward()
+    assert len(graphs) >= 4
+
+
 def _heads(m, h):
     return m.qkv(h).reshape(*h.shape[:2], 3, 2, 4).permute(2, 0, 3, 1, 4)
 

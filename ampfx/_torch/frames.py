@@ -110,13 +110,6 @@ def compiler_options(**options: Any) -> contextlib.AbstractContextManager[Any]:
     return config.patch(options | joined)  # type: ignore[no-any-return]
 
 
-def keeping_casts_of_weights() -> contextlib.AbstractContextManager[Any]:
-    """Inside, AOTAutograd saves a smaller tensor that forward made from a weight, and does not make it again."""
-    from torch._functorch import config
-
-    return config.patch(treat_parameters_as_free_to_save=False)  # type: ignore[no-any-return]
-
-
 def leave_frame(*, and_below: bool = False) -> ConvertFrameReturn:
     """A frame handler's answer: run this one call without a graph."""
     return torch._dynamo.types.ConvertFrameReturn(

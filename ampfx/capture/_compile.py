@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import inspect
@@ -13,10 +12,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from ampfx._torch.frames import compiler_options, keeping_casts_of_weights, lookup_backend, split_for_ddp
+from ampfx._torch.frames import compiler_options, lookup_backend, split_for_ddp
 from ampfx._torch.ops import enabled_attention_kernels
 from ampfx.capture._by_block import compile_by_block
-from ampfx.passes._node_info import all_graphs, info
+from ampfx.passes._node_info import all_graphs
 
 
 def compile_graph(backend: Any, blocks: Collection[int], graph: GraphModule, inputs: list[Any]) -> Any:
@@ -28,9 +27,7 @@ def compile_graph(backend: Any, blocks: Collection[int], graph: GraphModule, inp
 
 def _compile(backend: Any, graph: GraphModule, inputs: list[Any]) -> Any:
     # Inductor otherwise rounds only what it stores, and stores other values when a backward is to follow.
-    options = compiler_options(emulate_precision_casts=True, unsafe_marked_cacheable_functions=_cacheable(graph))
-    has_fp8 = any(info(node).fp8 for node in graph.graph.nodes if "ampfx" in node.meta)
-    with options, keeping_casts_of_weights() if has_fp8 else contextlib.nullcontext():
+    with compiler_options(emulate_precision_casts=True, unsafe_marked_cacheable_functions=_cacheable(graph)):
         return backend(graph, inputs)
 
 

@@ -65,7 +65,10 @@ def _eager_nodes(graph: Graph, also: Node | None = None) -> tuple[list[Node], li
         if not has_begun:
             early.append(node)
         elif (
-            info(node).runs_eagerly or node is also or has_barrier or any(each in late for each in node.all_input_nodes)
+            info(node).runs_eagerly
+            or node is also
+            or has_barrier
+            or any(each in late or each in early for each in node.all_input_nodes)
         ):
             late[node] = None
     return early, list(late)

@@ -31,6 +31,7 @@ from ampfx.passes._aliases import (
     may_be_watched,
     running_stats_of,
     writes_of,
+    written_by,
 )
 from ampfx.passes._fake_values import fake_result
 from ampfx.passes._node_info import add_call, draws_numbers, info, is_float, is_tensor, planned, retyped, traced
@@ -228,6 +229,7 @@ def _write_only_their_own(nodes: list[Node]) -> bool:
             is_fresh = maker.op.startswith("call") and not any(
                 may_alias(maker, source) and source not in nodes for source in maker.all_input_nodes
             )
+            is_fresh |= target in nodes and written_by(target) is not None  # What that wrote to is judged too.
             if not (is_fresh and set(nodes).issuperset(target.users)):
                 return False
     return True

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
+from ampfx._dtypes import MOST_HALF_SUMS
 from ampfx.passes._aliases import is_barrier, is_written
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
@@ -33,6 +34,7 @@ from ampfx.passes.linear._node import Linear, add_results, linear_of, set_fields
 from ampfx.rules._substitutes import is_large
 
 _NAME = "fuse_splits"
+_MULTIPLE = 8  # Or the matmuls of the pieces would be unaligned.
 
 
 class _Split(NamedTuple):
@@ -61,22 +63,24 @@ def _fuse(found: Linear) -> None:
     while (user := sole_user(chain[-1])) is not None and name_of(user) in TRANSPOSES and (moved := moved_dims(user)):
         chain, order = [*chain, user], [order[dim] for dim in moved]
     split = _split_of(chain[-1])
-    if split is None or len(split.views) < 2:
+    if split is None or not 2 <= len(split.views) <= MOST_HALF_SUMS:  # Each adds to the input's gradient in half.
         return
     outer = order[split.dim]
     size, *inner = planned(reshaped).shape[outer:]
     numbers = size, *inner, *split.sizes, found.values.sides[0]
     if not all(type(each) is int and each for each in numbers) or sum(split.sizes) != size:
         return
+    widths = tuple(each * math.prod(inner) for each in split.sizes)
     between = nodes_between(found.node, max(split.views))
-    if size * math.prod(inner) != found.values.sides[0] or is_written(found.node) or any(map(is_barrier, between)):
+    is_aligned = sum(widths) == found.values.sides[0] and not any(each % _MULTIPLE for each in widths)
+    if not is_aligned or is_written(found.node) or any(map(is_barrier, between)):
         return
     layer = set_fields(found, _NAME)
     if layer is None:
         return
     rows = sizes_of(reshaped)[:outer] if name_of(reshaped) in RESHAPES else None
     order = [dim - (dim > outer) for dim in order if dim != outer] if split.drops_dim else order
-    pieces = add_results([layer.changed(pieces=tuple(each * math.prod(inner) for each in split.sizes))])
+    pieces = add_results([layer.changed(pieces=widths)])
     mark(pieces[0], _NAME, "backward takes the gradients of its pieces apart")
     parents = [view.all_input_nodes[0] for view in split.views]
     for view, piece, length in zip(split.views, pieces, split.sizes, strict=True):

@@ -12,6 +12,7 @@ import math
 
 from torch.fx import GraphModule, Node
 
+from ampfx._dtypes import HALF
 from ampfx.kernels.layers.linear._padding import padded_matmul
 from ampfx.passes._aliases import hides_effects, is_written, may_alias
 from ampfx.passes._node_info import info, planned
@@ -40,11 +41,7 @@ def pad_matmuls(graph: GraphModule) -> None:
             if multiple > 1:
                 is_strided = not is_written(node) and _takes_any_strides(node)
                 set_fields(found.changed(multiple=multiple, may_be_strided=is_strided), PAD_MATMULS, _REMARK)
-        elif (
-            name_of(node) in ("matmul", "bmm")
-            and may_rewrite(node, PAD_MATMULS)
-            and own.decision.dtype is own.policy.half
-        ):
+        elif name_of(node) in ("matmul", "bmm") and may_rewrite(node, PAD_MATMULS) and own.decision.dtype in HALF:
             _pad_batches(node)
 
 

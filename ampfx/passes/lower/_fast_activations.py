@@ -9,7 +9,7 @@ from __future__ import annotations
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import HALF
-from ampfx.kernels.layers.activation import ACTIVATION, GELU, GELU_TANH
+from ampfx.kernels.layers.activation import ACTIVATION, GELU, GELU_TANH, RELU
 from ampfx.passes._node_info import planned
 from ampfx.passes._patterns import (
     arguments,
@@ -47,7 +47,7 @@ def _fuse(parts: list[Node], layer: Linear | None, gated: Node | None, name: str
     fused = ["its layer's bias"] * (layer is not None) + ["the product that it gates"] * (gated is not None)
     remark = f"one kernel with {' and '.join(fused)}" if fused else "one kernel"
     args = parts[0].all_input_nodes[0], layer and layer.layer.bias, gated, name
-    is_done = rewrite.commit(rewrite.add(ACTIVATION, *args, like=parts[0], remark=remark), saves_result=False)
+    is_done = rewrite.commit(rewrite.add(ACTIVATION, *args, like=parts[0], remark=remark), saves_result=name == RELU)
     if is_done and layer is not None:
         set_fields(layer.changed(bias=None), _NAME)
     return is_done

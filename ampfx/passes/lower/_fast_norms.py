@@ -14,6 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ampfx._dtypes import FP32
+from ampfx._torch.fx import is_erased
 from ampfx.kernels.layers.norm import NORM, Form, norm
 from ampfx.passes._node_info import info, planned
 from ampfx.passes._patterns import (
@@ -72,9 +73,9 @@ def _sum_at(total: Node, end: Node) -> _Input | None:
         x, p = x.all_input_nodes[0], rate_of_dropout(x) or 0.0
     if any(len(each.users) > 1 for each in path_from(x, branch)):
         x, p = branch, 0.0
-    parts, reader = (total, *path_from(x, branch)), [total, *path_from(x, branch)][-1]
-    layer = layer_with_bias(x, _NAME)
-    x = max(reader.all_input_nodes) if layer is not None else x  # That may have replaced it.
+    parts, layer = (total, *path_from(x, branch)), layer_with_bias(x, _NAME)
+    if is_erased(x) and layer is not None:  # It has become a linear node.
+        x = layer.node
     return _Input(x, path_from(total, end), total, parts, residual, p, layer)
 
 

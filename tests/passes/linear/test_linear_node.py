@@ -151,7 +151,7 @@ def _heads(m, h):
 
 
 SPLITS = {
-    "split": lambda m, h: m.qkv(h).split([16, 4, 4], -1),
+    "split": lambda m, h: m.qkv(h).split([16, 8], -1),
     "chunk of a view": lambda m, h: torch.addmm(m.qkv.bias, h.flatten(0, 1), m.w).view(len(h), -1, 24).chunk(3, 2),
     "unbind": lambda m, h: _heads(m, h).unbind(0),
     "indices": lambda m, h: ((heads := _heads(m, h))[2], heads[0], heads[1]),
@@ -163,6 +163,8 @@ NOT_SPLITS = {
     "interleaved": lambda m, h: m.qkv(h).view(*h.shape[:2], 2, 12).chunk(3, -1),
     "along the rows": lambda m, h: m.qkv(h).chunk(2, 1),
     "overlapping": lambda m, h: ((y := m.qkv(h))[..., 6:], y[..., :8]),
+    "single columns": lambda m, h: m.qkv(h).unbind(-1),
+    "unaligned": lambda m, h: m.qkv(h).split([20, 4], -1),
     "with a gap": lambda m, h: ((y := m.qkv(h))[..., 9:], y[..., :8]),
     "read whole": lambda m, h: (*(y := m.qkv(h)).chunk(2, -1), y),
     "written": lambda m, h: ((y := m.qkv(h))[..., 8:].mul_(2), y[..., :8]),

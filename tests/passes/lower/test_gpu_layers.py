@@ -81,6 +81,7 @@ def test_a_sum_that_is_returned_gets_all_its_gradient():
         lambda m, h: m.norm(h[:1] + m.mix(h)),
         lambda m, h: m.norm(torch.add(h, m.mix(h), alpha=2)),
         lambda m, h: m.norm(m.mix(h).add_(h)),
+        lambda m, h: m.norm(h + m.mix(h).type_as(m.mix(h * 2))),
         lambda m, h: m.down(F.gelu(y := m.up(h)) + y),
     ],
 )
@@ -102,3 +103,14 @@ def test_a_residual_block_of_convolutions_adds_nothing_apart(has_projection):
     assert ampfx.explain(model, x).rewrites["fuse_batch_norm"] == 2 + has_projection
     ops = ops_of(model, scaler, x)
     assert (ops.count("add"), ops.count("add_")) == (0, 2 + has_projection)  # Each counts its batch.
+
+
+def test_a_relu_keeps_no_more_than_torchs_and_has_a_second_derivative():
+    plain, x = block(lambda m, h: m.down(m.up(h).relu()).tanh())
+    models = [transformed(plain, disable_passes=disabled)[0] for disabled in ([], ["fast_activations"])]
+    plans = [ampfx.explain(model, x) for model in models]
+    assert "fast_activations" in plans[0].rewrites
+    assert plans[0].memory.activations <= plans[1].memory.activations
+    for model in models:
+        torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0].square().sum().backward()
+    assert error(*map(grads, models)) < 0.05

@@ -215,3 +215,11 @@ def test_they_see_the_gradient_of_the_loss_and_a_write_does_not_reach_it(output_
         logits.detach().zero_() if net is model else None
         loss.backward()
     assert error(grads(model), grads(plain)) < 0.03
+
+
+def test_a_compiled_model_that_is_only_a_head():
+    plain = Net(lambda m, x, y: (F.cross_entropy((logits := m.head(x)).float(), y), logits), head=nn.Linear(24, 1024))
+    model, x, y = transformed(plain, backend="aot_eager"), torch.randn(ROWS, 24).to(BF16), labels(30).flatten()
+    for net, inputs in ((model, x), (plain, x.float())):
+        net(inputs, y)[0].backward()
+    assert error(grads(model), grads(plain)) < 0.02

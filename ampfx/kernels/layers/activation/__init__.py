@@ -1,4 +1,4 @@
-"""An activation with the bias before it and the tensor that it gates, in one pass each way. Only inputs are kept."""
+"""An activation with the bias before it and the tensor that it gates, in one pass each way."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ampfx.kernels.runtime._autograd import OptionalTensor
+from ampfx.kernels.runtime._autograd import OptionalTensor, unread
 from ampfx.kernels.runtime._first_use import sample_like, sample_tensor, sample_width
 from ampfx.kernels.runtime._fused_op import SMALLEST, FusedOp
 
@@ -41,6 +41,11 @@ def _takes(x: torch.Tensor, shift: OptionalTensor, other: OptionalTensor, name: 
     return x.stride(-1) == 1 and (other is not None if shift is None else shift.shape == x.shape[-1:])
 
 
+def _keeps(outputs: Any, x: torch.Tensor, shift: OptionalTensor, other: OptionalTensor, name: str) -> tuple[Any, ...]:
+    """A ReLU's result, which the next layer keeps anyway, can stand for its input."""
+    return (outputs[0], unread(shift), None, name) if name == RELU and other is None else (x, shift, other, name)
+
+
 def as_rows(tensor: OptionalTensor) -> tuple[OptionalTensor, int]:
     """A tensor whose rows are dense and evenly spaced, as the halves of one projection are, and that spacing."""
     if tensor is None or tensor.is_contiguous():
@@ -58,6 +63,7 @@ ACTIVATION = FusedOp(
     takes=_takes,
     devices=("cpu", "cuda"),
     smallest=4 * SMALLEST,  # torch's own kernels are not far behind.
+    keeps=_keeps,
     variant=lambda x, shift, other, name: (sample_width(x.shape[-1]), name),
 )
 """`name(x + shift)`, times `other` if there is one."""

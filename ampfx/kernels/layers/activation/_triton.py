@@ -85,7 +85,7 @@ def _run(out: torch.Tensor, other_grad: Any, grad: Any, has_sums: bool, *args: A
     width = x.shape[-1]
     tiles = tiles_of(x.numel() // width, width, has_sums)
     sums = PartialSums([has_sums], tiles.groups, width, x)
-    operands = *as_rows(x), *as_rows(other), *as_rows(grad), dense(shift)
+    operands = *as_rows(x), *as_rows(other), *as_rows(grad), dense(shift) if isinstance(shift, torch.Tensor) else None
     launch(activate, tiles.programs, x.device, *operands, out, other_grad, *sums.parts, name, *tiles.sizes)
     return sums.totals()[0]
 

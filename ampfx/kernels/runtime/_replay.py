@@ -30,7 +30,7 @@ RECORDER: contextvars.ContextVar[_Recorder | None] = contextvars.ContextVar("amp
 
 def signature_of(args: Sequence[Any]) -> Signature:
     """All but the numbers of some dense tensors, and any other arguments themselves."""
-    return tuple([(each.shape, each.stride(), each.dtype) if type(each) in _ORDINARY else each for each in args])
+    return tuple([(x.shape, x.stride(), x.dtype, x.requires_grad) if type(x) in _ORDINARY else x for x in args])
 
 
 def may_replay(first: torch.Tensor, others: Sequence[Any] = ()) -> bool:

@@ -28,7 +28,7 @@ def group_linear_layers(graph: GraphModule) -> None:
     for node in graph.graph.nodes:
         barriers += is_barrier(node)
         found, policy = linear_of(node), info(node).policy
-        if found is None or found.layer.multiple > 1 or not may_rewrite(node, _NAME):
+        if found is None or found.layer.multiple > 1 or info(node).runs_eagerly or not may_rewrite(node, _NAME):
             continue
         if policy.activation_memory == 1 or found.precision.fp8:
             others = groups.setdefault((source_of_input(found), barriers, found.precision, policy), [])

@@ -105,6 +105,17 @@ def test_adapters_take_no_pass_to_scale_or_add_and_give_the_same_bits_without_gr
     assert torch.equal(evaluated, model(x))
 
 
+def test_compiled_autograd_calls_the_node():
+    plain, x = net(two_adapters, **LORA)
+    model = transformed(plain)[0]
+    for _ in range(2):
+        weighted(plain(x)).backward()
+        loss = weighted(model(x))
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+    assert error(grads(model), grads(plain)) < 0.02
+
+
 def test_a_result_that_gets_no_gradient_gives_none():
     def forward(m, h):
         q, k = m.q(h) + m.b(m.a(h)), m.k(h) + m.d(m.c(h))

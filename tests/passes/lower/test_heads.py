@@ -223,3 +223,16 @@ def test_a_compiled_model_that_is_only_a_head():
     for net, inputs in ((model, x), (plain, x.float())):
         net(inputs, y)[0].backward()
     assert error(grads(model), grads(plain)) < 0.02
+
+
+def test_a_compiled_head_beside_another_layer_on_its_input():
+    def forward(m, h, y):
+        value, logits = m.dense(h).square().mean(), m.head(h)
+        return F.cross_entropy(logits.float().view(-1, 1024), y.view(-1)) + value, logits
+
+    plain, x = masked_model(forward)
+    plain.head = nn.Linear(8, 1024)
+    model, y = transformed(plain, backend="aot_eager"), labels(30)
+    for net in (model, plain):
+        net(x, y)[0].backward()
+    assert error(grads(model), grads(plain)) < 0.02

@@ -20,6 +20,7 @@ from ampfx._dtypes import FP32
 from ampfx._errors import UsageError
 from ampfx._hardware import multiplies_into_fp32
 from ampfx._torch.autograd import in_forward_mode, only_accumulates, profiled_as, top_saved_tensor_hooks
+from ampfx._torch.dynamo import graph_break, never_captured
 from ampfx._torch.tensors import is_fake
 from ampfx.kernels.layers._emulation import computed_in_fp32
 from ampfx.kernels.layers.linear._backward import gradients
@@ -70,7 +71,10 @@ class _Linear(torch.autograd.Function):
         return results
 
     @staticmethod
+    @never_captured
     def backward(ctx: Any, *grads: OptionalTensor) -> tuple[OptionalTensor, ...]:
+        if torch.compiler.is_dynamo_compiling():  # Compiled autograd is tracing, and is to call this as it is.
+            graph_break(msg="a linear layer of ampfx's")
         (fields, precision, blank, biases), needs = ctx.options, ctx.needs_input_grad[2:]
         saved = ctx.saved_tensors
         x, tensors, kept = blank if saved[0] is None else saved[0], list(saved[1 : len(needs)]), saved[len(needs) :]

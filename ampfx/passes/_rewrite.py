@@ -167,7 +167,7 @@ class Rewrite:
             info(kept).feed, kept.meta["example_value"] = info(self._kept).feed, traced(self._kept)
             self._kept.replace_all_uses_with(kept, lambda user: user not in self._nodes)
         casts = [source for node in self._nodes for source in node.all_input_nodes if changes_dtype_only(source)]
-        erase_unread([*self._nodes, *casts])
+        erase_unread([*self._nodes, *casts, *filter(None, [kept])])
         return True
 
     def abandon(self) -> None:

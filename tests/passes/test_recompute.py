@@ -1,6 +1,7 @@
 """`activation_memory` keeps a share of the saved activations, and changes no number."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -298,3 +299,15 @@ def test_a_compiler_rounds_alike_with_and_without_gradients(backend):
     with torch.no_grad():
         without = model(x)
     assert torch.equal(model(x), without)
+
+
+def test_the_dry_run_leaves_no_result_behind():
+    def forward(m, x):
+        h = m.a(x)
+        h[:, :7].clone().sin_()
+        return m.b(h.sin().cos()).sin()
+
+    model, x = Net(forward, a=nn.Linear(8, 77), b=nn.Linear(77, 8)), torch.randn(123, 8)
+    ampfx.transform(model, "O2", dtype=BF16, activation_memory=0.7)[0](x).sum().backward()
+    gc.collect()
+    assert not [each for each in gc.get_objects() if type(each) is torch.Tensor and each.shape == (123, 7)]

@@ -79,6 +79,7 @@ def profile(graph: GraphModule, inputs: Sequence[Any], *, is_compiled: bool) -> 
         torch.autograd.graph.saved_tensors_hooks(run.pack, lambda nothing: nothing),
     ):
         run.run(*[_stand_in(value, node) for value, node in zip(inputs, placeholders, strict=True)])
+    run.env.clear()  # A result that nothing read is still there, and its autograd node holds the hook, and so the run.
     for memory in {memory for each in run.profiles for memory in each.saved}:
         memory.may_change = False
     for each in run.profiles if is_compiled else ():

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers as hf
 from kit import BF16, grads
 
 import ampfx
@@ -51,6 +50,7 @@ def test_one_tensor_that_is_given_twice_and_switched_off_modes_leave_no_wrong_re
 
 @pytest.mark.cuda
 def test_a_model_gets_the_same_bits_from_its_recordings(monkeypatch):
+    hf = pytest.importorskip("transformers")
     sizes = {"hidden_size": 512, "num_hidden_layers": 1, "num_attention_heads": 8, "intermediate_size": 2048}
     plain = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=8, attention_probs_dropout_prob=0, **sizes))
     ids, found = torch.randint(8, (3, 2, 32), device="cuda"), []

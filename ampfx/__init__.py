@@ -9,6 +9,7 @@ from ampfx.inspection.export._export import export
 from ampfx.model._fp32_weights import fp32_weights
 from ampfx.model._transform import restore, transform
 from ampfx.optim._scaler import Scaler
+from ampfx.replay._decorator import cuda_graph
 
 __version__ = "0.1.0"
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "NonFiniteError",
     "Scaler",
     "amp",
+    "cuda_graph",
     "diagnose",
     "explain",
     "export",

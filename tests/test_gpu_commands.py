@@ -50,7 +50,7 @@ def test_counts_of_a_model_whose_bytes_are_known(tmp_path):
     (tmp_path / "own.py").write_text(FACTORY)
     name, variants = f"{tmp_path}/own.py:build", ["autocast", "O2", "O2-inductor"]
     arguments = name, "--variants", *variants, "--rounds", "1", "--json", tmp_path / "counts.json"
-    run = python("benchmarks/speed.py", *arguments, without=["AMPFX_NULL_GPU"])
+    run = python("benchmarks/speed.py", *arguments, without=["AMPFX_NULL_GPU", "LD_PRELOAD"])
     assert run.returncode == 0, run.stderr[-3000:]
     counts = json.loads((tmp_path / "counts.json").read_text())[name]
     weights = 8 * 512 * 512

@@ -15,7 +15,7 @@ ROWS = [
     ["cli"],
     ["__init__"],
     ["integrations", "optimizers", "parallel", "_saved"],
-    ["amp", "inspection"],
+    ["amp", "inspection", "replay"],
     ["model"],
     ["capture"],
     ["optim"],

@@ -74,10 +74,10 @@ def only_accumulates(leaf: torch.Tensor, reader: Any) -> bool:
         return False
 
 
-def hooks_of(tensor: torch.Tensor) -> list[Any]:
+def hooks_of(*tensors: torch.Tensor) -> list[Any]:
     """Those of `register_hook` and `register_post_accumulate_grad_hook`."""
-    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return [*(before or {}).values(), *(after or {}).values()] if before or after else []
+    tables = [table for each in tensors for table in (each._backward_hooks, each._post_accumulate_grad_hooks) if table]
+    return [hook for table in tables for hook in table.values()]
 
 
 def take_over_hooks(tensor: torch.Tensor) -> dict[int, Any]:

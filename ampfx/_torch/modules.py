@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -35,13 +35,15 @@ def own_modules(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def backward_hooks(module: torch.nn.Module) -> list[Any]:
-    """The hooks that see the gradients of a module's inputs, outputs or own parameters."""
-    tables: list[Any] = [module._backward_hooks, module._backward_pre_hooks]
-    for param in module._parameters.values():
-        if param is not None:
-            tables += (param._backward_hooks, param._post_accumulate_grad_hooks)
-    return [hook for table in tables if table for hook in table.values()]
+def parameters_in(modules: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    """Their own, with repeats."""
+    return [param for module in modules for param in module._parameters.values() if param is not None]
+
+
+def backward_hooks(modules: Iterable[torch.nn.Module]) -> list[Any]:
+    """The hooks that see the gradients of these modules' inputs or outputs."""
+    tables = [table for each in modules for table in (each._backward_hooks, each._backward_pre_hooks) if table]
+    return [hook for table in tables for hook in table.values()]
 
 
 def global_backward_hooks() -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -53,6 +53,12 @@ def swap_data(one: torch.Tensor, other: torch.Tensor) -> None:
 def storage_id(tensor: torch.Tensor) -> int:
     """What tells one run of memory from another, read without touching it."""
     return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def storage_ids(tensors: Iterable[torch.Tensor]) -> list[int | None]:
+    """`storage_id` of each, or None for a subclass and for one that has no single storage."""
+    has_storage, address = torch._C._has_storage, torch._C._storage_address  # type: ignore[attr-defined]
+    return [address(each) if type(each) is torch.Tensor and has_storage(each) else None for each in tensors]
 
 
 def with_storage(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -107,6 +113,10 @@ def without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.devi
 
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [0 if each.is_inference() else each._version for each in tensors]
 
 
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 
 from ampfx._errors import Notices, is_users_hook
 from ampfx._torch.autograd import hooks_of
-from ampfx._torch.modules import backward_hooks, global_backward_hooks
+from ampfx._torch.modules import backward_hooks, global_backward_hooks, parameters_in
 from ampfx._torch.tensors import is_plain
 from ampfx.capture._call import Call
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
@@ -54,13 +54,12 @@ class GradientReaders:
             hook.remove()
 
     @torch.compiler.disable  # Compiled autograd traces the hook that calls this, and mistakes its weak references.
-    def warn_of_hooks(self, modules: Iterable[torch.nn.Module], leaves: Iterable[torch.Tensor]) -> None:
+    def warn_of_hooks(self, modules: list[torch.nn.Module], leaves: Iterable[torch.Tensor]) -> None:
         """A scaled backward is about to run, and to reach these leaves."""
         if "scaled" in self._notices.messages:
             return
         kept = [each for reference in self._activations if (each := reference()) is not None]
-        hooks = [hook for module in modules for hook in backward_hooks(module)]
-        hooks += [*global_backward_hooks(), *(hook for each in (*kept, *leaves) for hook in hooks_of(each))]
+        hooks = *backward_hooks(modules), *global_backward_hooks(), *hooks_of(*kept, *leaves, *parameters_in(modules))
         if self._has_tensor_hook or any(map(is_users_hook, hooks)) or any(each.retains_grad for each in kept):
             self._notices.once(
                 "scaled",

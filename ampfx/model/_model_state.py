@@ -104,8 +104,8 @@ class ModelState:
         """A holder of a method, for a class under `allow_in_graph`, whose attributes Dynamo cannot read."""
         return self._class_methods.setdefault((kind, name), types.SimpleNamespace(function=getattr(kind, name)))
 
-    def modules(self) -> Iterator[torch.nn.Module]:
-        return (state.module for state in self._module_states)
+    def modules(self) -> list[torch.nn.Module]:
+        return [state.module for reference in self._module_states.keyrefs() if (state := reference()) is not None]
 
     def _roots(self) -> list[ModuleState]:
         return [state for state in self._module_states if state.is_root] or list(self._module_states)

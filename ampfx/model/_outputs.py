@@ -6,6 +6,7 @@ import collections
 import copy
 import dataclasses
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,17 +17,28 @@ from ampfx.kernels.runtime._pages import converted
 
 
 def convert_outputs(value: Any, dtype: torch.dtype, *, parameters: bool = True) -> Any:
+    def change(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype not in CASTABLE or (not parameters and isinstance(tensor, torch.nn.Parameter)):
+            return tensor
+        if torch.compiler.is_dynamo_compiling():
+            return tensor.to(dtype)
+        return with_shared_hooks(tensor, converted(tensor, dtype))
+
+    return map_tensors(value, change)
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """A container is copied only if something in it changes: the model may still hold it."""
     if isinstance(value, torch.Tensor):
-        return _converted(value, dtype, None, parameters)
+        return change(value)
     seen: dict[int, Any] = {}
 
     def convert(item: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return _converted(item, dtype, convert, parameters)
+            return _converted(item, change, convert)
         if id(item) not in seen:
             seen[id(item)] = item  # A container may hold itself.
-            seen[id(item)] = _converted(item, dtype, convert, parameters)
+            seen[id(item)] = _converted(item, change, convert)
         return seen[id(item)]
 
     try:
@@ -35,14 +47,9 @@ def convert_outputs(value: Any, dtype: torch.dtype, *, parameters: bool = True) 
         seen.clear()  # `convert` refers to itself, and would keep the outputs until the next garbage collection.
 
 
-def _converted(value: Any, dtype: torch.dtype, convert: Any, parameters: bool) -> Any:
+def _converted(value: Any, change: Any, convert: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        changes = value.dtype in CASTABLE and (parameters or not isinstance(value, torch.nn.Parameter))
-        if not changes:
-            return value
-        if torch.compiler.is_dynamo_compiling():
-            return value.to(dtype)
-        return with_shared_hooks(value, converted(value, dtype))
+        return change(value)
     if isinstance(value, (tuple, list)):
         items = [convert(item) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

@@ -28,10 +28,6 @@ def scaled_backward_is_running() -> bool:
     return len(_RUNNING) > 0
 
 
-def _is_parameter(leaf: torch.Tensor) -> bool:
-    return isinstance(leaf, torch.nn.Parameter)
-
-
 class _Pass:
     """One backward, from the moment before it writes a gradient to the moment after."""
 
@@ -48,7 +44,8 @@ class _Pass:
         # DDP and FSDP write gradients of parameters that this rank's graph does not reach.
         adds_members = reached is None or not reached.complete or is_distributed()
         # A graph that was cut, as by GradCache, may go on in a hook's own backward.
-        adds_members = adds_members or (unscale and not all(map(_is_parameter, reached.leaves if reached else ())))
+        cuts = [leaf for leaf in reached.leaves if not isinstance(leaf, torch.nn.Parameter)] if reached else []
+        adds_members = adds_members or (unscale and bool(cuts))
         self._leaves = distinct(reached.leaves if reached else (), owner.known_leaves() if adds_members else ())
         owner.note_leaves(self._leaves, scale if reached and reached.has_reentrant_checkpoint and unscale else None)
         self._aside = GRAD_SCALES.before_backward(self._leaves, scale, unscales_at_once=unscale)

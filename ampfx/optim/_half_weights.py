@@ -65,6 +65,11 @@ def record_of(tensor: torch.Tensor) -> HalfWeight | None:
     return record if record is not None and tensor.dtype in HALF else None
 
 
+def are_recorded(weights: Iterable[torch.Tensor]) -> bool:
+    """Whether each of these half weights has a record."""
+    return all(map(_BY_PARAMETER.__contains__, map(id, weights)))
+
+
 def set_data(param: torch.Tensor, data: torch.Tensor) -> None:
     """Give a parameter data of another dtype. Its gradient is kept, in fp32, and its record is not."""
     record = _BY_PARAMETER.pop(id(param), None)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ampfx._torch.tensors import version_of
+from ampfx._torch.tensors import version_of, versions_of
 from ampfx.optim._grad_scales import GRAD_SCALES
 from ampfx.optim._loss_scale import ScaleValue
 from ampfx.optim._optimizer_state import params_of
@@ -43,10 +43,8 @@ class Iteration:
 
     def expect_scaled(self, scale: ScaleValue, known: list[torch.Tensor]) -> None:
         """From now on, gradients that appear or change carry this scale."""
-        if (
-            not self.may_have_scaled_gradients
-        ):  # Then those of weights that are new to this iteration are older than it.
-            self.note_true(each for each in known if id(each) not in self._met)
+        if not self.may_have_scaled_gradients:  # Then those of weights that are new to it are older than it.
+            self.note_true([each for each in known if id(each) not in self._met])
             self._met.update(map(id, known))
         self.claim(known)
         if scale is self._scale or self.has_backward:
@@ -56,15 +54,21 @@ class Iteration:
 
     def note_true(self, params: Iterable[torch.Tensor]) -> None:
         """Unless they are marked, their gradients are true for as long as they stay as they are now."""
-        grads = ((id(param), param.grad) for param in params)
-        self._earlier |= {key: (weakref.ref(grad), version_of(grad)) for key, grad in grads if grad is not None}
+        grads = {id(param): grad for param in params if (grad := param.grad) is not None}
+        states = zip(map(weakref.ref, grads.values()), versions_of(grads.values()), strict=True)
+        self._earlier |= zip(grads, states, strict=True)
+
+    @property
+    def is_claiming(self) -> bool:
+        return self._scale is not None
 
     def claim(self, params: Iterable[torch.Tensor], *, are_now_unscaled: bool = False) -> None:
         """Mark as scaled the gradients that no backward through `scale` was seen to reach."""
         if self._scale is None:
             return
         params = [each for each in params if id(each) not in self._true]
-        unseen = [each for each in params if self._is_new(each) and not GRAD_SCALES.is_marked(each)]
+        scales = zip(params, GRAD_SCALES.scales_of(params), strict=True)
+        unseen = [each for each, scale in scales if scale is None and each.grad is not None and self._is_new(each)]
         separate_gradients(unseen)
         GRAD_SCALES.mark(unseen, self._scale)
         if are_now_unscaled:

@@ -79,6 +79,11 @@ class LossScale:
     def is_in_cuda_graph(self) -> bool:
         return self._home is not None or is_capturing()
 
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """What a CUDA graph that has this scale goes by. The graph keeps the tensor alive."""
+        return (self.rule, id(self._home)) if self.dynamic else (self.read()[0],)
+
     def commit(self) -> None:
         if self._held:
             return

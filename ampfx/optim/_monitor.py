@@ -16,12 +16,12 @@ from ampfx._torch.tensors import FakeTensor
 from ampfx.kernels.runtime._cuda_graphs import keep_for_replays
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class StepResult:
     """What `Scaler.step` did. Reading either attribute waits for the device."""
 
-    def __init__(self, total: torch.Tensor, *, can_skip: bool = True) -> None:
-        self._total = total
-        self._can_skip = can_skip
+    _total: torch.Tensor
+    _can_skip: bool = True
 
     @property
     def skipped(self) -> bool:
@@ -71,7 +71,7 @@ class Outcome:
     """What a step leaves behind, in case it turns out to have been skipped."""
 
     optimizer: weakref.ref[Any]
-    total: AsyncScalar
+    total: torch.Tensor
     owners: list[list[Any]]
     squares: list[torch.Tensor]
     losses: Sequence[torch.Tensor]
@@ -100,7 +100,7 @@ class StepMonitor:
         self.taken = 0
         self.skipped = 0
         self.last_skipped: Outcome | None = None
-        self._waiting: collections.deque[Outcome] = collections.deque()
+        self._waiting: collections.deque[tuple[Outcome, AsyncScalar]] = collections.deque()
         # One optimizer's clean steps must not hide another's endless skips.
         self._in_a_row: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._replays: torch.Tensor | None = None
@@ -109,7 +109,7 @@ class StepMonitor:
         """As last read. None until a step has been captured."""
 
     def add(self, outcome: Outcome) -> None:
-        self._waiting.append(outcome)
+        self._waiting.append((outcome, AsyncScalar(outcome.total)))
         if self._replays is None and outcome.squares and outcome.squares[0].is_cuda:  # A capture could not zero it.
             self._replays = torch.zeros(3, dtype=torch.int64, device=outcome.squares[0].device)
 
@@ -136,10 +136,10 @@ class StepMonitor:
             self.taken, self.skipped = self.taken + taken, self.skipped + skipped
             self._replays[:2].zero_()
         while self._waiting:
-            total = self._waiting[0].total.poll(wait=wait)
+            total = self._waiting[0][1].poll(wait=wait)
             if total is None:
                 return
-            outcome = self._waiting.popleft()
+            outcome, _ = self._waiting.popleft()
             finite = math.isfinite(total)
             self.taken, self.skipped = self.taken + finite, self.skipped + (not finite)
             if not finite:

@@ -11,7 +11,7 @@ from ampfx._hardware import widest_dtype
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import place_step_hooks, runs_step_hooks
-from ampfx.optim._cuda_graphs import refuse_capture
+from ampfx.optim._cuda_graphs import refuse_capture, refuse_own_step
 from ampfx.optim._fp32_shadow import Fp32Shadow, shadow_of, step_one_at_a_time, steps_weights_apart
 from ampfx.optim._half_weights import track
 from ampfx.optim._optimizer_state import half_weights_of, keep_state_in_fp32, with_wrapped
@@ -90,7 +90,7 @@ def step_in_fp32(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-OWN_HOOKS = (_before_step, _after_step)
+OWN_HOOKS = (_before_step, _after_step, refuse_own_step)
 
 
 @uninterrupted

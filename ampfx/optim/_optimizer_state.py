@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ampfx._dtypes import FP16, FP32, HALF
-from ampfx._errors import ArgumentTypeError, UsageError, brief, warn
+from ampfx._errors import ArgumentError, ArgumentTypeError, UsageError, brief, warn
 from ampfx._torch.modules import runs_load_hooks
 from ampfx._torch.tensors import tree_leaves, tree_map
 from ampfx.optim import _update_plan
@@ -24,7 +24,9 @@ def params_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def half_weights_of(optimizer: Any) -> list[torch.Tensor]:
-    return [param for param in params_of(optimizer) if param.dtype in HALF and trains_in_half(param)]
+    """Those for which `trains_in_half` holds."""
+    halves = [param for param in params_of(optimizer) if param.dtype in HALF]
+    return [param for param in halves if param.requires_grad or param.grad is not None]
 
 
 def trains_in_half(value: object) -> bool:
@@ -38,6 +40,19 @@ def check_optimizer(optimizer: object) -> None:
             f"An optimizer must have param_groups and step, but got {brief(optimizer)}. Pass a torch optimizer, such "
             "as torch.optim.AdamW(model.parameters())."
         )
+
+
+def check_optimizers(given: Any) -> list[Any]:
+    """An optimizer, or a list or tuple of them, as a list."""
+    optimizers = list(given) if type(given) in (list, tuple) else [given]
+    for optimizer in optimizers:
+        check_optimizer(optimizer)
+    if not optimizers or len(set(map(id, optimizers))) < len(optimizers):
+        raise ArgumentError(
+            f"A step takes one or more optimizers, each once, but got {[type(each).__name__ for each in optimizers]}. "
+            "List each optimizer of the model once."
+        )
+    return optimizers
 
 
 def with_wrapped(optimizer: Any, seen: set[int]) -> Iterator[Any]:

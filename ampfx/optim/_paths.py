@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ampfx._dtypes import FP32
+from ampfx._dtypes import FP32, HALF
 from ampfx._errors import ArgumentTypeError, brief
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
@@ -25,8 +25,10 @@ from ampfx.optim._grad_scales import GRAD_SCALES
 from ampfx.optim._half_weights import record_of, widen_grad
 from ampfx.optim._monitor import Outcome
 from ampfx.optim._optimizer_hooks import OWN_HOOKS, has_step_guard, step_in_fp32
+from ampfx.optim._optimizer_state import params_of
+from ampfx.optim._registry import distinct
 from ampfx.optim._step import Step, StepInputs
-from ampfx.optim._unscale_batches import UnscaleBatches, separate_gradients
+from ampfx.optim._unscale_batches import UnscaleBatches, separate_gradients, sort_gradients
 from ampfx.optim._update_plan import is_fused_type, why_not_fused
 from ampfx.rules._operands import Args, Kwargs
 
@@ -39,7 +41,8 @@ class Stepped(NamedTuple):
 
     total: torch.Tensor
     outcome: Outcome | None
-    why_not_fused: str | None
+    why_not_fused: dict[Any, str | None]
+    """By optimizer."""
 
 
 class _NotFiniteError(Exception):
@@ -77,44 +80,49 @@ def bound_step(optimizer: Any, first: Any, args: Args, kwargs: Kwargs) -> tuple[
     return closure, lambda *evaluate: step_in_fp32(optimizer, *evaluate, *given, **kwargs)
 
 
-def take_step(
-    inputs: StepInputs, own_step: Callable[..., Any], closure: Callable[[], Any] | None, *, can_skip: bool
-) -> Stepped:
-    optimizer = inputs.optimizer
-    if closure is not None:
-        refuse_capture("this one has a closure")
-        return _with_closure(inputs, own_step, closure, can_skip=can_skip)
-    reason = _why_its_step_must_run(optimizer) if can_skip else "the scaler is disabled"
-    # The fused path calls the hooks that torch's step would have. It never waits, so they run on a skip too.
-    before: list[Any] = []
-    after: list[Any] = []
-    if reason is None and is_fused_type(optimizer):
-        before, after = ([hook for hook in hooks if hook not in OWN_HOOKS] for hooks in step_hooks(optimizer))
-    if before and (reason := why_not_fused(optimizer)) is None:
-        GRAD_SCALES.unscale(inputs.params)
-        for hook in before:
+def take_step(inputs: StepInputs, own_steps: list[Callable[..., Any]], *, can_skip: bool) -> Stepped:
+    """`own_steps` has each optimizer's own, for the general path."""
+    reasons: dict[Any, str | None] = {}
+    later_hooks: dict[Any, list[Any]] = {}
+    for optimizer in inputs.optimizers:
+        reason = _why_its_step_must_run(optimizer) if can_skip else "the scaler is disabled"
+        # The fused path calls the hooks that torch's step would have. It never waits, so they run on a skip too.
+        hooks = step_hooks(optimizer) if reason is None and is_fused_type(optimizer) else ([], [])
+        before, later_hooks[optimizer] = ([hook for hook in each if hook not in OWN_HOOKS] for each in hooks)
+        if before and (reason := why_not_fused(optimizer)) is None:
+            GRAD_SCALES.unscale(inputs.params)
+            for hook in before:
+                hook(optimizer, (optimizer,), {})
+        if reason is not None:
+            refuse_capture(reason)
+        reasons[optimizer] = reason
+    step = Step(inputs, [optimizer for optimizer, reason in reasons.items() if reason is None]).run()
+    reasons |= step.why_not_fused
+    general = {each: own for each, own in zip(reasons, own_steps, strict=True) if reasons[each] is not None}
+    is_taken = bool(general) and (not can_skip or math.isfinite(step.total.item()))
+    if is_taken:
+        _take_own_steps(general, inputs.max_norm, step.total)
+    for optimizer, reason in reasons.items():
+        if reason is None or not is_taken:
+            count_as_stepped(optimizer)
+        for hook in later_hooks[optimizer] if reason is None else ():
             hook(optimizer, (optimizer,), {})
-    if reason is not None:
-        refuse_capture(reason)
-    step = Step(inputs, fuses=reason is None).run()
-    reason = reason or step.why_not_fused
-    if reason is None:
-        count_as_stepped(optimizer)
-        for hook in after:
-            hook(optimizer, (optimizer,), {})
-    elif can_skip and not math.isfinite(step.total.item()):
-        count_as_stepped(optimizer)
-    else:
-        _clip(inputs, step.total)
-        uninterrupted(own_step)()
-    return Stepped(step.total, step.outcome, reason)
+    return Stepped(step.total, step.outcome, reasons)
 
 
-def _with_closure(
+@uninterrupted
+def _take_own_steps(steps: dict[Any, Callable[..., Any]], max_norm: float, total: torch.Tensor) -> None:
+    clip(distinct(*map(params_of, steps)), max_norm, total)
+    for own_step in steps.values():
+        own_step()
+
+
+def take_step_with_closure(
     inputs: StepInputs, own_step: Callable[..., Any], closure: Callable[[], Any], *, can_skip: bool
 ) -> Stepped:
     """For optimizers that may evaluate the loss many times. One overflow undoes the whole step."""
-    optimizer = inputs.optimizer
+    refuse_capture("this one has a closure")
+    (optimizer,) = inputs.optimizers
     undo = _snapshot(optimizer, inputs.params) if can_skip and not _EVALUATES_ONCE.get(optimizer) else None
     totals: list[torch.Tensor] = []
     outcome = None
@@ -123,12 +131,12 @@ def _with_closure(
         nonlocal outcome, undo
         if totals and can_skip and undo is None:
             undo = _snapshot(optimizer, inputs.params)
-        loss, step = closure(), Step(inputs, fuses=False).run()
+        loss, step = closure(), Step(inputs).run()
         totals.append(step.total)
         outcome = step.outcome or outcome
         if can_skip and not math.isfinite(step.total.item()):
             raise _NotFiniteError
-        _clip(inputs, step.total)
+        clip(inputs.params, inputs.max_norm, step.total)
         return loss
 
     try:
@@ -144,21 +152,24 @@ def _with_closure(
         if undo is not None:  # The weights are at some trial point of a line search.
             undo()
         raise
-    return Stepped(totals[0] if totals else torch.zeros(()), outcome, why_general_path(inputs.optimizer))
+    return Stepped(totals[0] if totals else torch.zeros(()), outcome, {optimizer: why_general_path(optimizer)})
 
 
 @uninterrupted
 @no_grad_no_modes
-def _clip(inputs: StepInputs, total: torch.Tensor) -> None:
-    if inputs.max_norm == math.inf:
+def clip(params: list[torch.Tensor], max_norm: float, total: torch.Tensor) -> None:
+    """Clip true gradients, whose sum of squares is `total`, in place."""
+    if max_norm == math.inf:
         return
-    batches, factor = UnscaleBatches(), clip_factor(total, inputs.max_norm).to(FP32)
-    separate_gradients(inputs.params)
-    for param in inputs.params:
-        if record_of(param) is not None:
-            widen_grad(param)
-        if param.grad is not None:
-            batches.add(param, Mode.WRITE, grad := param.grad.detach(), grad, factor)
+    batches, factor = UnscaleBatches(), clip_factor(total, max_norm).to(FP32)
+    separate_gradients(params)
+    for param in filter(record_of, [param for param in params if param.dtype in HALF]):
+        widen_grad(param)
+    groups, others = sort_gradients(params)
+    for alike in groups:
+        batches.add_alike(alike, Mode.WRITE, alike.grads, factor)
+    for param in others:
+        batches.add(param, Mode.WRITE, grad := param.grad.detach(), grad, factor)  # type: ignore[union-attr]
     batches.run()
 
 

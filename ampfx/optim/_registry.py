@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ampfx._torch.modules import own_parameters
+from ampfx._torch.modules import parameters_in
 from ampfx.optim._optimizer_state import half_weights_of, params_of
 from ampfx.optim._ranks import Replicas, is_distributed
 from ampfx.optim._running_stats import RunningStats
@@ -27,7 +27,7 @@ class Model(Protocol):
     @property
     def needs_scaling(self) -> bool: ...
 
-    def modules(self) -> Iterator[torch.nn.Module]: ...
+    def modules(self) -> list[torch.nn.Module]: ...
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]: ...
 
@@ -43,13 +43,10 @@ class ScalerRegistry:
         self.optimizers: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
         """Each with the reason that its last step was not fused, if it was not."""
 
-    def parameters(self) -> Iterator[torch.Tensor]:
-        """Every parameter that they hold now, some more than once."""
-        for model in self.models:
-            for module in model.modules():
-                yield from filter(_trains, own_parameters(module).values())
-        for optimizer in self.optimizers:
-            yield from filter(_trains, params_of(optimizer))
+    def parameters(self) -> list[torch.Tensor]:
+        """Every trained parameter that they hold now, some more than once."""
+        held = *(parameters_in(model.modules()) for model in self.models), *map(params_of, self.optimizers)
+        return [param for params in held for param in params if param.requires_grad]
 
     def may_have_half_weights(self) -> bool:
         if any(model.has_half_weights for model in self.models):
@@ -81,10 +78,6 @@ class ScalerRegistry:
         for model in self.models:
             while model.statistics:
                 model.statistics.popitem()[1].repair()
-
-
-def _trains(param: torch.Tensor | None) -> bool:
-    return param is not None and param.requires_grad
 
 
 def distinct(*groups: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,15 @@ from ampfx._errors import ArgumentError, ArgumentTypeError, NonFiniteError, brie
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.optim import _scaler_state
 from ampfx.optim._backward import Backward
+from ampfx.optim._cuda_graphs import LISTENER
 from ampfx.optim._grad_scales import GRAD_SCALES
 from ampfx.optim._iteration import Iteration
 from ampfx.optim._leaves import leaves_of
 from ampfx.optim._loss_scale import LossScale, ScaleValue, check_count, check_number, check_rule, check_scale
-from ampfx.optim._monitor import StepMonitor, StepResult
+from ampfx.optim._monitor import Outcome, StepMonitor, StepResult
 from ampfx.optim._optimizer_hooks import attach
-from ampfx.optim._optimizer_state import check_optimizer, params_of
-from ampfx.optim._paths import bound_step, take_step, why_general_path
+from ampfx.optim._optimizer_state import check_optimizer, check_optimizers, params_of
+from ampfx.optim._paths import bound_step, take_step, take_step_with_closure, why_general_path
 from ampfx.optim._ranks import is_distributed, total_over_ranks
 from ampfx.optim._registry import Model, ScalerRegistry, distinct
 from ampfx.optim._scaler_state import ScalerState
@@ -99,7 +100,8 @@ class Scaler:
                 f"The loss must be one number, but its shape is {tuple(loss.shape)}. Reduce it, as with loss.mean(), "
                 "or pass gradient=."
             )
-        self._iteration.stop_claiming(self._registry.parameters())
+        if self._iteration.is_claiming:
+            self._iteration.stop_claiming(self._registry.parameters())
         scale = self._begin(loss, is_next=True)
         self._iteration.has_backward = True
         self._backward.run(loss, scale, kwargs)
@@ -122,9 +124,8 @@ class Scaler:
         before = self._iteration
         if self._calls_update is None and before.has_scale and before.has_stepped_all(weights):
             self._calls_update = False
-        is_next = (
-            before.has_backward or self._scale.is_in_cuda_graph or not before.stepped or self._calls_update is False
-        )
+        is_in_users_graph = self._scale.is_in_cuda_graph and LISTENER.get() is None
+        is_next = before.has_backward or is_in_users_graph or not before.stepped or self._calls_update is False
         scale = self._begin(output, is_next=is_next)
         self._iteration.has_scale = True
         if scale is not None and not self._backward.unscales_at_once:
@@ -133,6 +134,8 @@ class Scaler:
 
     def _begin(self, loss: torch.Tensor, *, is_next: bool) -> ScaleValue | None:
         """The scale for a new backward; None if it is always 1."""
+        if (listener := LISTENER.get()) is not None:
+            listener.meet(self)
         self._backward.finish_failed()
         if self._stepped:
             self._stepped = False
@@ -156,7 +159,8 @@ class Scaler:
             self._iteration.only_unscaled[optimizer] = GRAD_SCALES.measured(params)
 
     def _end_iteration(self) -> None:
-        self._iteration.claim(self._registry.parameters())
+        if self._iteration.is_claiming:
+            self._iteration.claim(self._registry.parameters())
         self._backward.iteration = Iteration()
 
     @property
@@ -166,7 +170,7 @@ class Scaler:
     @outside_any_scope
     def step(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         closure: Callable[[], Any] | None = None,
         *args: Any,
         max_grad_norm: float | None = None,
@@ -174,42 +178,54 @@ class Scaler:
     ) -> StepResult:
         """Check the gradients, clip them to a 2-norm of `max_grad_norm`, and update. A non-finite step is skipped.
 
-        A `closure` recomputes the loss and calls `scaler.backward`. Further arguments go to `optimizer.step`.
-        The result has `.skipped` and `.grad_norm`.
+        A list of optimizers has one norm and one clip, and all of them skip or none. A `closure` recomputes the loss
+        and calls `scaler.backward`. Further arguments go to `optimizer.step`. The result has `.skipped` and
+        `.grad_norm`.
         """
         max_norm = math.inf
         if max_grad_norm is not None:
             max_norm = check_number("max_grad_norm", max_grad_norm, "a positive number or None", lambda x: x > 0, 1.0)
-        check_optimizer(optimizer)
-        closure, step = bound_step(optimizer, closure, args, kwargs)
-        self.attach(optimizer)
-        if self._iteration.is_like_grad_scaler and optimizer in self._iteration.stepped:
+        optimizers = check_optimizers(optimizer)
+        closures, own_steps = zip(*(bound_step(each, closure, args, kwargs) for each in optimizers), strict=True)
+        closure = closures[0]
+        if closure is not None and len(optimizers) > 1:
+            raise ArgumentError(
+                f"A closure belongs to one optimizer, but got {len(optimizers)}. Call it yourself before the step."
+            )
+        self.attach(*optimizers)
+        if (listener := LISTENER.get()) is not None:
+            listener.before_step(optimizers)
+        if self._iteration.is_like_grad_scaler and not self._iteration.stepped.isdisjoint(optimizers):
             self._calls_update = False  # GradScaler would refuse this second step.
-        if closure is not None and is_fused_type(optimizer):  # These evaluate it once, first.
+        if closure is not None and is_fused_type(optimizers[0]):  # These evaluate it once, first.
             with torch.enable_grad():
                 closure()
             closure = None
-        inputs = self._inputs(optimizer, max_norm)
+        inputs = self._inputs(optimizers, max_norm)
         if closure is None:
             self._iteration.claim(inputs.params, are_now_unscaled=True)
-        stepped = take_step(inputs, step, closure, can_skip=self._enabled)
-        self._iteration.stepped.add(optimizer)
-        self._iteration.only_unscaled.pop(optimizer, None)
-        self._registry.optimizers[optimizer], self._stepped = stepped.why_not_fused, True
+            stepped = take_step(inputs, list(own_steps), can_skip=self._enabled)
+        else:
+            stepped = take_step_with_closure(inputs, own_steps[0], closure, can_skip=self._enabled)
+        for each, reason in stepped.why_not_fused.items():
+            self._iteration.stepped.add(each)
+            self._iteration.only_unscaled.pop(each, None)
+            self._registry.optimizers[each] = reason
+        self._stepped = True
         self._registry.repair_statistics()
-        if self._enabled and is_capturing():
-            self._monitor.count_in_graph(stepped.total)
-        elif self._enabled and stepped.outcome is not None:
-            self._monitor.add(stepped.outcome)
-            self._monitor.catch_up()
-            if self._monitor.in_a_row >= self._max_skipped and self._monitor.last_skipped is not None:
-                raise NonFiniteError(self._describe_failure())
-        return StepResult(stepped.total, can_skip=self._enabled)
+        if self._enabled and stepped.outcome is not None:
+            if not is_capturing():
+                self._report(stepped.outcome)
+            elif listener is not None:
+                listener.after_step(self, stepped.outcome)
+            else:
+                self._monitor.count_in_graph(stepped.total)
+        return StepResult(stepped.total, self._enabled)
 
-    def _inputs(self, optimizer: Any, max_norm: float = math.inf) -> StepInputs:
-        params = params_of(optimizer)
+    def _inputs(self, optimizers: list[Any], max_norm: float = math.inf) -> StepInputs:
+        params = distinct(*map(params_of, optimizers))
         group = self._group or self._registry.group_with_strays(params)
-        return StepInputs(optimizer, params, self._scale, group, max_norm, self._losses)
+        return StepInputs(optimizers, params, self._scale, group, max_norm, self._losses)
 
     def attach(self, *optimizers: torch.optim.Optimizer) -> None:
         """Have these optimizers step half weights in fp32 and round them stochastically, and keep their state in fp32.
@@ -218,6 +234,8 @@ class Scaler:
         """
         for optimizer in optimizers:
             check_optimizer(optimizer)
+        if (listener := LISTENER.get()) is not None:
+            listener.meet(self)
         self._backward.finish_failed()
         for optimizer in optimizers:
             attach(optimizer)
@@ -233,7 +251,7 @@ class Scaler:
             self._calls_update = True
         for optimizer, parts in self._iteration.only_unscaled.items():  # The loop has left their step out.
             if parts:
-                inputs = self._inputs(optimizer)
+                inputs = self._inputs([optimizer])
                 total = torch.cat([on_device(part, parts[0].device) for part in parts]).sum()
                 self._scale.count(
                     total_over_ranks(total, None, [], inputs.params, inputs.group) if is_distributed() else total
@@ -331,15 +349,39 @@ class Scaler:
     def _unscale_all(self, leaves: Iterable[torch.Tensor]) -> None:
         """Make true the gradients of these leaves, and of every model and optimizer of this scaler."""
         self._end_iteration()
-        if not GRAD_SCALES.is_empty:
+        if GRAD_SCALES.has_marks:
             GRAD_SCALES.unscale(distinct(leaves, self._registry.parameters()))
+
+    def _report(self, outcome: Outcome) -> None:
+        """Count a step once the device has judged it, and raise if too many have been skipped."""
+        self._monitor.add(outcome)
+        self._monitor.catch_up()
+        if self._monitor.in_a_row >= self._max_skipped and self._monitor.last_skipped is not None:
+            raise NonFiniteError(self._describe_failure())
+
+    def _settle(self, *, has_failed: bool = False) -> None:
+        """Leave nothing pending on the host, as between replays: each gradient is true, and the scale is the newest.
+
+        After a capture that has failed, nothing has happened that could be pending.
+        """
+        if has_failed:
+            self._backward.iteration = Iteration()
+        self._unscale_all(())
+        self._registry.repair_statistics()
+        self._losses.clear()
+        if not is_capturing():
+            self._scale.commit()
+
+    def _captured_options(self) -> tuple[Any, ...]:
+        """What a CUDA graph of its work has frozen."""
+        return self._scale.identity, self._backward.unscales_at_once
 
     def _found_inf(self, optimizers: Iterable[Any]) -> bool:
         """Unscale and check these optimizers' gradients, with one wait for the device and no step."""
         optimizers = list(optimizers)
         for optimizer in optimizers:
             self._iteration.claim(params_of(optimizer), are_now_unscaled=True)
-        totals = [Step(self._inputs(optimizer), fuses=False).run().total for optimizer in optimizers]
+        totals = [Step(self._inputs([optimizer])).run().total for optimizer in optimizers]
         self._registry.repair_statistics()
         return not math.isfinite(sum(on_device(total, totals[0].device) for total in totals))
 

@@ -1,7 +1,8 @@
-"""One pass over an optimizer's gradients: unscale, check and measure, and on the fused path clip and update too."""
+"""One pass over some optimizers' gradients: unscale, check and measure, and on the fused path clip and update too."""
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.kernels.step._select import kernels_for
-from ampfx.optim._cuda_graphs import refuse_capture
+from ampfx.optim._cuda_graphs import LISTENER, refuse_capture
 from ampfx.optim._grad_scales import GRAD_SCALES
 from ampfx.optim._loss_scale import LossScale
 from ampfx.optim._monitor import AsyncScalar, Outcome
@@ -27,8 +28,9 @@ from ampfx.optim._update_plan import Update, plan_update
 class StepInputs(NamedTuple):
     """The arguments of one call of `Scaler.step`, after their validation."""
 
-    optimizer: Any
+    optimizers: list[Any]
     params: list[torch.Tensor]
+    """Those of them all, each once."""
     scale: LossScale
     group: Any
     """The ranks that share one decision to skip, or None."""
@@ -40,18 +42,22 @@ class Step:
     """A planned step. Building it does all that can fail and changes nothing; `run` then only launches kernels."""
 
     @no_grad_no_modes
-    def __init__(self, inputs: StepInputs, *, fuses: bool) -> None:
+    def __init__(self, inputs: StepInputs, fused: Iterable[Any] = ()) -> None:
+        """`fused` are the optimizers whose update it is to make, if it can."""
         self._inputs = inputs
         self._grads, self._earlier_overflow = GRAD_SCALES.plan_step(inputs.params)
         self._grads.check_kernels()
         true_grads = {key: grad for key, (_, grad) in self._grads.new_grads.items()}
-        update = plan_update(inputs.optimizer, inputs.max_norm, true_grads) if fuses else None
-        self._update = update if isinstance(update, Update) else None
-        self.why_not_fused = update if isinstance(update, str) else None
-        """Set if the update was asked for, but is left to the optimizer's own step."""
+        plans = {optimizer: plan_update(optimizer, inputs.max_norm, true_grads) for optimizer in fused}
+        updates = [plan for plan in plans.values() if isinstance(plan, Update)]
+        self._update = functools.reduce(Update.join, updates) if updates else None
+        self.why_not_fused = {optimizer: plan for optimizer, plan in plans.items() if isinstance(plan, str)}
+        """For those whose update is left to their own step after all."""
         self._is_captured = is_capturing()
-        if self._is_captured and self.why_not_fused is not None:
-            refuse_capture(self.why_not_fused)
+        for reason in self.why_not_fused.values():
+            refuse_capture(reason)
+        if self._is_captured and self._update is not None and (listener := LISTENER.get()) is not None:
+            self._update.settings = listener.settings_for(inputs.optimizers, inputs.max_norm, self._update.settings)
         if self._is_captured and inputs.scale.dynamic and not inputs.scale.is_from_capture:
             refuse_capture("its scaled backward ran outside the graph")
 
@@ -96,11 +102,11 @@ class Step:
         GRAD_SCALES.forget(inputs.params)
         if next_scale is not None:
             inputs.scale.propose(since_change, next_scale)
-        if self._counts and not self._is_captured:
-            total = AsyncScalar(self.total)
-            self.outcome = Outcome(weakref.ref(inputs.optimizer), total, grads.owners, squares, list(inputs.losses))
+        if self._counts:
+            first = weakref.ref(inputs.optimizers[0])
+            self.outcome = Outcome(first, self.total, grads.owners, squares, list(inputs.losses))
             # Where the answer is already here, a skipped first step leaves no state. Elsewhere it leaves zeros.
-            if update is not None and self.total.is_cpu and not math.isfinite(total.poll() or 0.0):
+            if update is not None and self.total.is_cpu and not math.isfinite(AsyncScalar(self.total).poll() or 0.0):
                 update.drop_first_state()
 
     def _after_unscaling(self, squares: list[torch.Tensor]) -> torch.Tensor:

@@ -55,22 +55,31 @@ class Update:
 
     settings: list[Settings]
     batches: list[Weights]
-    operands: _Operands
+    operands: list[_Operands]
+    """One for each optimizer."""
 
     @property
     def devices(self) -> tuple[torch.device, ...]:
         return tuple(batch.device for batch in self.batches)
 
+    def join(self, other: Update) -> Update:
+        """Take in another optimizer's update."""
+        for batch in other.batches:
+            batch.groups = [len(self.settings) + group for group in batch.groups]
+        return Update(self.settings + other.settings, self.batches + other.batches, self.operands + other.operands)
+
     def begin(self) -> None:
-        """Hand the optimizer the state that was made for it. The gradients must be true by now."""
-        for param, made in self.operands.new_states.items():
-            self.operands.optimizer.state[param].update(made)
-        for copy, grad in self.operands.grad_copies:
-            copy.copy_(grad)
+        """Hand each optimizer the state that was made for it. The gradients must be true by now."""
+        for operands in self.operands:
+            for param, made in operands.new_states.items():
+                operands.optimizer.state[param].update(made)
+            for copy, grad in operands.grad_copies:
+                copy.copy_(grad)
 
     def finish(self) -> None:
         """Tell autograd that the weights changed, as an in-place op would."""
-        torch.autograd.graph.increment_version(self.operands.params)
+        for operands in self.operands:
+            torch.autograd.graph.increment_version(operands.params)
 
     def all_or_nothing(self, launch: Callable[[], None]) -> None:
         """Run a step's launches. If they fail once some weights have been updated, the others are updated too."""
@@ -86,8 +95,9 @@ class Update:
 
     def drop_first_state(self) -> None:
         """After a skip, take away again the state of the weights that had none."""
-        for param in self.operands.had_no_state:
-            self.operands.optimizer.state.pop(param, None)
+        for operands in self.operands:
+            for param in operands.had_no_state:
+                operands.optimizer.state.pop(param, None)
 
 
 class _Operands:
@@ -187,9 +197,7 @@ def plan_update(
     reason = (None if in_own_step else _why_not_type(optimizer)) or _why_not_options(optimizer)
     if reason is not None:
         return reason
-    groups = [
-        _settings(group, not isinstance(optimizer, torch.optim.SGD), max_norm) for group in optimizer.param_groups
-    ]
+    groups = settings_of(optimizer, max_norm)
     rules, operands = [rule for rule, _ in groups], _Operands(optimizer, true_grads or {})
     identity, plan = operands.identity(rules), _PLANS.get(optimizer)
     batches = None if plan is None else plan.batches_for(operands, identity)
@@ -211,7 +219,7 @@ def plan_update(
         return "a capture, and a learning rate on the device, need Triton's kernels"
     if is_captured:
         check_options_for_capture(optimizer)
-    return Update(settings, batches, operands)
+    return Update(settings, batches, [operands])
 
 
 def why_not_fused(optimizer: Any) -> str | None:
@@ -252,6 +260,11 @@ def _why_not_tensors(operands: _Operands) -> str | None:
         if type(weight) is not FakeTensor and weight.numel():
             addresses.append(weight.data_ptr())
     return "two of its weights share memory" if len(set(addresses)) < len(addresses) else None
+
+
+def settings_of(optimizer: Any, max_norm: float) -> list[tuple[Rule, Settings]]:
+    """For each of its groups."""
+    return [_settings(group, not isinstance(optimizer, torch.optim.SGD), max_norm) for group in optimizer.param_groups]
 
 
 def _settings(group: dict[str, Any], adam: bool, max_norm: float) -> tuple[Rule, Settings]:

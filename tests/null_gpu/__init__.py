@@ -8,5 +8,6 @@ and cannot show.
     counters.py     reads its log of launches and host waits
     ops.py          has the CPU's kernels fill in each op's numbers
     interpreter.py  has Triton's interpreter work on the same memory
+    replay.py       records a CUDA graph's capture, and computes its replays
     references.py   the numbers of ops for which the CPU has no kernel, or a different one
 """

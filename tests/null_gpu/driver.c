@@ -18,6 +18,8 @@ static int setting(const char *name, int otherwise) {
   return value ? atoi(value) : otherwise;
 }
 
+static long capture_id; /* 0 while there is no capture. */
+
 /* Streams, events, graphs and modules only have to differ from each other. */
 static int new_handle(void *result) {
   static long last = 0x1000;
@@ -168,7 +170,7 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *result, const
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
   /* A small copy is always made, so that a model that is cloned keeps its tables of indices. */
-  if (null_gpu_copies || (kind == cudaMemcpyDeviceToDevice && size <= 1 << 20)) {
+  if (null_gpu_copies || (kind == cudaMemcpyDeviceToDevice && size <= 1 << 20 && !capture_id)) {
     memmove(to, from, size);
   } else if (kind == cudaMemcpyDeviceToHost) {
     /* The host must not read stale memory. */
@@ -194,16 +196,20 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t strea
 
 /* ---- Streams, events and graph capture. As on a GPU, a wait or a query during a capture is an error. ---- */
 
-static long capture_id; /* 0 while there is no capture. */
+static int capture_is_spoilt;
 static __thread enum cudaStreamCaptureMode capture_mode;
 
 static cudaError_t wait_for_device(void) {
   __sync_fetch_and_add(&null_gpu_waits, 1);
+  capture_is_spoilt = capture_id != 0;
   return capture_id ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  /* torch 2.14 prepares a generator on the default stream, in the middle of a capture. */
+  return capture_id && !stream && capture_mode == cudaStreamCaptureModeRelaxed ? cudaSuccess : wait_for_device();
+}
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int rank) { return new_handle(stream); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return new_handle(event); }
@@ -232,8 +238,9 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
-  capture_id = 0;
-  return new_handle(graph);
+  int was_spoilt = capture_is_spoilt;
+  capture_id = capture_is_spoilt = 0;
+  return was_spoilt ? cudaErrorStreamCaptureInvalidated : new_handle(graph);
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {

@@ -7,6 +7,8 @@ import threading
 import triton
 from triton.runtime import interpreter
 
+from null_gpu import replay
+
 
 @functools.cache
 def adapt():
@@ -18,6 +20,8 @@ def adapt():
     lock, patched = threading.Lock(), set()
 
     def run_alone(self, *args, **kwargs):
+        if replay.is_recording():
+            return replay.record(functools.partial(run_alone, self), args, kwargs)
         with lock:  # The interpreter's state is global, and DataParallel launches from several threads.
             patched.clear()
             return run_grid(self, *args, **kwargs)

@@ -18,7 +18,7 @@ from torch._inductor import config as inductor
 from torch.nn.parallel import comm
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from null_gpu import counters, interpreter
+from null_gpu import counters, interpreter, replay
 from null_gpu.references import REFERENCES
 
 observers = []
@@ -50,6 +50,7 @@ def install(*, floats=True):
             library.impl(op, _kernel(op, floats), "CUDA", with_keyset=True, allow_override=True)
 
     interpreter.adapt()
+    replay.adapt()
 
     # Inductor must not choose between kernels by timing them.
     inductor.triton.autotune_pointwise = inductor.shape_padding = inductor.dynamic_scale_rblock = False
@@ -114,6 +115,11 @@ def _kernel(op, floats):
     is_on_cpu_alone = name in _CONVOLUTIONS or (_SOLVERS.match(name) and not op._schema.is_mutable)
 
     def run(keys, args, kwargs):
+        if replay.is_recording():
+            result = original.call_boxed(keys, *_boxed(op, args), **kwargs)
+            if floats:
+                replay.record(op if op._overloadname == "default" else op.overloadpacket, args, kwargs, result)
+            return result
         if is_on_cpu_alone and floats:
             return _on_cpu_alone(op, reference, args, kwargs)
         draws = _drawing_as_cuda() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext()
@@ -221,10 +227,7 @@ def _on_host(value):
         return torch.Generator(_CPU).manual_seed(_seed_of(value))
     if not (isinstance(value, torch.Tensor) and value.is_cuda):
         return value
-    memory = value.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), _CPU, memory.nbytes())
-    empty = torch.empty(0, dtype=value.dtype, device=_CPU)
-    return empty.set_(alias, value.storage_offset(), value.shape, value.stride())
+    return replay.at_address(value, _CPU)
 
 
 def _boxed(op, args):

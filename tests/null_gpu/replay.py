@@ -1,83 +1,80 @@
-"""A stand-in for a CUDA graph's replay, which the null GPU's driver cannot give.
+"""Gives the null GPU's CUDA graphs their numbers.
 
-It records each op and Triton launch of a capture, with the very tensors and numbers that they were given. A replay runs
-those again into the same memory, and no other Python. So a host value or an address that ought to change between steps
-is as frozen here as on a GPU. Unlike a GPU, the null GPU also computes during the capture.
+As on a GPU, nothing is computed during a capture. Each op and Triton launch is recorded with the very addresses and
+numbers that it was given, and a replay runs those, and no other Python. The record owns no memory. So a host value or
+an address that ought to change between steps is as frozen here as on a GPU, and graphs that share a pool collide alike.
 """
 
-import contextlib
-from unittest import mock
+import functools
 
 import torch
 from torch.cuda import CUDAGraph, graph
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from null_gpu import launch
+_recording = []
+"""The calls of the capture that is running, if one is."""
 
 
 def captured(work):
     """A graph of `work`, on the null GPU or a real one, and its result. It has then run once."""
-    if launch.is_loaded():
-        with (recorded := RecordedGraph()).capturing():
-            return recorded, work()
-    with graph(real := CUDAGraph()):
+    with graph(made := CUDAGraph()):
         result = work()
-    real.replay()
-    return real, result
+    made.replay()
+    return made, result
 
 
-@contextlib.contextmanager
-def graphs_are_recorded():
-    """For torch's own code that makes graphs, such as `make_graphed_callables`."""
-    with (
-        mock.patch("torch.cuda.CUDAGraph", RecordedGraph),
-        mock.patch("torch.cuda.graph", lambda recorded, **options: recorded.capturing()),
-    ):
-        yield
+def is_recording():
+    return bool(_recording)
 
 
-class RecordedGraph(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self._calls = []
+def record(function, args, kwargs, results=None):
+    with _disable_current_modes():
+        _recording[-1].append((function, *tree_map_only(torch.Tensor, _frozen, (args, kwargs, results))))
 
-    @classmethod
-    def ignore_compile_internals(cls):
-        """Or Dynamo would leave a model's graphs out while this mode is on."""
-        return True
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
-            return NotImplemented  # Only the ops inside a subclass launch kernels.
-        result = func(*args, **kwargs or {})
-        is_launch = any(getattr(each, "is_cuda", False) for each in tree_leaves((args, result)))
-        if is_launch and not func.is_view and "empty" not in func.__name__:
-            # A second owner would keep autograd from taking a gradient as it is.
-            call = torch.utils._pytree.tree_map_only(torch.Tensor, _alias, (args, kwargs or {}, result))
-            self._calls.append((func, *call[:2], None if func._schema.is_mutable else call[2]))
-        return result
+def at_address(tensor, device):
+    """A tensor on this device over another's memory, which it does not own."""
+    memory = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), device, memory.nbytes())
+    empty = torch.empty(0, dtype=tensor.dtype, device=device)
+    return empty.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    @contextlib.contextmanager
-    def capturing(self):
-        from ampfx.kernels.step import _triton
 
-        def recorded_launch(*args, original=_triton.launch, **kwargs):
-            self._calls.append((original, args, kwargs, None))
-            with _disable_current_modes():
-                original(*args, **kwargs)
+def _frozen(tensor):
+    return at_address(tensor, tensor.device) if tensor.is_cuda or tensor.is_pinned() else tensor.clone()
 
-        with graph(CUDAGraph()), mock.patch.object(_triton, "launch", recorded_launch), self:
-            yield
+
+@functools.cache
+def adapt():
+    begin, end, launch = CUDAGraph.capture_begin, CUDAGraph.capture_end, CUDAGraph.replay
+
+    def capture_begin(self, *args, **kwargs):
+        begin(self, *args, **kwargs)
+        self.calls = []
+        _recording.append(self.calls)
+
+    def capture_end(self):
+        _recording.clear()
+        end(self)
 
     @torch.no_grad()
     def replay(self):
-        for function, args, kwargs, results in self._calls:
-            again = function(*args, **kwargs)
-            for result, new in zip(tree_leaves(results), tree_leaves(again), strict=False):
-                if isinstance(result, torch.Tensor):
-                    result.copy_(new)
+        from null_gpu import counters
 
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        offset = generator.get_offset()
+        launch(self)
+        if not self.calls:
+            return
+        generator.set_offset(offset)  # The ops advance it again.
+        counts = counters.launches.value, counters.waits.value
+        with torch._C._DisableAutocast():
+            for function, args, kwargs, results in self.calls:
+                again = function(*args, **kwargs)
+                for result, new in zip(tree_leaves(results), tree_leaves(again), strict=False):
+                    if isinstance(result, torch.Tensor) and result.data_ptr() != new.data_ptr():
+                        result.copy_(new)
+        counters.launches.value, counters.waits.value = counts
 
-def _alias(tensor):
-    return torch.ops.aten.alias(tensor)
+    CUDAGraph.capture_begin, CUDAGraph.capture_end, CUDAGraph.replay = capture_begin, capture_end, replay

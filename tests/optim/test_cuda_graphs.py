@@ -1,6 +1,5 @@
 """A whole step in a CUDA graph. Its replays must do what ordinary steps do."""
 
-import contextlib
 import copy
 import gc
 import math
@@ -8,8 +7,7 @@ import math
 import pytest
 import torch
 from kit import BF16, F16, error, every_storage, grads, mixed, mlp, over, step, weights
-from null_gpu import launch
-from null_gpu.replay import captured, graphs_are_recorded
+from null_gpu.replay import captured
 
 import ampfx
 
@@ -171,8 +169,7 @@ def test_a_learning_rate_that_would_be_frozen_warns():
 def test_gradients_accumulate_through_make_graphed_callables(mode):
     plain = mlp().cuda()
     model, scaler = mixed(copy.deepcopy(plain), mode, capture=False)
-    with graphs_are_recorded() if launch.is_loaded() else contextlib.nullcontext():
-        model = torch.cuda.make_graphed_callables(model, (BATCHES[0].cuda(),))
+    model = torch.cuda.make_graphed_callables(model, (BATCHES[0].cuda(),))
     for batches in BATCHES[:6].cuda().chunk(2):
         model.zero_grad(), plain.zero_grad()
         for x in batches:

@@ -115,7 +115,7 @@ def test_a_fused_step_makes_as_many_calls_for_200_tensors_as_for_2(mode):
     assert torch.ops.aten._local_scalar_dense.default not in calls(2)
 
 
-def test_outcomes_that_arrive_late_are_counted_in_order():
+def test_outcomes_that_arrive_late_are_counted_in_order(monkeypatch):
     class Late:
         def __init__(self, value):
             self.value, self.arrived = value, False
@@ -123,6 +123,7 @@ def test_outcomes_that_arrive_late_are_counted_in_order():
         def poll(self, wait):
             return self.value if self.arrived or wait else None
 
+    monkeypatch.setattr("ampfx.optim._monitor.AsyncScalar", lambda reading: reading)
     watch, owner = StepMonitor(), ampfx.Scaler()
     readings = [Late(value) for value in (1.0, float("inf"), float("nan"))]
     for reading in readings:

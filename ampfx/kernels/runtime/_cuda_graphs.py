@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -13,10 +14,26 @@ from ampfx._errors import UsageError
 _Value = TypeVar("_Value")
 _MOST_CACHED = 64
 _READ_BY_GRAPHS: list[Any] = []
+_REHEARSALS: list[None] = []  # Not a thread's own: a checkpoint's recomputation runs on another.
 
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_for_replays() -> bool:
+    """Whether the work must suit any later contents of its tensors: in a capture, and in a rehearsal of one."""
+    return bool(_REHEARSALS) or is_capturing()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside, layers take the kernels that they will in a capture, which is too late for their first use."""
+    _REHEARSALS.append(None)
+    try:
+        yield
+    finally:
+        _REHEARSALS.pop()
 
 
 def keep_for_replays(value: _Value) -> _Value:

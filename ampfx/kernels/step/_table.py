@@ -35,6 +35,14 @@ class Table(NamedTuple):
     blocks: int
 
 
+class UploadedSettings(list[Settings]):
+    """Settings whose numbers a CUDA graph reads from a table that is filled before each replay."""
+
+    def __init__(self, settings: list[Settings], numbers: torch.Tensor) -> None:
+        super().__init__(settings)
+        self.numbers = numbers
+
+
 def upload(values: array.array[int] | array.array[float], device: torch.device) -> torch.Tensor:
     """Host numbers as a tensor on the device. From pinned memory the copy does not wait for earlier work."""
     dtype = {"q": torch.int64, "i": torch.int32, "f": torch.float32, "d": torch.float64}[values.typecode]
@@ -92,7 +100,10 @@ def settings_table(settings: list[Settings], device: torch.device) -> torch.Tens
     """float64, a row for each group: Adam's bias correction loses digits if its betas are rounded to fp32."""
     numbers = list(itertools.chain.from_iterable(settings))
     tensors: dict[int, Any] = {at: number for at, number in enumerate(numbers) if isinstance(number, torch.Tensor)}
-    table = upload(array.array("d", [0 if at in tensors else number for at, number in enumerate(numbers)]), device)
+    if isinstance(settings, UploadedSettings):
+        table = settings.numbers
+    else:
+        table = upload(array.array("d", [0 if at in tensors else number for at, number in enumerate(numbers)]), device)
     for at, tensor in tensors.items():
         table[at].copy_(tensor)
     return table

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ampfx._torch.modes import no_dispatch_modes
 from ampfx._torch.tensors import is_module_state, is_plain, is_unwritten, version_of, watch_for_writes
-from ampfx.kernels.runtime._cuda_graphs import is_capturing
+from ampfx.kernels.runtime._cuda_graphs import is_for_replays
 
 HIDES = -1e4
 """After softmax, a score with this added to it has no weight at all."""
@@ -72,7 +72,7 @@ def pattern_of(mask: torch.Tensor) -> Pattern | None:
 
 
 def _is_readable(mask: torch.Tensor) -> bool:
-    return is_plain(mask) and not mask.requires_grad and not is_capturing()
+    return is_plain(mask) and not mask.requires_grad and not is_for_replays()
 
 
 class MaskBuilder:
@@ -88,7 +88,7 @@ class MaskBuilder:
 
     def __call__(self, *inputs: Any) -> Mask:
         read = [each for each, reads in zip(inputs, self._reads, strict=True) if reads and torch.is_tensor(each)]
-        if not all(map(is_plain, read)) or (read and is_capturing()):  # A replay sees what is written to them later.
+        if not all(map(is_plain, read)) or (read and is_for_replays()):  # A replay sees what is written to them later.
             return self.build(*inputs)
         key, writes = tuple(map(_identity, inputs, self._reads)), list(map(_count_writes, read))
         known = self._known.get(key)

@@ -13,7 +13,7 @@ import torch
 from ampfx._torch.modes import transforms_ops, unseen_by_dispatch_modes
 from ampfx._torch.tensors import is_plain
 from ampfx.kernels.runtime._autograd import OptionalTensor
-from ampfx.kernels.runtime._cuda_graphs import is_capturing
+from ampfx.kernels.runtime._cuda_graphs import is_for_replays
 
 _MULTIPLE = {"cuda": 64, "cpu": 16}  # A library builds a plan for each number of rows.
 _MOST_KEPT = 0.9  # Above this share, gathering costs about what it saves.
@@ -29,7 +29,7 @@ class Count(NamedTuple):
 
 def start_count(labels: torch.Tensor, ignored: int) -> Count | None:
     """A CUDA graph has one number of rows for all its replays."""
-    if not is_plain(labels) or transforms_ops() or (labels.is_cuda and is_capturing()):
+    if not is_plain(labels) or transforms_ops() or (labels.is_cuda and is_for_replays()):
         return None
     with unseen_by_dispatch_modes():
         is_ignored = labels.reshape(-1) == ignored

@@ -1,0 +1,1 @@
+"""`ampfx.cuda_graph`: a whole training step, replayed from CUDA graphs."""

@@ -188,7 +188,7 @@ def count(
         # Nothing is computed here, so `transform`'s checks of the weights' range must read "no".
         with counters.flags_read_as(False):
             steps[name] = peers.make(name, sample.model, sample.training_loss, "cuda", dtype).step
-        if any(word in peers.PEERS.get(name, name) for word in ("compiled", "inductor")):
+        if any(word in peers.PEERS.get(name, name) for word in ("compiled", "inductor", "overhead")):
             steps[name] = _with_cudnn(steps[name])
         for _ in range(_measure.WARM_UP_STEPS):
             steps[name]()

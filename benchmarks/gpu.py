@@ -153,7 +153,7 @@ def main() -> int:
     if options.job:
         for row in job(*options.job, options.small):
             print(f"\n{_RESULT}{json.dumps(row)}", flush=True)
-        return 0
+        os._exit(0)  # Python can abort if it shuts down while autograd's thread still frees the last backward.
     if not options.minutes >= 1:
         parser.error(f"--minutes must be at least 1, but got {options.minutes}")
     try:

@@ -20,8 +20,11 @@ from ampfx.optimizers import AdamW8bit
 
 PEER = "autocast"
 DEFAULT = ("fp32", PEER, "autocast-compiled", "O0", "O1", "O2", "O3")
-TORCHS_OWN = ("fp32", "fp32-compiled", PEER, "autocast-compiled")
-ALL = (*DEFAULT, "fp32-compiled", "O1-compiled", "O2-compiled", "O1-inductor", "O2-inductor", "O3-inductor")
+TORCHS_OWN = ("fp32", "fp32-compiled", PEER, "autocast-compiled", "autocast-reduce-overhead")
+_COMPILED = ("O1-compiled", "O2-compiled", "O1-inductor", "O2-inductor", "O3-inductor", "O2-reduce-overhead")
+ALL = tuple(dict.fromkeys((*DEFAULT, *TORCHS_OWN, *_COMPILED, "O1-graphed", "O2-graphed", "O2-compiled-graphed")))
+"""A graphed variant's step is under `ampfx.cuda_graph`."""
+_MODES = {"compiled": None, "reduce-overhead": "reduce-overhead"}
 QUICK = ("fp32", PEER, "O1", "O2")
 WITH, WITHOUT = " with ", " without "
 
@@ -62,12 +65,16 @@ def base_of(name: str) -> str:
     return name.partition(WITH)[0].partition(WITHOUT)[0]
 
 
+def _compiled(model: nn.Module, how: str) -> Any:
+    return torch.compile(model, mode=_MODES[how]) if how in _MODES else model
+
+
 class Torch:
     """Plain torch at its fastest: foreach clipping and fused AdamW, with GradScaler for fp16."""
 
     def __init__(self, name: str, model: nn.Module, loss: Loss, device: str, dtype: torch.dtype) -> None:
         self.model, self._loss = model, loss
-        self._call: Any = torch.compile(model) if name.endswith("compiled") else model
+        self._call: Any = _compiled(model, name.partition("-")[2])
         self._autocast = torch.autocast(device, dtype, enabled=name.startswith(PEER))
         self._scaler = torch.amp.GradScaler(device, enabled=name.startswith(PEER) and dtype is torch.float16)
         self._params = list(model.parameters())
@@ -101,18 +108,18 @@ class Ampfx:
             "activation_memory": float(given.get("activation_memory", 1)),
             "fp8": given.get("fp8", False),
         }
-        level, _, backend = name.partition("-")
-        is_outer = backend == "compiled"
-        backend = backend if backend and not is_outer else "eager"
+        level, _, how = name.removesuffix("-graphed").partition("-")
+        backend = how if how and how not in _MODES else "eager"
         self.model, self._scaler = ampfx.transform(model, level, dtype=dtype, backend=backend, **options)
-        self._call: Any = torch.compile(model) if is_outer else model
+        self._call: Any = _compiled(model, how)
+        self.step = ampfx.cuda_graph(self._step) if name.endswith("-graphed") else self._step
         self._loss = loss
         self._optimizer = (AdamW8bit if "AdamW8bit" in given else torch.optim.AdamW)(model.parameters(), lr=1e-4)
 
     def backward(self) -> None:
         self._scaler.backward(self._loss(self._call))
 
-    def step(self) -> None:
+    def _step(self) -> None:
         self.backward()
         self._scaler.step(self._optimizer, max_grad_norm=1.0)
         self._optimizer.zero_grad()

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import accelerate
 import torch
 from accelerate.utils import SCALER_NAME
 
+from ampfx.integrations._accelerated import with_fused_step
 from ampfx.integrations._setup import TrainerSetup, refuse_other_engines, take_options
 from ampfx.model._model_state import adopt_copies
+from ampfx.optim._clipping import clip_by_norm
 
 __all__ = ["AmpfxAccelerator"]
 
@@ -50,4 +53,13 @@ class AmpfxAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         self._ampfx.scaler.attach(optimizer)
-        return super().prepare_optimizer(optimizer, *args, **kwargs)
+        return with_fused_step(super().prepare_optimizer(optimizer, *args, **kwargs))
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        return with_fused_step(super().prepare_scheduler(scheduler))
+
+    def clip_grad_norm_(self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        """With the step's kernels, and at once: the loop may read or change the gradients before it steps."""
+        params = list(parameters)
+        norm = clip_by_norm(params, float(max_norm)) if norm_type == 2 else None
+        return super().clip_grad_norm_(params, max_norm, norm_type) if norm is None else norm

@@ -24,6 +24,19 @@ def _package_of(module: object) -> Any:
     return next((package for package in _PACKAGES if isinstance(module, package.LightningModule)), None)
 
 
+def _max_norm_of(module: Any) -> float | None:
+    """The trainer's limit of the norm, if Lightning's own code would clip to it. The step then does that."""
+    package = _package_of(module)
+    if package is None or not module.automatic_optimization:
+        return None
+    names, trainer = ("configure_gradient_clipping", "clip_gradients"), module.trainer
+    is_own = all(
+        getattr(getattr(module, name), "__func__", None) is getattr(package.LightningModule, name) for name in names
+    )
+    is_norm = is_own and trainer.gradient_clip_algorithm in (None, "norm")
+    return trainer.gradient_clip_val if is_norm and (trainer.gradient_clip_val or 0) > 0 else None
+
+
 class AmpfxPrecision(*(package.plugins.Precision for package in _PACKAGES)):  # type: ignore[misc]
     """A precision plugin for Lightning's Trainer and Fabric.
 
@@ -78,7 +91,8 @@ class AmpfxPrecision(*(package.plugins.Precision for package in _PACKAGES)):  # 
 
     def _clip_gradients(self, model: Any, *args: Any, **kwargs: Any) -> None:
         """One package's would not clip the other's module, and not say so."""
-        (_package_of(model) or _PACKAGES[0]).plugins.Precision._clip_gradients(self, model, *args, **kwargs)
+        if _max_norm_of(model) is None:
+            (_package_of(model) or _PACKAGES[0]).plugins.Precision._clip_gradients(self, model, *args, **kwargs)
 
     def optimizer_step(
         self, optimizer: Any, model: Any = None, closure: Callable[[], Any] | None = None, **kwargs: Any
@@ -89,7 +103,7 @@ class AmpfxPrecision(*(package.plugins.Precision for package in _PACKAGES)):  # 
             losses.append(closure() if model is None else self._wrap_closure(model, optimizer, closure))  # type: ignore[misc]
             return losses[-1]
 
-        self.scaler.step(optimizer, None if closure is None else evaluate, **kwargs)
+        self.scaler.step(optimizer, None if closure is None else evaluate, max_grad_norm=_max_norm_of(model), **kwargs)
         return losses[0] if losses else None
 
     def state_dict(self) -> dict[str, Any]:

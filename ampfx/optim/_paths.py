@@ -13,22 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ampfx._dtypes import FP32, HALF
 from ampfx._errors import ArgumentTypeError, brief
 from ampfx._interrupts import uninterrupted
 from ampfx._torch.modes import no_grad_no_modes
 from ampfx._torch.modules import count_as_stepped, has_own_step, step_hooks
-from ampfx.kernels.step._batches import Mode
-from ampfx.kernels.step._reference import clip_factor
+from ampfx.optim._clipping import clip
 from ampfx.optim._cuda_graphs import refuse_capture
 from ampfx.optim._grad_scales import GRAD_SCALES
-from ampfx.optim._half_weights import record_of, widen_grad
 from ampfx.optim._monitor import Outcome
 from ampfx.optim._optimizer_hooks import OWN_HOOKS, has_step_guard, step_in_fp32
 from ampfx.optim._optimizer_state import params_of
 from ampfx.optim._registry import distinct
 from ampfx.optim._step import Step, StepInputs
-from ampfx.optim._unscale_batches import UnscaleBatches, separate_gradients, sort_gradients
 from ampfx.optim._update_plan import is_fused_type, why_not_fused
 from ampfx.rules._operands import Args, Kwargs
 
@@ -153,24 +149,6 @@ def take_step_with_closure(
             undo()
         raise
     return Stepped(totals[0] if totals else torch.zeros(()), outcome, {optimizer: why_general_path(optimizer)})
-
-
-@uninterrupted
-@no_grad_no_modes
-def clip(params: list[torch.Tensor], max_norm: float, total: torch.Tensor) -> None:
-    """Clip true gradients, whose sum of squares is `total`, in place."""
-    if max_norm == math.inf:
-        return
-    batches, factor = UnscaleBatches(), clip_factor(total, max_norm).to(FP32)
-    separate_gradients(params)
-    for param in filter(record_of, [param for param in params if param.dtype in HALF]):
-        widen_grad(param)
-    groups, others = sort_gradients(params)
-    for alike in groups:
-        batches.add_alike(alike, Mode.WRITE, alike.grads, factor)
-    for param in others:
-        batches.add(param, Mode.WRITE, grad := param.grad.detach(), grad, factor)  # type: ignore[union-attr]
-    batches.run()
 
 
 @no_grad_no_modes

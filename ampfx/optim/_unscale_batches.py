@@ -37,14 +37,14 @@ class _GradientPlan(NamedTuple):
     others: list[int]
 
 
-_PLANS: dict[tuple[int, ...], _GradientPlan] = {}
+_PLANS: dict[tuple[Any, ...], _GradientPlan] = {}
 
 
 def sort_gradients(leaves: Iterable[torch.Tensor]) -> tuple[list[Alike], list[torch.Tensor]]:
     """The leaves that have an ordinary gradient, and those that have another."""
     leaves = [leaf for leaf in leaves if leaf.grad is not None]
     grads: list[Any] = [leaf.grad for leaf in leaves]
-    key = tuple(map(id, leaves))
+    key = *map(id, leaves), *[grad.dtype for grad in grads[:1]]  # Half gradients are widened as they accumulate.
     plan = _PLANS.get(key)
     if plan is None or not plan.holds_for(*grads):
         if len(_PLANS) >= _MOST_PLANS:

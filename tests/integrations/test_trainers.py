@@ -1,14 +1,16 @@
 """Lightning, Accelerate and the transformers Trainer: accumulation, clipping and resuming, against fp32."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from kit import BF16, F16, error, every_mode, over, two_modes_unless_slow, weights
+from kit import BF16, F16, error, every_mode, grads, over, two_modes_unless_slow, weights
 from torch import nn
 
 import ampfx
+from ampfx.optim._monitor import AsyncScalar
 
 lightning, accelerate, hf, peft = map(pytest.importorskip, ("lightning", "accelerate", "transformers", "peft"))
 from ampfx.integrations.accelerate import AmpfxAccelerator  # noqa: E402
@@ -297,3 +299,61 @@ def test_a_trainers_own_mixed_precision_and_unknown_options_are_refused(tmp_path
         hf_trainer(language_model(), ("O1", BF16), tmp_path, bf16=True)
     with pytest.raises(ampfx.AmpfxError, match="'keep_fp32'"):
         AmpfxPrecision(keep_fp=["a"])
+
+
+def with_an_overflow(model, at):
+    """One step's gradients are not finite."""
+    backwards = iter(range(100))
+    next(model.parameters()).register_hook(lambda grad: grad * (torch.inf if next(backwards) == at else 1))
+    return model
+
+
+def by_accelerate(folder):
+    accelerator = AmpfxAccelerator("O2", cpu=True, dtype=BF16)
+    optimizer = torch.optim.AdamW((model := with_an_overflow(network(), 2)).parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+    for x, y in BATCHES[:5]:
+        accelerator.backward(F.cross_entropy(model(x), y))
+        if accelerator.clip_grad_norm_(model.parameters(), 0.01).isfinite():
+            assert grads(model).norm() == pytest.approx(0.01, rel=1e-4)
+        optimizer.step(), scheduler.step(), optimizer.zero_grad()
+    assert scheduler.state_dict()["last_epoch"] == 4
+    return model, accelerator.scaler
+
+
+def by_the_trainer(folder):
+    trainer = hf_trainer(with_an_overflow(language_model(), 3), ("O2", BF16), folder, logging_steps=1, max_steps=5)
+    trainer.train()
+    assert trainer.lr_scheduler.last_epoch == 4
+    assert 0.5 < trainer.state.log_history[0]["grad_norm"] < 10
+    return trainer.model, trainer.accelerator.scaler
+
+
+def by_lightning(folder):
+    trainer = lightning_trainer(plugin := AmpfxPrecision("O2", dtype=BF16), max_steps=5, gradient_clip_val=0.01)
+    trainer.fit(model := with_an_overflow(Lit(), 2), torch.utils.data.DataLoader(BATCHES, None))
+    return model, plugin.scaler
+
+
+@pytest.mark.parametrize("train", [by_accelerate, by_the_trainer, by_lightning])
+def test_the_step_and_its_clipping_are_ampfxs_and_a_skip_may_be_known_late(train, tmp_path):
+    def poll(self, *, wait=False):
+        return self._host.item() if wait else None
+
+    with mock.patch("torch._foreach_norm", None):
+        at_once, scaler = train(tmp_path)
+    assert (scaler._general_paths(), scaler.stats()["steps_skipped"]) == ([], 1)
+    with mock.patch.object(AsyncScalar, "poll", poll):
+        assert torch.equal(weights(train(tmp_path)[0]), weights(at_once))
+
+
+def test_a_callback_before_the_step_sees_clipped_gradients(tmp_path):
+    class Reader(hf.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **others):
+            norms.append(grads(model).norm().item())
+
+    trainer, norms = hf_trainer(language_model(), ("O2", BF16), tmp_path, max_steps=2), []
+    trainer.add_callback(Reader())
+    trainer.train()
+    assert norms == pytest.approx([0.5, 0.5], rel=1e-3)

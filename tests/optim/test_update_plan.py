@@ -1,12 +1,15 @@
 """A step validates and plans first, keeps its plan, and changes nothing until it cannot fail."""
 
+import collections
 import copy
 import gc
+import itertools
+import sys
 import weakref
 
 import pytest
 import torch
-from kit import BF16, F16, error, every_storage, grads, mixed, mlp, over, step, weights
+from kit import BF16, F16, HALF_WEIGHTS, MODES, error, every_storage, grads, mixed, mlp, over, step, weights
 
 import ampfx
 from ampfx.optim import _update_plan
@@ -30,6 +33,35 @@ def test_tensors_are_validated_once(mode, monkeypatch):
     optimizer.param_groups[0]["lr"] = 0.0
     step(model, scaler, optimizer, torch.randn(4, 8))
     assert torch.equal(weights(model), before)
+
+
+@pytest.mark.cpu  # Triton's interpreter is all Python calls.
+@pytest.mark.parametrize(
+    ("mode", "spelling"),
+    [
+        *itertools.product(MODES[2:] + HALF_WEIGHTS, ["backward", "scale"]),
+        *itertools.product(MODES[2:], ["accumulated"]),
+    ],
+)
+def test_a_warm_backward_and_step_make_two_python_calls_for_a_tensor_at_most(mode, spelling):
+    def calls_for(count):
+        model, scaler = mixed(torch.nn.ParameterList(torch.randn(4) for _ in range(count)), mode)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            losses, calls = [torch.stack(list(model)).float().sum() for _ in range(1 + (spelling == "accumulated"))], []
+            sys.setprofile(lambda frame, event, _, calls=calls: event == "call" and calls.append(frame.f_code.co_name))
+            try:
+                for loss in losses:
+                    scaler.scale(loss).backward() if spelling == "scale" else scaler.backward(loss)
+                scaler.step(optimizer, max_grad_norm=1.0)
+                scaler.update()
+            finally:
+                sys.setprofile(None)
+        return collections.Counter(calls)
+
+    more = calls_for(30) - calls_for(10)
+    assert more.total() <= 2 * 20 * (1 + (spelling == "accumulated")), more
 
 
 def transposed(tensor):

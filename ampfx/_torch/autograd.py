@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ forward_ad_enabled: Callable[[], bool] = private("_C._is_fwd_grad_enabled")
 profiled_as = private("_C._profiler._RecordFunctionFast")  # A tenth of the cost of `record_function`.
 next_node_number: Callable[[], int] = private("_C._autograd._get_sequence_nr")
 top_saved_tensor_hooks: Callable[[bool], Any] = private("_C._autograd._top_saved_tensors_default_hooks")
+keeps_graph: Callable[[], bool] = private("_C._autograd._get_current_graph_task_keep_graph")
 _TRACKER = ModuleTracker()
 
 
@@ -60,18 +61,26 @@ def is_checkpoint_hook(unpack: object) -> bool:
     return getattr(unpack, "__qualname__", "").startswith("_checkpoint_hook.")
 
 
-def only_accumulates(leaf: torch.Tensor, reader: Any) -> bool:
-    """Whether all that the running backward will do with a node's gradient for this leaf is to add it to its own."""
-    grad = leaf.grad if leaf.is_leaf else None
-    if type(grad) is not torch.Tensor or grad.is_sparse or grad.dtype is not leaf.dtype or not grad.is_contiguous():
-        return False
-    node = next((each for each, _ in reader.next_functions if getattr(each, "variable", None) is leaf), None)
-    if node is None or leaf._backward_hooks or leaf._post_accumulate_grad_hooks:
-        return False
+def only_accumulates(leaves: Sequence[Any], reader: Any) -> list[bool]:
+    """Whether all that the running backward will do with a node's gradient for each leaf is to add it to its own."""
+    grads = [leaf.grad if leaf.is_leaf else None for leaf in leaves]
+    if not [grad for grad in grads if grad is not None]:
+        return [False] * len(leaves)
+    nodes = {id(getattr(node, "variable", None)): node for node, _ in reader.next_functions}
+    will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined, no-any-return]
-    except RuntimeError:  # `autograd.grad` is to return it.
-        return False
+        return [
+            type(grad) is torch.Tensor
+            and not grad.is_sparse
+            and grad.dtype is leaf.dtype
+            and grad.is_contiguous()
+            and not (leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+            and id(leaf) in nodes
+            and will_run(nodes[id(leaf)])
+            for leaf, grad in zip(leaves, grads, strict=True)
+        ]
+    except RuntimeError:  # `autograd.grad` is to return one.
+        return [False] * len(leaves)
 
 
 def hooks_of(*tensors: torch.Tensor) -> list[Any]:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from ampfx._torch import private
 from ampfx._torch.autograd import in_forward_mode

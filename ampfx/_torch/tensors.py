@@ -103,6 +103,8 @@ def guard_metadata(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
 
 
+empty_on_current_gpu: Callable[..., torch.Tensor] = private("_C._dynamo.guards._empty_strided_cuda")
+"""`empty_strided(size, stride, dtype)`, at a third of the cost."""
 NO_TORCH_FUNCTION: Any = torch.nn.Parameter.__torch_function__
 
 

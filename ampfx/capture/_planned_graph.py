@@ -17,6 +17,7 @@ from ampfx._torch.modes import transforms_ops
 from ampfx.capture._call import RECORDING, Call, is_fallback, large_fallback, unasked_fp32
 from ampfx.capture._compile import compile_graph
 from ampfx.capture._saved_activations import GraphRun
+from ampfx.capture._taped_graph import settings_now, taped
 from ampfx.kernels.layers.linear import Precision, linear, linear_layers
 from ampfx.kernels.layers.linear_cross_entropy._lazy import returned_copy
 from ampfx.optim._half_weights import record_of
@@ -40,6 +41,7 @@ from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._modes import current_scope, only_scope
 from ampfx.rules._operands import tensors_in
 
+_RUNS_BEFORE_CUTTING = 2
 _FP8_EMULATED = (
     "FP8 is emulated here, since ampfx has it only on NVIDIA GPUs of compute capability 8.9 or more. The same "
     "roundings are computed in fp32, which predicts such a GPU's accuracy, and is slower than half."
@@ -79,6 +81,12 @@ class PlannedGraph:
             if isinstance(value := info(node).value, torch.nn.Parameter) and value.dtype in HALF and value.requires_grad
         ]
         placeholders = graph.graph.find_nodes(op="placeholder")
+        values = [info(node).value for node in placeholders]
+        self._trains_on_gpu = any(
+            isinstance(each, torch.Tensor) and each.is_cuda and each.requires_grad for each in values
+        )
+        self._taped: Callable[..., Any] | None = None
+        self._runs = 0
         outputs: Any = graph.graph.output_node().args[0]
         self._results = self.lazy_outputs[0].operands[0] if self.lazy_outputs else None
         self._deferred = [at for at, node in enumerate(outputs) if isinstance(node, Node) and info(node).is_deferred]
@@ -196,6 +204,11 @@ class PlannedGraph:
         for position, dtype in self._cast_weights if self._takes_half_weights else ():
             if inputs[position].dtype is not dtype:
                 inputs[position] = inputs[position].to(dtype)
+        if self._trains_on_gpu and not self.is_compiled and self._share == 1 and (settings := settings_now()):
+            self._runs += 1
+            if self._runs > _RUNS_BEFORE_CUTTING:
+                self._taped = self._taped or taped(self.graph)
+                return self._taped(settings, *inputs)
         # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
         replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
         return (self.graph.forward if replays else self.run)(*inputs)

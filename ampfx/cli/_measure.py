@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 from ampfx._hardware import without_tf32
 from ampfx.cli import _variants as variants
 
-WARM_UP_STEPS = 3  # Some models change their own configuration in the first call, and so are captured twice.
+WARM_UP_STEPS = 4  # Some models change themselves in the first call. A CUDA graph is captured three calls later.
 
 
 def seconds_for(work: Callable[[], Any], device: str) -> float:

@@ -112,14 +112,15 @@ class Ampfx:
         backend = how if how and how not in _MODES else "eager"
         self.model, self._scaler = ampfx.transform(model, level, dtype=dtype, backend=backend, **options)
         self._call: Any = _compiled(model, how)
-        self.step = ampfx.cuda_graph(self._step) if name.endswith("-graphed") else self._step
+        if name.endswith("-graphed"):
+            vars(self)["step"] = ampfx.cuda_graph(self.step)
         self._loss = loss
         self._optimizer = (AdamW8bit if "AdamW8bit" in given else torch.optim.AdamW)(model.parameters(), lr=1e-4)
 
     def backward(self) -> None:
         self._scaler.backward(self._loss(self._call))
 
-    def _step(self) -> None:
+    def step(self) -> None:
         self.backward()
         self._scaler.step(self._optimizer, max_grad_norm=1.0)
         self._optimizer.zero_grad()

@@ -11,7 +11,7 @@ from ampfx.rules import _lists
 from ampfx.rules._catalog import Kind
 from ampfx.rules._operands import Role, destination, map_operands
 
-_WATCHERS = ("register_hook", "retain_grad", "requires_grad")
+WATCHERS = ("register_hook", "retain_grad", "requires_grad")
 
 
 def written_by(node: Node) -> Node | None:
@@ -90,7 +90,7 @@ def is_written(node: Node, after: Node | None = None) -> bool:
 def may_be_watched(node: Node) -> bool:
     """Whether other code can get this value, or an alias, and put a hook on it or ask for its gradient."""
     readers = {user for alias in aliases_of(node) for user in alias.users}
-    return any(each.op == "output" or hides_effects(each) or info(each).op.name in _WATCHERS for each in readers)
+    return any(each.op == "output" or hides_effects(each) or info(each).op.name in WATCHERS for each in readers)
 
 
 def written_in(graph: Graph) -> set[Node]:

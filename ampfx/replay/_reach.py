@@ -260,8 +260,9 @@ class Reach:
 
 def _is_opaque(value: Any) -> bool:
     """ampfx's own state is put right after each replay, and a compiler's does not change what it computes."""
-    is_watched = isinstance(value, (torch.nn.Module, torch.optim.Optimizer))
-    return f"{type(value).__module__}.".startswith(_OPAQUE_MODULES) and not is_watched
+    home = f"{type(value).__module__}."
+    is_watched = isinstance(value, (torch.nn.Module, torch.optim.Optimizer)) or home.startswith("ampfx.cli.")
+    return home.startswith(_OPAQUE_MODULES) and not is_watched
 
 
 def _file_of(module: Any) -> str | None:

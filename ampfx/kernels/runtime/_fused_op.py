@@ -21,12 +21,13 @@ from typing import Any
 import torch
 
 from ampfx._torch.dynamo import graph_break, never_captured
-from ampfx._torch.modes import count_dispatch_modes, no_dispatch_modes, transforms_ops
+from ampfx._torch.modes import no_dispatch_modes, transforms_ops
 from ampfx._torch.tensors import is_plain
 from ampfx.kernels.runtime import _autograd
 from ampfx.kernels.runtime._autograd import OptionalTensor
 from ampfx.kernels.runtime._first_use import REFERENCE, FirstUseCheck, sample_tensor
 from ampfx.kernels.runtime._pages import in_huge_pages
+from ampfx.kernels.runtime._recorder import count_observers
 from ampfx.kernels.runtime._replay import MOST_SIGNATURES, Replayed, may_replay, signature_of
 
 SMALLEST = 1 << 15
@@ -192,7 +193,7 @@ def _unwatched(kernel: Callable[..., Sequence[Any]], *args: Any) -> Sequence[Any
     A kernel writes through addresses, so a mode must not wrap or keep its tensors. Selective checkpointing would hand
     the recomputation a counter, or a sum, that the forward has already filled.
     """
-    if not count_dispatch_modes():
+    if not count_observers():
         return kernel(*args)
     with no_dispatch_modes():
         results = kernel(*args)

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ampfx.kernels.runtime._replay import RECORDER
+from ampfx.kernels.runtime._recorder import RECORDER, Recorder
 
 THREADS = 128
 COMPILED: dict[tuple[Any, ...], tuple[Any, ...]] = {}
@@ -32,26 +32,49 @@ def launch(program: Any, programs_needed: int, device: torch.device, *args: Any,
     if not programs_needed:
         return
     if (recorder := RECORDER.get()) is not None:
-        recorder.record(launch, program, programs_needed, device, *args, threads=threads)
+        _record(recorder, program, programs_needed, device, args, threads)
         return
-    index, values, key, low_bits = device.index, [*args], [id(program), device, *args], 0
-    for at, arg in enumerate(args):
-        if isinstance(arg, torch.Tensor):
-            values[at], key[at + 2] = arg.data_ptr(), arg.dtype
-            low_bits |= values[at]
-    is_here = index is None or index == torch.cuda.current_device()
-    known = COMPILED.get(tuple(key)) if is_here and not low_bits % 16 else None
+    index, (key, values, known) = device.index, _look_up(program, device, args)
     if known is not None:
         run, stream_of, *handles = known
         run(programs_needed, 1, 1, stream_of(index), *handles, None, None, None, *values)
         return
-    with contextlib.nullcontext() if is_here else torch.cuda.device(device):
+    with contextlib.nullcontext() if index is None else torch.cuda.device(device):
         kernel = program[(programs_needed,)](*args, num_warps=max(1, threads // warp_size(device)))
-    if isinstance(kernel, triton.compiler.CompiledKernel) and not low_bits % 16:
+    if isinstance(kernel, triton.compiler.CompiledKernel) and key is not None:
         if len(COMPILED) >= _MOST_COMPILED:
             COMPILED.clear()
         stream_of = triton.runtime.driver.active.get_current_stream
-        COMPILED[tuple(key)] = kernel.run, stream_of, kernel.function, kernel.packed_metadata
+        COMPILED[key] = kernel.run, stream_of, kernel.function, kernel.packed_metadata
+
+
+def _look_up(program: Any, device: torch.device, args: tuple[Any, ...]) -> tuple[Any, list[Any], Any]:
+    """A call's key if it is aligned, its arguments with addresses for tensors, and its kernel if that is known."""
+    values, key, low_bits = [*args], [id(program), device, *args], 0
+    for at, arg in enumerate(args):
+        if isinstance(arg, torch.Tensor):
+            values[at], key[at + 2] = arg.data_ptr(), arg.dtype
+            low_bits |= values[at]
+    if low_bits % 16:
+        return None, values, None
+    is_here = device.index is None or device.index == torch.cuda.current_device()
+    return tuple(key), values, COMPILED.get(tuple(key)) if is_here else None
+
+
+def _record(recorder: Recorder, program: Any, count: int, device: torch.device, args: Any, threads: int) -> None:
+    """Launch, and write the line that does so again."""
+    with recorder.paused() as lines:
+        launch(program, count, device, *args, threads=threads)
+        if (known := _look_up(program, device, args)[2]) is None:
+            lines.append(recorder.call_of(launch, program, count, device, *args, threads=threads))
+            return
+        run, stream_of, *handles = known
+        recorder.constants["current_stream"] = functools.partial(stream_of, device.index)
+        values = [
+            recorder.address_of(each) if isinstance(each, torch.Tensor) else recorder.source(each) for each in args
+        ]
+        given = f"{count}, 1, 1, stream", *map(recorder.source, handles), "None, None, None", *values
+        lines.append(f"{recorder.source(run)}({', '.join(given)})")
 
 
 def power_of_two(size: int) -> int:

@@ -1,13 +1,11 @@
 """A layer's recorded calls give what its Python gives."""
 
-import copy
+import importlib
+from unittest import mock
 
 import pytest
 import torch
-from kit import BF16, grads
 
-import ampfx
-from ampfx._torch.modes import no_function_modes
 from ampfx.kernels.runtime import _replay
 from ampfx.kernels.runtime._replay import Replayed
 
@@ -40,25 +38,34 @@ def test_what_depends_on_numbers_or_on_another_tensor_is_not_recorded(function):
     assert runs_of(function, (torch.ones(3), torch.zeros(3)))[1] == 20
 
 
-def test_one_tensor_that_is_given_twice_and_switched_off_modes_leave_no_wrong_recording():
+def test_one_tensor_that_is_given_twice_leaves_no_wrong_recording():
     x, y = torch.ones(3), torch.zeros(3)
     assert runs_of(torch.sub, (x, x), (x, y))[0][1].equal(x)
-    with no_function_modes():
-        runs_of(lambda y: y.add_(1) is None, (y,))
-    assert y.tolist() == [20] * 3
+
+
+def test_views_of_one_tensor_may_later_be_two_and_what_is_written_is_written_again():
+    x, total = torch.arange(8.0), torch.zeros(2)
+
+    def function(one, other, total):
+        return total.add_(one[1:3] - other[:2])
+
+    runs_of(function, (x[:4], x[4:], total), (x[4:], torch.zeros(4), total))
+    assert total.tolist() == [20 * (-3 + 5), 20 * (-3 + 6)]
 
 
 @pytest.mark.cuda
-def test_a_model_gets_the_same_bits_from_its_recordings(monkeypatch):
-    hf = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 512, "num_hidden_layers": 1, "num_attention_heads": 8, "intermediate_size": 2048}
-    plain = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=8, attention_probs_dropout_prob=0, **sizes))
-    ids, found = torch.randint(8, (3, 2, 32), device="cuda"), []
-    for calls in (1000, 0):
-        monkeypatch.setattr(_replay, "_CALLS_BEFORE_RECORDING", calls)
-        model = ampfx.transform(copy.deepcopy(plain).cuda(), "O2", dtype=BF16)[0]
-        torch.manual_seed(0)
-        for batch in ids:
-            model(batch).logits.square().sum().backward()
-        found.append(grads(model))
-    assert torch.equal(*found)
+def test_a_recorded_launch_goes_straight_to_the_kernel_with_the_same_arguments(monkeypatch):
+    launches, program = [], object()
+    kernel = lambda *args: launches.append(args), lambda index: 7 + index, "function", "metadata"
+    monkeypatch.setattr(
+        _triton := importlib.import_module("ampfx.kernels.runtime._triton"),
+        "COMPILED",
+        mock.Mock(get=lambda key: kernel),
+    )
+    replayed = Replayed(lambda x: _triton.launch(program, 3, x.device, x[4:], None, 0.5, x, 2))
+    for x in torch.ones(12, 8, device="cuda"):
+        replayed(x.device, x)
+        assert launches.pop() == (3, 1, 1, 7, *kernel[2:], *[None] * 3, x.data_ptr() + 16, None, 0.5, x.data_ptr(), 2)
+    monkeypatch.setattr(_triton, "COMPILED", None)
+    replayed(x.device, x)
+    assert len(launches) == 1

@@ -93,7 +93,8 @@ class _Linear(torch.autograd.Function):
         is_replayed = may_replay(tensors[0], (*saved, *grads)) and not precision.fp8
         has_fp32_sums = is_replayed and multiplies_into_fp32(blank)
         # A device's backward runs on one thread, so adding to `.grad` needs none of the locking of autograd's own sum.
-        totals = [each.grad if has_fp32_sums and only_accumulates(each, ctx) else None for each in tensors[::TENSORS]]
+        adds = only_accumulates(tensors[::TENSORS], ctx) if has_fp32_sums else [False] * len(fields)
+        totals = [each.grad if does else None for each, does in zip(tensors[::TENSORS], adds, strict=True)]
         args = fields, precision, needs, has_fp32_sums, x, *tensors, *totals, *kept, *grads
         return None, None, *(_backward(blank.device, *args) if is_replayed else _backward.function(*args))
 

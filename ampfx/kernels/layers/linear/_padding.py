@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from ampfx._torch.modes import count_dispatch_modes
 from ampfx._torch.tensors import base_of, is_plain
+from ampfx.kernels.runtime._recorder import count_observers
 
 TILE = 64
 _WIDTH = "ampfx_width_before_padding"
@@ -19,7 +19,7 @@ def aligned(size: int, multiple: int) -> int:
 
 def may_write(tensor: torch.Tensor) -> bool:
     """Whether ops on this tensor may write in place: no tracer and no selective checkpoint keeps their results."""
-    return is_plain(tensor) and not count_dispatch_modes()
+    return is_plain(tensor) and not count_observers()
 
 
 def padded(tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

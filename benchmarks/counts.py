@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -37,6 +36,8 @@ _TFLOPS = {
     "attention": 300,
     "convolution": 327,  # ResNet-50's take 9.6 ms for 128 images.
 }
+STEPS_UNTIL_RECORDED = 8
+"""After these further steps, ampfx launches the same kernels from scripts, where they could not be counted."""
 _ONLY_WRITE = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 _LOOKUPS = ("index_select", "gather", "index")
 _READ_TWICE = {  # Once for sums over the rows, and once to write.
@@ -175,8 +176,8 @@ def _figures(done: list[Work]) -> dict[str, Any]:
 @torch._inductor.config.patch(benchmark_kernel=True)  # It then records each kernel's bytes.
 def count(
     build: Callable[[], _factory.Sample], names: list[str], dtype: torch.dtype, rounds: int
-) -> dict[str, dict[str, Any]]:
-    """Each variant's counts for one step after the first few."""
+) -> tuple[dict[str, dict[str, Any]], dict[str, list[float]]]:
+    """Each variant's counts for one step after the first few, and its host's seconds in each round."""
     torch.set_num_threads(1)  # Idle threads spin, which would count as host time.
     counts, steps = {}, {}
     ops.install(floats=False)
@@ -199,9 +200,9 @@ def count(
     ops.uninstall()
 
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(rounds):
+    for _ in range(STEPS_UNTIL_RECORDED + rounds):
         for name, step in steps.items():
             started = time.process_time()
             step()
             seconds[name].append(time.process_time() - started)
-    return {name: {**counts[name], "host_seconds": statistics.median(seconds[name])} for name in names}
+    return counts, {name: each[STEPS_UNTIL_RECORDED:] for name, each in seconds.items()}

@@ -58,6 +58,7 @@ _COLUMNS = {
     "flops": ("TFLOP", 1e-12, ".2f"),
     "waits": ("waits", 1, ","),
     "host_seconds": ("host, ms", 1e3, ".1f"),
+    "host_speedup": ("speed", 1, ".2f"),
     "peak_bytes": ("peak, GiB", 2**-30, ".1f"),
 }
 Figures = dict[str, dict[str, Any]]
@@ -108,8 +109,9 @@ def _compare(figures: Figures, kind: str, seconds: dict[str, list[float]]) -> No
 def estimated(workload: str, names: list[str], dtype: torch.dtype, rounds: int) -> Figures:
     import counts
 
-    figures = counts.count(functools.partial(build, workload), names, dtype, rounds)
+    figures, host = counts.count(functools.partial(build, workload), names, dtype, rounds)
     _compare(figures, "device", {name: [each["device_seconds"]] for name, each in figures.items()})
+    _compare(figures, "host", host)
     return figures
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -31,6 +32,20 @@ grouped_mm = private("_grouped_mm")
 def enabled_attention_kernels() -> list[SDPBackend]:
     """Those that `sdpa_kernel` now allows, in its order."""
     return torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def attention_kernels_as(kernels: list[SDPBackend] | None) -> Iterator[None]:
+    """Puts an earlier `enabled_attention_kernels` in force. `sdpa_kernel` alone would lose the others' order."""
+    if kernels is None or kernels == enabled_attention_kernels():
+        yield
+        return
+    order = attention_priorities()
+    try:
+        with torch.nn.attention.sdpa_kernel(kernels, set_priority=True):
+            yield
+    finally:
+        torch._C._set_sdp_priority_order(order)
 
 
 def embedding_backward(grad: torch.Tensor, indices: torch.Tensor, rows: int) -> torch.Tensor:

@@ -13,6 +13,7 @@ from ampfx.kernels.runtime._recorder import NotRecordableError, Recorder, Script
 
 _MOST_HELD = 0.15
 """The inputs that a tape may hold only so that its function can run again, as a share of what backward needs."""
+_LITTLE = 1 << 20  # Bytes.
 Run = Callable[[list[Any]], Any]
 
 
@@ -132,7 +133,7 @@ class _Trial:
         kept = exposed + [name for name in kept if name not in exposed]
         activations = {self._forward.inputs[at] for at in self._leaves.keys() - self._weights}
         needed = {name for name in kept if name in activations or name not in self._forward.inputs}
-        if self._bytes_of(activations - needed) > _MOST_HELD * self._bytes_of(needed):
+        if self._bytes_of(activations - needed) > max(_MOST_HELD * self._bytes_of(needed), _LITTLE):
             return None
         return Tape(
             self._forward.function(kept=kept),

@@ -19,6 +19,7 @@ from ampfx._torch.ops import enabled_attention_kernels
 from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.capture._taped_part import TapedPart
 from ampfx.kernels.layers.attention._gpu import gpu_attention
+from ampfx.kernels.layers.linear import Layer, linear
 from ampfx.kernels.runtime._cuda_graphs import is_for_replays
 from ampfx.kernels.runtime._fused_op import FusedOp
 from ampfx.passes._aliases import WATCHERS, hides_effects, written_in
@@ -50,11 +51,11 @@ def taped(graph: GraphModule) -> Callable[..., Any]:
     """The graph's function. It takes `Settings` before its inputs."""
     whole, written = Graph(), written_in(graph.graph)
     settings = whole.placeholder("settings")
-    runs = {run[0]: run for run in _runs_of(graph.graph) if len(run) >= _FEWEST_NODES}
+    runs = {part[0]: part for run in _runs_of(graph.graph) for part in _parts_of(run, written)}
     nodes: dict[Node, Node] = {}
     inside: set[Node] = set()
     for node in graph.graph.nodes:
-        if node in runs and _is_one_node(runs[node], written):
+        if node in runs:
             part = part_of(graph, runs[node])
             inside.update(runs[node])
             function = _as_function(TapedPart(part.body.forward, draws=any(map(draws_numbers, runs[node]))))
@@ -92,6 +93,8 @@ def _may_be_taped(node: Node) -> bool:
         return False
     if any(each.op == "placeholder" and len(each.users) > 1 and _is_weight(each) for each in node.all_input_nodes):
         return False  # A part would add its share to `.grad` before the others have been added to that share.
+    if node.target is linear and Layer(*node.args[1]).may_be_strided:  # type: ignore[misc]
+        return False  # Its gradient may come padded, which a script would not know.
     own, home = info(node), getattr(node.target, "__module__", None) or ""
     if home.startswith("ampfx."):
         name = node.target.name if isinstance(node.target, FusedOp) else home.rpartition(".")[2]
@@ -106,13 +109,9 @@ def _runs_of(graph: Graph) -> Iterator[list[Node]]:
     is_over = False
     for node in graph.nodes:
         is_item = bool(run) and node.target is operator.getitem and node.args[0] in run and not _is_tensor(node.args[0])
-        if not is_item and (is_over or not _may_be_taped(node) or _sums_in_another_order(node, run)):
+        if not is_item and (is_over or not _may_be_taped(node)):
             yield from filter(None, [run])
             run, is_over = [], False
-        elif not is_item and len(run) >= _MOST_NODES:
-            at = min(range(_MOST_NODES // 2, len(run)), key=lambda at: _bytes_passed_on(run[:at]))
-            yield run[:at]
-            run = run[at:]
         if _may_be_taped(node):
             run.append(node)
             is_over |= _is_differentiable(node) and not all(map(_may_be_taped, node.users))
@@ -123,12 +122,16 @@ def _is_tensor(node: Any) -> bool:
     return isinstance(info(node).value, torch.Tensor)
 
 
-def _sums_in_another_order(node: Node, run: list[Node]) -> bool:
-    """A part adds up its own gradients of an input first. With a third one, that would round differently."""
-    shared = (each for each in node.all_input_nodes if len(each.users) > 2)
-    return any(
-        _is_differentiable(each) and each not in run and any(user in run for user in each.users) for each in shared
-    )
+def _parts_of(run: list[Node], written: set[Node]) -> Iterator[list[Node]]:
+    """A run that is too long, or cannot be one node, is cut where least passes through."""
+    while len(run) >= _FEWEST_NODES:
+        end = len(run)
+        while end >= _FEWEST_NODES and (end > _MOST_NODES or not _is_one_node(run[:end], written)):
+            most = min(end, _MOST_NODES)
+            end = min(range(most - 1, most // 2 - 1, -1), key=lambda at: _bytes_passed_on(run[:at]))
+        if end >= _FEWEST_NODES:
+            yield run[:end]
+        run = run[end:]
 
 
 def _bytes_passed_on(run: list[Node]) -> float:
@@ -150,4 +153,7 @@ def _is_one_node(run: list[Node], written: set[Node]) -> bool:
     for node in filter(_is_differentiable, run):
         sources[node] = {source for each in node.all_input_nodes for source in sources.get(each, ())}
     is_whole = bool(needed) and any(sources.get(node) == needed for node in outputs)
-    return is_whole and written.isdisjoint([*inputs, *outputs])
+    # A part sums its own gradients of an input first, which would round differently after a later node's.
+    shared = (each for each in needed if len(inside.intersection(each.users)) > 1)
+    has_same_sums = not any(user > run[-1] for each in shared for user in each.users)
+    return is_whole and has_same_sums and all(map(_is_tensor, outputs)) and written.isdisjoint([*inputs, *outputs])

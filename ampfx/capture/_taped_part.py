@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.attention import sdpa_kernel
 
 from ampfx._errors import UsageError
 from ampfx._torch.autograd import keeps_graph, only_accumulates
 from ampfx._torch.dynamo import graph_break, never_captured
 from ampfx._torch.modes import autocast_devices
+from ampfx._torch.ops import attention_kernels_as
 from ampfx._torch.tensors import is_plain, versions_of
 from ampfx.capture._tape import Tape, drawing_from, record_tape
 from ampfx.kernels.runtime._autograd import OptionalTensor, gradients_by_definition, is_for_kernels
@@ -146,10 +146,7 @@ def _by_running_again(ctx: Any, inputs: Sequence[Any], grads: Sequence[OptionalT
         )
 
     def definition(*args: Any) -> Any:
-        with (
-            drawing_from(ctx.settings.device, ctx.draws),
-            sdpa_kernel(list(ctx.settings.attention), set_priority=True),
-        ):
+        with drawing_from(ctx.settings.device, ctx.draws), attention_kernels_as(list(ctx.settings.attention)):
             devices = autocast_devices()
             set_autocast(devices, enabled=False)
             try:

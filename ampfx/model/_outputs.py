@@ -44,7 +44,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     try:
         return convert(value)
     finally:
-        seen.clear()  # `convert` refers to itself, and would keep the outputs until the next garbage collection.
+        convert = None  # type: ignore[assignment]  # It refers to itself, and would wait for a garbage collection.
 
 
 def _converted(value: Any, change: Any, convert: Any) -> Any:

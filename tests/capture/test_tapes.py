@@ -205,7 +205,7 @@ def test_separate_branches_may_get_separate_backward_passes():
         for out in model(batch()):
             out.sum().backward()
 
-    compare(network(towers), each, is_taped=False)
+    compare(network(towers), each, is_taped=None)
 
 
 def test_a_trial_writes_to_no_buffer():

@@ -442,6 +442,7 @@ def test_the_public_names():
         "NonFiniteError",
         "Scaler",
         "amp",
+        "cuda_graph",
         "diagnose",
         "explain",
         "export",

@@ -96,7 +96,8 @@ EXAMPLES = {
     "fast_norms": lambda: net(lambda m, h: m.norm(h), norm=nn.LayerNorm(WIDTH)),
     "fast_activations": lambda: net(lambda m, h: (F.silu(h[..., :256]) * h[..., 256:])[..., :WIDTH], 512),
     "fast_embeddings": lambda: net(
-        lambda m, h: h * m.table(torch.arange(h.shape[1]) % 7).tanh(), table=nn.Embedding(1 << 14, WIDTH, padding_idx=3)
+        lambda m, h: h * m.table(torch.arange(h.shape[1], device=h.device) % 7).tanh(),
+        table=nn.Embedding(1 << 14, WIDTH, padding_idx=3),
     ),
     "fast_attention": lambda: attention_net(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)),
     "channels_last": lambda: image_net(lambda m, h: F.silu(h)),

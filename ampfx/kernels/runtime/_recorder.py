@@ -13,6 +13,7 @@ is made where an op needs it. The recorder holds no tensor, so a call takes no m
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import itertools
@@ -28,6 +29,7 @@ from ampfx._torch.tensors import empty_on_current_gpu, is_plain, tree_leaves
 
 RECORDER: contextvars.ContextVar[Recorder | None] = contextvars.ContextVar("ampfx recorder", default=None)
 _NAME = re.compile(r"\bv\d+\b")
+_VIEW = re.compile(r"\bv\d+\.as_strided\((?:[^()]|\([^()]*\))*\)")
 _EMPTY = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _BOUND = ("mm", "addmm", "bmm", "add", "mul", "sum", "cat", "where", "_foreach_copy_")
 """The frequent ops whose function in `torch` takes the same arguments, and costs half as much."""
@@ -42,6 +44,12 @@ def count_observers() -> int:
     """The dispatch modes that could need other ops than an unwatched call's. A recorder wants those very ops."""
     count = count_dispatch_modes()
     return count and count - (RECORDER.get() is not None)
+
+
+def forbid_recording() -> None:
+    """For code that depends on more than a script knows of its tensors."""
+    if (recorder := RECORDER.get()) is not None:
+        recorder.spoil()
 
 
 class Root(NamedTuple):
@@ -70,12 +78,23 @@ class Script:
     def names(self) -> list[str]:
         return list(dict.fromkeys(_NAME.findall(" ".join([*self.lines, self.result]))))
 
+    def _with_views_named(self) -> Iterator[str]:
+        """Its lines, in which a view that is needed again is made only once."""
+        counts = collections.Counter(_VIEW.findall(" ".join(self.lines)))
+        names: dict[str, str] = {}
+        for line in self.lines:
+            for view in _VIEW.findall(line):
+                if counts[view] > 1 and view not in names:
+                    names[view] = f"v0{len(names)}"
+                    yield f"{names[view]} = {view}"
+            yield _VIEW.sub(lambda found: names.get(found[0], found[0]), line)
+
     def function(self, taken: Sequence[str] = (), kept: Sequence[str] | None = None) -> Callable[[list[Any]], Any]:
         """It empties a list of its inputs and then the `taken` roots. With `kept`, it also gives a list of those."""
         given = [*self.inputs, *taken]
         result = self.result if kept is None else f"{self.result}, [{', '.join(kept)}]"
         lines, alive = [f"return {result}"], set(_NAME.findall(result))
-        for line in reversed([f"[{', '.join(given)}] = given; given.clear()", *self.lines]):
+        for line in reversed([f"[{', '.join(given)}] = given; given.clear()", *self._with_views_named()]):
             dead = [name for name in dict.fromkeys(_NAME.findall(line)) if name not in alive]
             lines += [f"del {', '.join(dead)}", line] if dead else [line]
             alive.update(dead)
@@ -127,7 +146,7 @@ class Recorder(TorchDispatchMode):
         known = self._by_tensor.get(tensor) or (self._by_storage.get(tensor.untyped_storage()),)
         return known[0] if known[0] is not None and known[0].dtype is tensor.dtype else None  # type: ignore[no-any-return]
 
-    def _spoil(self) -> None:
+    def spoil(self) -> None:
         self.is_spoilt = True
         if self._is_trial:
             raise NotRecordableError
@@ -136,14 +155,14 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         operands = _tensors((args, kwargs))
         if self.is_spoilt or not self._may_record(func, args, kwargs, operands):
-            self._spoil()
+            self.spoil()
             return func(*args, **kwargs)
         sources = [self.source(each) for each in args], {name: self.source(each) for name, each in kwargs.items()}
         result = func(*args, **kwargs)
         results = _tensors(result)
         is_read_back = results and all(each.is_cpu for each in results) and any(each.is_cuda for each in operands)
         if is_read_back or not all(is_plain(each) and not each.is_complex() for each in results):
-            self._spoil()
+            self.spoil()
             return result
         bases = {(id(each.untyped_storage()), each.dtype): each for each in reversed(operands)}
         new = []
@@ -159,11 +178,9 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _may_record(self, func: Any, args: Any, kwargs: dict[str, Any], operands: list[torch.Tensor]) -> bool:
-        if (
-            func.namespace != "aten"
-            or not _DEPENDS_ON_NUMBERS.isdisjoint(func.tags)
-            or not all(map(is_plain, operands))
-        ):
+        is_lookup = func is torch.ops.aten.index.Tensor and all(each.itemsize > 1 for each in operands[1:])  # No mask.
+        has_fixed_sizes = is_lookup or _DEPENDS_ON_NUMBERS.isdisjoint(func.tags)
+        if not (func.namespace == "aten" and has_fixed_sizes and all(map(is_plain, operands))):
             return False
         given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         names = [each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write]
@@ -196,7 +213,7 @@ class Recorder(TorchDispatchMode):
 
     def address_of(self, tensor: torch.Tensor) -> str:
         if (root := self.root_of(tensor)) is None:
-            self._spoil()
+            self.spoil()
             return "0"
         offset = (tensor.storage_offset() - root.offset) * tensor.itemsize
         return f"{root.name}.data_ptr()" + (f" + {offset}" if offset else "")
@@ -205,7 +222,7 @@ class Recorder(TorchDispatchMode):
         """An expression for a value. A result that was no root becomes a tensor of its own, and no view."""
         if isinstance(value, torch.Tensor):
             if (root := self.root_of(value) if is_plain(value) else None) is None:
-                self._spoil()
+                self.spoil()
                 return "None"
             text, layout, offset = root.name, _layout_of(value), value.storage_offset() - root.offset
             if offset or layout != root.layout:
@@ -217,7 +234,9 @@ class Recorder(TorchDispatchMode):
             return f"[{items}]" if type(value) is list else f"({items})"
         if value is None or type(value) in (int, bool):
             return repr(value)
-        name = f"c{len(self.constants)}"
+        if type(value) in (list, tuple) and all(type(each) is int for each in value):
+            return repr(value)
+        name = f"c{id(value)}"
         self.constants[name] = value
         return name
 

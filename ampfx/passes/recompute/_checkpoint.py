@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
-from torch.nn.attention import sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from ampfx._torch.dynamo import under_another_tracer
 from ampfx._torch.modes import unseen_by_dispatch_modes
-from ampfx._torch.ops import checkpoint_op, enabled_attention_kernels
+from ampfx._torch.ops import attention_kernels_as, checkpoint_op, enabled_attention_kernels
 from ampfx.kernels.layers.attention._masks import is_from_graph
 
 
@@ -30,8 +28,7 @@ def recomputed(body: GraphModule, *args: Any, states: tuple[int, ...], has_atten
     def run(*inputs: Any) -> Any:
         own = dict(real) or {at: state.clone() for at, state in before.items()}
         real.clear()
-        has_changed = kernels is not None and kernels != enabled_attention_kernels()
-        with sdpa_kernel(kernels or [], set_priority=True) if has_changed else contextlib.nullcontext():
+        with attention_kernels_as(kernels):
             return body.forward(*[own.get(at, _with_flag(value, trained[at])) for at, value in enumerate(inputs)])
 
     return checkpoint(run, *[None if at in real else value for at, value in enumerate(args)], use_reentrant=False)

@@ -279,6 +279,8 @@ class TestPadding:
         assert found[0][1].stride() == found[1][1].stride()
         assert max(error(found[0][1], found[1][1]), error(grads(model), grads(plain))) < 0.01
         assert not self.unaligned(lambda: model(x, y)[0].backward())
+        for _ in range(8):  # By then, scripts have been recorded.
+            model(x, y)[0].backward()
         copies = [shapes[0] for name, shapes in ops_in(lambda: model(x, y)[0].backward()) if name == "copy_"]
         assert not [shape for shape in copies if torch.Size(shape).numel() >= 16 * 2051]
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ampfx._torch.tensors import base_of, is_plain
-from ampfx.kernels.runtime._recorder import count_observers
+from ampfx.kernels.runtime._recorder import count_observers, forbid_recording
 
 TILE = 64
 _WIDTH = "ampfx_width_before_padding"
@@ -30,6 +30,7 @@ def padded(tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> 
     whole = base_of(tensor)
     is_view = getattr(whole, _WIDTH, None) == tensor.shape[-1] and (whole.shape, whole.dtype) == (shape, dtype)
     if is_view and (tensor.stride(), tensor.data_ptr(), len(tensor)) == (whole.stride(), whole.data_ptr(), len(whole)):
+        forbid_recording()
         return whole
     whole = tensor.new_empty(shape, dtype=dtype)
     for dim, size in enumerate(tensor.shape):
@@ -43,6 +44,7 @@ def first_columns(whole: torch.Tensor, width: int) -> torch.Tensor:
     """A view of a new matrix whose other columns are zeros, and stay so. `padded` then finds it again, with no copy."""
     if whole.shape[1] == width:
         return whole
+    forbid_recording()
     setattr(whole, _WIDTH, width)
     return whole[:, :width]
 

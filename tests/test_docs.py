@@ -26,7 +26,7 @@ def test_a_pages_code_runs_after_the_readmes(page, tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
     names = {"__name__": __name__}
     try:
-        for code in (*blocks(PAGES[0]), *blocks(page)):
+        for code in (blocks(PAGES[0])[0], *blocks(page)):
             exec(code, names)
     finally:
         ampfx.amp._amp_state.__init__()
@@ -40,6 +40,13 @@ def test_the_readme_shows_the_real_plan(capsys):
     printed = " ".join(capsys.readouterr().out.split())
     for line in blocks(PAGES[0], "text")[0].splitlines():
         assert " ".join(line.removesuffix("...").split()) in printed
+
+
+@pytest.mark.each_device
+def test_the_readmes_decorated_step_trains():
+    names = {}
+    exec("".join(blocks(PAGES[0])).replace("randn(200,", "randn(2,"), names)
+    assert sum(names["losses"][-5:]) < sum(names["losses"][:5])
 
 
 def test_the_op_lists_and_the_passes_are_current():

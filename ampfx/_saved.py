@@ -29,8 +29,8 @@ from ampfx.optim._scaler import Scaler
 from ampfx.passes._pipeline import OPTIONAL
 from ampfx.rules._marks import is_wide, mark_wide
 
-_VERSION = 4
-"""Version 1 lacks the options `lazy_logits`, `activation_memory` and `fp8`, and version 2 the last of them.
+_VERSION = 5
+"""The options `lazy_logits` and `activation_memory` came with version 2, `fp8` with 3, and `skip_padding` with 5.
 
 Up to version 3, master weights were half parameters with their low bits beside them, which `load_master` joins.
 """
@@ -59,6 +59,7 @@ def _options_to_dict(options: Options) -> dict[str, Any]:
         "lazy_logits": options.lazy_logits,
         "activation_memory": options.activation_memory,
         "fp8": options.fp8,
+        "skip_padding": options.skip_padding,
     }
 
 
@@ -80,7 +81,7 @@ def _run_parts_at_o1(model: ModelState) -> None:
     if any(state.is_root for state in filter(None, map(state_of, modules))) or running_ddp() is not None:
         return
     children = {child for module in modules for child in module.children()}
-    names = "dtype", "output_dtype", "backend", "lazy_logits", "activation_memory"
+    names = "dtype", "output_dtype", "backend", "lazy_logits", "activation_memory", "skip_padding"
     for part in (module for module in modules if module not in children):
         options = options_of(part) | {name: getattr(model.options, name) for name in names}
         options["keep_fp32"] = list(map(glob.escape, options["keep_fp32"]))

@@ -1,11 +1,13 @@
 """Workloads beyond the five: other kinds of model, and tiny ones."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 import torchvision
 import transformers as hf
 from torch import nn
-from workloads import Workload
+from workloads import Workload, llama
 
 
 def _classifies(model: nn.Module, shape: tuple[int, ...], classes: int) -> Workload:
@@ -54,6 +56,23 @@ def masked_bert() -> Workload:
     x = torch.randint(config.vocab_size, (8, 64))
     y = x.masked_fill(torch.rand(x.shape) >= 0.15, -100)
     return hf.BertForMaskedLM(config), lambda m: m(input_ids=x, labels=y).loss
+
+
+def _half_padded(model: nn.Module, is_labelled: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Workload:
+    """Eight rows of 128 tokens. `is_labelled` takes the places and the lengths."""
+    places, lengths = torch.arange(128), torch.tensor([128, 20, 88, 36, 72, 48, 64, 56])[:, None]
+    x, mask = torch.randint(model.config.vocab_size, (8, 128)), places < lengths
+    y = x.masked_fill(~(mask & is_labelled(places, lengths)), -100)
+    return model, lambda m: m(input_ids=x, attention_mask=mask.long(), labels=y).loss
+
+
+def padded_llama() -> Workload:
+    """A third of each row's real tokens is a prompt."""
+    return _half_padded(llama()[0], lambda places, lengths: places >= lengths // 3)
+
+
+def padded_bert() -> Workload:
+    return _half_padded(masked_bert()[0], lambda places, lengths: torch.rand(8, 128) < 0.15)
 
 
 def tiny_wide() -> Workload:

@@ -22,10 +22,11 @@ from ampfx.cli import _bench, _factory, _main, _variants
 SUITES = {
     "five": ("mlp", "resnet18", "bert", "gpt2", "llama"),
     "other": ("mobilenet", "vit", "encoder", "gptj", "qwen_eager"),
+    "padded": ("padded_llama", "padded_bert"),
 }
 BUILT_IN = {
     "workloads": SUITES["five"],
-    "more_workloads": (*SUITES["other"], "masked_bert", "tiny", "tiny_wide"),
+    "more_workloads": (*SUITES["other"], *SUITES["padded"], "masked_bert", "tiny", "tiny_wide"),
 }
 
 

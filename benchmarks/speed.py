@@ -110,19 +110,22 @@ def estimated(workload: str, names: list[str], dtype: torch.dtype, rounds: int) 
     import counts
 
     figures, host = counts.count(functools.partial(build, workload), names, dtype, rounds)
-    _compare(figures, "device", {name: [each["device_seconds"]] for name, each in figures.items()})
+    for name in (name for name in names if "-graphed" in name or "-overhead" in name):  # A replay's are not counted.
+        figures[name] = {"waits": figures[name]["waits"]}
+    _compare(figures, "device", {name: [each["device_seconds"]] for name, each in figures.items() if "flops" in each})
     _compare(figures, "host", host)
     return figures
 
 
 def table(workload: str, figures: Figures) -> Table:
-    shown = {key: column for key, column in _COLUMNS.items() if key in next(iter(figures.values()))}
+    shown = {key: column for key, column in _COLUMNS.items() if any(key in each for each in figures.values())}
     headings = [
         heading.replace("device", "estimate") if launch.is_loaded() else heading for heading, *_ in shown.values()
     ]
     result = Table(Column(min_width=17), *headings, title=Text(workload), box=box.SIMPLE_HEAD)
     for name, each in figures.items():
-        result.add_row(name, *(format(each[key] * unit, form) for key, (_, unit, form) in shown.items()))
+        cells = (format(each[key] * unit, form) if key in each else "" for key, (_, unit, form) in shown.items())
+        result.add_row(name, *cells)
     return result
 
 

@@ -26,6 +26,7 @@ _LOG_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.
 
 ConvertFrameReturn = Any
 """Dynamo's answer for a frame."""
+_SMALLEST_BUCKET = 1 << 20  # Dynamo raises under a DDP wrapper with smaller ones.
 DynamoRestart = private("_dynamo.exc.RestartAnalysis")
 lookup_backend: Callable[[Any], Callable[..., Any]] = private("_dynamo.lookup_backend")
 
@@ -80,7 +81,7 @@ def split_for_ddp(backend: Callable[..., Any]) -> Callable[..., Any]:
             flat: Any = types.SimpleNamespace(args=node.all_input_nodes)
             super().add_param_args(bucket, flat)
 
-    return Splitter(wrapper.bucket_bytes_cap, backend).compile_fn
+    return Splitter(max(wrapper.bucket_bytes_cap, _SMALLEST_BUCKET), backend).compile_fn
 
 
 def graph_breaks(since: int) -> list[tuple[str, list[Any]]]:
@@ -132,7 +133,14 @@ class _Callback(private("_dynamo.convert_frame.CatchErrorsWrapper")):  # type: i
     def __call__(self, frame: Any, cache: Any, state: Any) -> ConvertFrameReturn:
         converter: Any = self._torchdynamo_orig_backend
         answer = converter.handler.decline(frame.f_code) if id(frame.f_code) in converter.offered else None
-        return answer or super().__call__(frame, cache, state)
+        wrapper = running_ddp()
+        if answer or wrapper is None:
+            return answer or super().__call__(frame, cache, state)
+        cap, wrapper.bucket_bytes_cap = wrapper.bucket_bytes_cap, max(wrapper.bucket_bytes_cap, _SMALLEST_BUCKET)
+        try:
+            return super().__call__(frame, cache, state)  # type: ignore[no-any-return]
+        finally:
+            wrapper.bucket_bytes_cap = cap
 
 
 class _LoggedWhileTraced(set[Any]):

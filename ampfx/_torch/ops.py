@@ -24,6 +24,8 @@ checkpoint_op = private("_higher_order_ops.wrap.tag_activation_checkpoint")
 attention_backend: Callable[..., int] = private("_fused_sdp_choice")
 attention_priorities: Callable[[], list[int]] = private("_C._get_sdp_priority_order")
 flash_attention: Callable[..., Any] = private("_scaled_dot_product_flash_attention")
+flash_attention_on_rows: Callable[..., Any] = private("ops.aten._flash_attention_forward")
+"""Unlike `varlen_attn`, it has dropout, and the same arguments in each version of torch."""
 efficient_attention: Callable[..., tuple[torch.Tensor, ...]] = private("_scaled_dot_product_efficient_attention")
 scaled_mm: Callable[..., torch.Tensor] = private("_scaled_mm")
 grouped_mm = private("_grouped_mm")

@@ -18,9 +18,12 @@ from ampfx._torch.fx import enables_autocast, ends_at_graph_break, graph_input
 from ampfx._torch.modules import unwrap_model
 from ampfx.capture._by_block import blocks_in
 from ampfx.capture._expand import expand_repeats
+from ampfx.capture._leaves import remove_leaf_marks
 from ampfx.capture._planned_graph import PlannedGraph
+from ampfx.capture._skipping import Skipping
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.passes._node_info import (
+    ENDS_METHOD,
     ENDS_MODEL,
     NotPlannableError,
     all_graphs,
@@ -49,6 +52,7 @@ class Backend:
         capture = running_capture()
         assert capture is not None
         expand_repeats(graph)
+        remove_leaf_marks(graph)
         _check(graph)
         share_graph_between_instances(lambda forward: type(forward).__module__.startswith("ampfx."))
         unwrap(graph, capture.policy)
@@ -57,10 +61,18 @@ class Backend:
         _read_feeds(graph, capture.feeds)
         _find_wide_weights(graph)
         disabled = {*self._disabled, *capture.failed_passes}
-        graph.meta |= {LAZY_OUTPUTS: [], ENDS_MODEL: capture.is_root and not ends_at_graph_break(graph)}
+        returns = not ends_at_graph_break(graph)
+        graph.meta |= {
+            LAZY_OUTPUTS: [],
+            ENDS_MODEL: capture.is_root and returns,
+            ENDS_METHOD: capture.is_method and returns,
+        }
         run_passes(graph, everything_half=capture.policy.everything_half, disabled=disabled)
         names = {id(each): name for name, each in capture.module.named_modules()}
-        planned = PlannedGraph(graph, names, capture.policy.activation_memory)
+        plan = functools.partial(PlannedGraph, names=names, share=capture.policy.activation_memory)
+        planned = plan(graph)
+        if capture.policy.skip_padding:
+            planned.skipping = Skipping(graph, plan)
         planned.warnings |= capture.failed_passes
         capture.traced_at = time.thread_time()
         if self._lower != "eager":
@@ -68,8 +80,13 @@ class Backend:
             # A CUDA graph is recorded for the addresses of its weights, and a user may ask for one graph.
             is_whole = planned.has_cuda_graphs or self._is_fullgraph
             blocks = set() if is_whole else {id(unwrap_model(block)) for block in blocks_in(capture.module)}
+            compile_it = functools.partial(
+                PlannedGraph.hand_to, backend=self._lower, blocks=blocks, is_in_loop=capture.is_in_loop
+            )
             try:
-                planned.hand_to(self._lower, inputs, blocks, is_in_loop=capture.is_in_loop)
+                compile_it(planned, inputs)
+                if planned.skipping is not None:
+                    planned.skipping.compile = compile_it
             except DynamoRestart:
                 raise
             except Exception as error:

@@ -80,6 +80,9 @@ class UncapturedOp(NamedTuple):
 class Recorder(Protocol):
     """An observer that follows a call op by op, for `explain` and its kin."""
 
+    padding_notes: list[str] | None
+    """What `skip_padding` did, or would do. None if the observer must see each value in its padded shape."""
+
     def after_op(self, op: Op, ran: UncapturedOp | None, args: Args, kwargs: Kwargs, result: Any) -> None:
         """`ran` is None for an op that the lists say nothing of, such as a view."""
 
@@ -134,6 +137,8 @@ class Call:
     """What tells this call from those that may run other code."""
     root: torch.nn.Module | None = None
     """The transformed model, if this is a call of it and not of a part."""
+    method: RunningMethod | None = None
+    """The one that the user has called."""
     tensor_hooks: list[Any] = dataclasses.field(default_factory=list)
     """The hooks that were registered on activations, with None for a `retain_grad()`."""
     results: list[weakref.ref[torch.Tensor]] | None = None

@@ -11,6 +11,7 @@ import linecache
 import logging
 import math
 import os
+import re
 import time
 import types
 import weakref
@@ -35,6 +36,7 @@ from ampfx._torch.frames import (
 )
 from ampfx.capture._backend import backend_for
 from ampfx.capture._by_block import compiler_of_blocks
+from ampfx.capture._leaves import LeafIsReadError
 from ampfx.capture._reasons import REPORT, reason_for, reason_for_error
 from ampfx.capture._repeats import Repeats
 from ampfx.capture._traced import Capture, Limits
@@ -71,6 +73,15 @@ def _new_start(name: str) -> Callable[..., Any]:
 
 def _is_start(code: types.CodeType) -> bool:
     return code.co_filename.startswith("<ampfx ")
+
+
+def _is_forward(code: types.CodeType, module: torch.nn.Module) -> bool:
+    """Whether this is a module's own `forward`, or what Dynamo has made of it to resume after a break."""
+    own = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if own is None or code.co_filename != own.co_filename:
+        return False
+    is_named = re.fullmatch(rf"(torch_dynamo_resume_in_)*{own.co_name}(_at_\d+)*", code.co_name) is not None
+    return is_named and own.co_firstlineno <= code.co_firstlineno <= max(line or 0 for *_, line in own.co_lines())
 
 
 def _hands_call_on(code: types.CodeType) -> bool:
@@ -221,6 +232,7 @@ class CaptureManager:
         limits = Limits(most_ops, started + seconds, why, self._loops)
         capture = Capture(policy_of(scope.key), scope.method.module, limits, own_compiles, {}, scope.feeds())
         capture.is_root = scope.call is not None and scope.call.root is scope.method.module
+        capture.is_method = _is_start(code) or _is_forward(code, scope.method.original)
         capture.is_in_loop = scope.rules().casts.expects_repeats
         verb = "capturing" if target.compiler.backend == "eager" else "capturing and compiling"
         activity = f"{verb} {type(scope.method.original).__name__}"
@@ -273,7 +285,9 @@ class CaptureManager:
                     return result
             except Exception as error:
                 crash = getattr(error, "inner_exception", None)
-                if isinstance(crash, PassError) and crash.name in OPTIONAL:
+                if isinstance(crash, LeafIsReadError):
+                    capture.needs_leaves = True
+                elif isinstance(crash, PassError) and crash.name in OPTIONAL:
                     without = f"{crash}, so part of the model runs without that pass. {REPORT}"
                     capture.failed_passes[crash.name] = without
                 elif isinstance(crash, PassError):

@@ -17,9 +17,11 @@ from ampfx._torch.modes import transforms_ops
 from ampfx.capture._call import RECORDING, Call, is_fallback, large_fallback, unasked_fp32
 from ampfx.capture._compile import compile_graph
 from ampfx.capture._saved_activations import GraphRun
+from ampfx.capture._skipping import Skipping, could_skip
 from ampfx.capture._taped_graph import settings_now, taped
 from ampfx.kernels.layers.linear import Precision, linear, linear_layers
 from ampfx.kernels.layers.linear_cross_entropy._lazy import returned_copy
+from ampfx.kernels.runtime._cuda_graphs import is_for_replays
 from ampfx.optim._half_weights import record_of
 from ampfx.passes._aliases import aliases_of, is_written, written_in
 from ampfx.passes._eager_nodes import take_out_eager_nodes
@@ -57,6 +59,7 @@ class PlannedGraph:
 
     def __init__(self, graph: GraphModule, names: dict[int, str], share: float) -> None:
         """`share` is `activation_memory`."""
+        self.skipping: Skipping[PlannedGraph] | None = None
         self.graph = graph
         self._share = share
         self._recomputing: Recomputing | None = None
@@ -112,41 +115,61 @@ class PlannedGraph:
         if scope.call is not None:
             self._report_to(scope.call)
         with only_scope(None):
-            if self._weight_uses and scope.counts_uses():
-                for position, uses in self._weight_uses:
-                    if (record := record_of(args[position])) is not None:
-                        record.count_uses(args[position], uses)
-            inputs = list(args)
-            if self._share < 1 and self._recomputing is None and not self.is_compiled and torch.is_grad_enabled():
-                self._plan_eager_recomputation(inputs)
-            if self.has_cuda_graphs and scope.call is not None:
-                scope.call.before_replay(inputs)
-            for position in () if self._recomputing is None else self._recomputing.copied:
-                inputs[position] = snapshot(inputs[position])
-            first_number = next_node_number()
-            if scope.recorder is not None:
-                share = 1.0 if self._recomputing is None else self._recomputing.kept / max(self._recomputing.saved, 1)
-                outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs, share)
-            else:
-                if self._cast_weights and (self._takes_half_weights or not self.is_compiled):
-                    casts = scope.rules().casts
-                    # Blocks share a graph, each with weights of its own.
-                    if casts.expects_repeats or scope.has_run((self, id(inputs[self._cast_weights[0][0]]))):
-                        casts.share_all(inputs, self._cast_weights)  # The graph's own casts then have nothing to do.
-                outputs = self._run(inputs)
-            if self._recomputing is not None and scope.call is not None:
-                kept = None if self.is_compiled else self._recomputing.kept
-                scope.call.graph_runs.append(
-                    GraphRun(range(first_number, next_node_number()), self._recomputing.saved, kept)
-                )
-            outputs = self._with_lazy_logits(outputs, is_recorded=scope.recorder is not None)
-            if scope.call is not None:
-                scope.call.note_results(outputs)
-            for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)):
-                for position, feed in feeds:
-                    scope.feeds().mark(values[position], feed)
-            if self._written:
-                scope.rules().casts.note_writes(args[position] for position in self._written)
+            graph, inputs = self._packed(scope, args) or (self, args)
+            return graph._run_in(scope, inputs)
+
+    def _packed(self, scope: Any, args: Sequence[Any]) -> tuple[PlannedGraph, Sequence[Any]] | None:
+        """The form of this graph that skips this batch's padding, and its inputs."""
+        notes = None if scope.recorder is None else scope.recorder.padding_notes
+        if self.skipping is None:
+            if notes is not None:
+                notes += could_skip(self.graph, args)
+            return None
+        if scope.call is None or (scope.recorder is not None and notes is None):
+            return None
+        obstacles = {
+            "a CUDA graph has one number of rows": self.has_cuda_graphs or is_for_replays(),
+            "a reentrant checkpoint must draw its dropout twice": self._draws and _may_be_replayed(),
+        }
+        obstacle = next((name for name, holds in obstacles.items() if holds), None)
+        return self.skipping.choose(args, scope.call, notes, obstacle, is_outermost=scope.method is scope.call.method)
+
+    def _run_in(self, scope: Any, args: Sequence[Any]) -> Any:
+        if self._weight_uses and scope.counts_uses():
+            for position, uses in self._weight_uses:
+                if (record := record_of(args[position])) is not None:
+                    record.count_uses(args[position], uses)
+        inputs = list(args)
+        if self._share < 1 and self._recomputing is None and not self.is_compiled and torch.is_grad_enabled():
+            self._plan_eager_recomputation(inputs)
+        if self.has_cuda_graphs and scope.call is not None:
+            scope.call.before_replay(inputs)
+        for position in () if self._recomputing is None else self._recomputing.copied:
+            inputs[position] = snapshot(inputs[position])
+        first_number = next_node_number()
+        if scope.recorder is not None:
+            share = 1.0 if self._recomputing is None else self._recomputing.kept / max(self._recomputing.saved, 1)
+            outputs = scope.recorder.run_graph(self.graph, scope.method.module, inputs, share)
+        else:
+            if self._cast_weights and (self._takes_half_weights or not self.is_compiled):
+                casts = scope.rules().casts
+                # Blocks share a graph, each with weights of its own.
+                if casts.expects_repeats or scope.has_run((self, id(inputs[self._cast_weights[0][0]]))):
+                    casts.share_all(inputs, self._cast_weights)  # The graph's own casts then have nothing to do.
+            outputs = self._run(inputs)
+        if self._recomputing is not None and scope.call is not None:
+            kept = None if self.is_compiled else self._recomputing.kept
+            scope.call.graph_runs.append(
+                GraphRun(range(first_number, next_node_number()), self._recomputing.saved, kept)
+            )
+        outputs = self._with_lazy_logits(outputs, is_recorded=scope.recorder is not None)
+        if scope.call is not None:
+            scope.call.note_results(outputs)
+        for values, feeds in ((outputs, self._output_feeds), (args, self._input_feeds)):
+            for position, feed in feeds:
+                scope.feeds().mark(values[position], feed)
+        if self._written:
+            scope.rules().casts.note_writes(args[position] for position in self._written)
         return outputs
 
     def _report_to(self, call: Call) -> None:
@@ -163,15 +186,18 @@ class PlannedGraph:
             if not self.is_compiled and RECORDING.get() is None:  # `explain` goes round an outer torch.compile.
                 call.notices.once("fp8 eager", _FP8_EAGER)
 
-    def hand_to(self, backend: Any, inputs: list[Any], blocks: Collection[int], *, is_in_loop: bool) -> None:
+    def hand_to(
+        self, inputs: list[Any], *, backend: Any, blocks: Collection[int], is_in_loop: bool, samples: Any = None
+    ) -> None:
         """Have the graph run as the user's backend compiles it, each kind of these blocks once.
 
         In a loop such as `generate`'s it is given its weights in half, so that they are cast once for all its runs.
+        `samples` are real inputs, if `inputs` are fake.
         """
         graph, self.graph = self.graph, _copy_of(self.graph)  # A backend may edit it, and `explain` still needs ours.
         self.run, plan, around = self.graph.forward, None, take_out_eager_nodes(graph)
         if self._share < 1 and torch.is_grad_enabled():
-            plan = recomputing(graph, inputs, self._share, is_compiled=True, blocks=blocks)
+            plan = recomputing(graph, samples or inputs, self._share, is_compiled=True, blocks=blocks)
         # A CUDA graph would copy weights that are at a new address in each call.
         takes_half_weights = is_in_loop and not (torch.is_grad_enabled() or self.has_cuda_graphs)
         inputs, placeholders = list(inputs), graph.graph.find_nodes(op="placeholder")
@@ -210,8 +236,12 @@ class PlannedGraph:
                 self._taped = self._taped or taped(self.graph)
                 return self._taped(settings, *inputs)
         # A reentrant checkpoint's forward runs in the scope, and a compiler would not draw the same random numbers.
-        replays = self.is_compiled and self._draws and (in_function_forward() or in_reentrant_backward())
+        replays = self.is_compiled and self._draws and _may_be_replayed()
         return (self.graph.forward if replays else self.run)(*inputs)
+
+
+def _may_be_replayed() -> bool:
+    return in_function_forward() or in_reentrant_backward()
 
 
 def _large_fallback(node: Node) -> str | None:
@@ -222,7 +252,9 @@ def _large_fallback(node: Node) -> str | None:
 
 
 def _copy_of(graph: GraphModule) -> GraphModule:
-    return GraphModule(graph, copy.deepcopy(graph.graph))
+    copied = GraphModule(graph, copy.deepcopy(graph.graph))
+    copied.meta |= graph.meta
+    return copied
 
 
 def _feeds_to_mark(nodes: Any) -> list[tuple[int, Feed]]:

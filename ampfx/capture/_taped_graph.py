@@ -20,6 +20,7 @@ from ampfx._torch.tensors import size_hint, tree_leaves
 from ampfx.capture._taped_part import TapedPart
 from ampfx.kernels.layers.attention._gpu import gpu_attention
 from ampfx.kernels.layers.linear import Layer, linear
+from ampfx.kernels.layers.packing._attention import flash_by_sequence
 from ampfx.kernels.runtime._cuda_graphs import is_for_replays
 from ampfx.kernels.runtime._fused_op import FusedOp
 from ampfx.passes._aliases import WATCHERS, hides_effects, written_in
@@ -28,6 +29,7 @@ from ampfx.passes._parts import part_of
 
 _FEWEST_NODES, _MOST_NODES = 6, 128
 _LAYERS = tuple(f"ampfx.kernels.layers.{name}" for name in ("linear", "norm", "activation", "rotation", "dropout"))
+_OTHERS = gpu_attention, flash_by_sequence
 
 
 class Settings(NamedTuple):
@@ -98,7 +100,7 @@ def _may_be_taped(node: Node) -> bool:
     own, home = info(node), getattr(node.target, "__module__", None) or ""
     if home.startswith("ampfx."):
         name = node.target.name if isinstance(node.target, FusedOp) else home.rpartition(".")[2]
-        return not own.fp8 and (node.target is gpu_attention or f"ampfx.kernels.layers.{name}" in _LAYERS)
+        return not own.fp8 and (node.target in _OTHERS or f"ampfx.kernels.layers.{name}" in _LAYERS)
     is_pure = not (hides_effects(node) or own.op.is_extension or own.op.name in WATCHERS)
     is_on_gpu = all(each.is_cuda for each in _tensors_of(node))
     return is_pure and is_on_gpu and (own.value is not None or bool(node.users))

@@ -38,6 +38,7 @@ from ampfx._torch.modes import (
 from ampfx._torch.ops import HigherOrderOperator, flex_attention_op
 from ampfx._torch.side_effects import changed_variables, changes, only_new_objects_differ
 from ampfx.capture._eager_rules import EagerRules
+from ampfx.capture._leaves import mark_leaf
 from ampfx.capture._reasons import CHECKPOINT_WITH_SIDE_EFFECT
 from ampfx.passes._node_info import add_info, all_graphs, call_target
 from ampfx.rules import _lists
@@ -91,8 +92,12 @@ class Capture:
     """Those of the call that is being captured."""
     is_root: bool = False
     """The module is the one that was transformed, and the user has called it."""
+    is_method: bool = False
+    """The frame is the module's method, or the rest of it after a break, and no function that it calls."""
     is_in_loop: bool = False
     """A method such as `generate` has called it."""
+    needs_leaves: bool = False
+    """An earlier try has found that a `requires_grad_()` matters."""
     near_finfo: set[Source] = dataclasses.field(default_factory=set)
     """The lines of the ops that were traced below a function that calls `torch.finfo`."""
     checkpoints: list[dict[Any, Any]] = dataclasses.field(default_factory=list)
@@ -188,7 +193,7 @@ def _route(
                 raise CaptureLimitError(capture.exceeded)
             return "end", OWN_COMPILE
         if function is torch.Tensor.requires_grad_:
-            return "new leaf", 0
+            return "new leaf", capture.policy.skip_padding and not capture.needs_leaves
         if op.kind not in UNCAST:
             capture.count_op()
             if asks_finfo(frame.f_code for frame in traced_frames()):
@@ -249,6 +254,9 @@ def trace_call(scope: Any, function: Any, types: tuple[type, ...], args: Args, k
     if route == "new leaf":
         # Dynamo would end the graph here too, but only after it has traced all the rest, in each function around it.
         if not args[0].requires_grad:
+            if token and torch.is_grad_enabled() and args[1:] in ((), (True,)) and not kwargs:
+                mark_leaf(args[0])
+                return args[0]
             graph_break(msg="it makes a tensor require a gradient")
         return function(*args, **kwargs)
     if route == "type":  # `x.type()` and `x.type(torch.FloatTensor)` cannot be written into a graph as they are.

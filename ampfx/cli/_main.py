@@ -131,7 +131,7 @@ def _explain(options: argparse.Namespace) -> int:
     with _progress() as tell:
         parse_share(options.activation_memory)
         sample = _sample(options, tell)
-        names = "dtype", "keep_fp32", "lazy_logits", "activation_memory", "fp8"
+        names = "dtype", "keep_fp32", "lazy_logits", "activation_memory", "fp8", "skip_padding"
         given = {name: getattr(options, name) for name in names}
         model, _ = ampfx.transform(
             sample.model, options.level, master_weights=False if options.half_weights else None, **given

@@ -39,6 +39,7 @@ def add_option_arguments(parser: argparse.ArgumentParser, *, has_step: bool) -> 
     start = "also run O1 to O3 with" if has_step else "transform with"
     add_fp8_argument(parser, start)
     parser.add_argument("--lazy-logits", action="store_true", help=f"{start} lazy_logits=True")
+    parser.add_argument("--skip-padding", action="store_true", help=f"{start} skip_padding=True")
     parser.add_argument("--half-weights", action="store_true", help=f"{start} master_weights=False")
     parser.add_argument("--activation-memory", type=float, default=1.0, metavar="SHARE", help=f"{start} this share")
     if has_step:
@@ -51,6 +52,7 @@ def with_options(names: Sequence[str], options: argparse.Namespace) -> list[str]
     asked = {
         "AdamW8bit": options.adamw_8bit,
         "lazy_logits": options.lazy_logits,
+        "skip_padding": options.skip_padding,
         "master_weights=False": options.half_weights,
         f"activation_memory={share}": share < 1,
         f"fp8={options.fp8}": options.fp8,
@@ -104,6 +106,7 @@ class Ampfx:
         options: dict[str, Any] = {
             "disable_passes": disabled,
             "lazy_logits": "lazy_logits" in given,
+            "skip_padding": "skip_padding" in given,
             "master_weights": False if "master_weights" in given else None,
             "activation_memory": float(given.get("activation_memory", 1)),
             "fp8": given.get("fp8", False),

@@ -49,6 +49,7 @@ class Recorder:
         """Of what the running graph saves, by `activation_memory`."""
         self.flops: collections.Counter[str] = collections.Counter()
         """Of the ops on the allow list, by the dtype of their rows."""
+        self.padding_notes: list[str] | None = None
         self._names = {id(module): name for name, module in root.named_modules()}
         self._sources: Any = WeakIdKeyDictionary()
         self._kernels: list[str] = []

@@ -271,6 +271,8 @@ class MethodWrapper:
         key, method = scope.key, scope.method
         try:
             start, args, kwargs = self._enter(module, scope, dynamo_callback(), args, kwargs)
+            if method.module is None and scope.call is not None:
+                scope.call.method = scope.method
             return self.invoke(module, args, kwargs) if start is None else start(self, module, args, kwargs)
         except StartAgainError:
             pass

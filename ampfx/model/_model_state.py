@@ -329,11 +329,13 @@ def _owns_statistics(state: ModuleState, module: torch.nn.Module) -> bool:
 
 
 def _policy(options: Options) -> Policy:
-    memory: dict[str, Any] = {"lazy_logits": options.lazy_logits, "activation_memory": options.activation_memory}
-    if options.level == "O0":
-        return Policy(FP32, fp32_reason="O0 runs everything in fp32", **memory)
-    lists = options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny
+    memory: dict[str, Any] = {
+        name: getattr(options, name) for name in ("lazy_logits", "activation_memory", "skip_padding")
+    }
     compiled = options.backend != "eager"
+    if options.level == "O0":
+        return Policy(FP32, fp32_reason="O0 runs everything in fp32", compiled=compiled, **memory)
+    lists = options.level == "O3", options.keep_batchnorm_fp32, options.allow, options.deny
     eager = options.capture and not compiled
     policy = Policy(options.dtype, *lists, disabled=options.disable_passes, eager=eager, compiled=compiled)
     return dataclasses.replace(policy, fp8=options.fp8, narrows_weights=options.narrows_weights, **memory)

@@ -51,6 +51,7 @@ class Options:
     lazy_logits: bool = False
     activation_memory: float = 1.0
     fp8: str | None = None
+    skip_padding: bool = False
 
     @property
     def narrows_weights(self) -> bool:
@@ -146,6 +147,7 @@ def resolve(
     lazy_logits: object,
     activation_memory: object,
     fp8: object,
+    skip_padding: object,
 ) -> Options:
     name = parse_level(level)
     allowed = frozenset(op_name(entry, "allow") for entry in as_list("allow", allow))
@@ -175,6 +177,7 @@ def resolve(
         check_flag("lazy_logits", lazy_logits),
         parse_share(activation_memory),
         parse_recipe(fp8),
+        check_flag("skip_padding", skip_padding),
     )
     _check_combination(options)
     return options
@@ -208,8 +211,9 @@ def parse_recipe(fp8: object) -> str | None:
 def _check_combination(options: Options) -> None:
     if options.fp8 and options.level == "O0":
         raise ArgumentError('fp8 needs a half level, but got "O0", which is fp32. Use "O1" or "O2", or leave fp8 out.')
-    if options.fp8 and not options.capture:
-        raise ArgumentError("fp8 needs graphs, but got capture=False. Drop one of them.")
+    for name in ("fp8", "skip_padding"):
+        if getattr(options, name) and not options.capture:
+            raise ArgumentError(f"{name} needs graphs, but got capture=False. Drop one of them.")
     if options.activation_memory < 1 and not options.capture:
         raise ArgumentError(
             f"activation_memory needs graphs, but got {options.activation_memory} with capture=False. Drop one of them."

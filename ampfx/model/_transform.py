@@ -41,6 +41,7 @@ def transform(
     lazy_logits: bool = False,
     activation_memory: float = 1.0,
     fp8: bool | str = False,
+    skip_padding: bool = False,
 ) -> tuple[_Model, Scaler]:
     """Make `model` run in mixed precision, in place, and return it with its scaler.
 
@@ -66,6 +67,8 @@ def transform(
         lazy_logits: Whether logits that the model returns beside its loss are computed only when they are read.
         activation_memory: The share of saved activations to keep, from 0 to 1. Backward recomputes the others.
         fp8: Whether large linear layers multiply in FP8: True or "tensorwise", or "rowwise".
+        skip_padding: Whether tokens that the attention mask hides from every query are left out. Results at those
+            tokens are then unspecified, and a label or a gradient there is an error.
     """
     root = root_of(model, "transform")
     if isinstance(root, torch.jit.ScriptModule):
@@ -94,6 +97,7 @@ def transform(
         lazy_logits=lazy_logits,
         activation_memory=activation_memory,
         fp8=fp8,
+        skip_padding=skip_padding,
     )
     kept = fp32_modules(model, keep_fp32)
     if not options.master_weights and any(map(is_sharded, root.parameters())):

@@ -30,23 +30,25 @@ def may_run_eagerly(graph: GraphModule, head: Node) -> bool:
 
 
 def take_out_eager_nodes(graph: GraphModule) -> Callable[[Run], Run]:
-    """Leave the rest, with the same inputs. Gives a function that makes the whole from a way to run that rest."""
+    """Leave the rest, and its inputs. Gives a function that makes the whole from a way to run that rest."""
     early, late = _eager_nodes(graph.graph)
-    if not (early or late):
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    marked = [node for node in placeholders if info(node).runs_eagerly]
+    if not (early or late or marked):
         return lambda run: run
     output, whole, eager = graph.graph.output_node(), Graph(), {*early, *late}
-    placeholders, rest = graph.graph.find_nodes(op="placeholder"), whole.placeholder("rest")
+    rest = whole.placeholder("rest")
     nodes = {node: whole.placeholder(f"input_{at}") for at, node in enumerate(placeholders)}
     read = (each for node in (*late, output) for each in node.all_input_nodes)
     results = list(dict.fromkeys(each for each in read if each not in eager and each not in nodes))
     for node in early:
         nodes[node] = whole.node_copy(node, nodes.__getitem__)
-    call = whole.call_method("__call__", (rest, *map(nodes.get, placeholders)))
+    call = whole.call_method("__call__", (rest, *(nodes[each] for each in placeholders if each not in marked)))
     nodes |= {node: whole.call_function(operator.getitem, (call, at)) for at, node in enumerate(results)}
     for node in (*late, output):
         nodes[node] = whole.node_copy(node, nodes.__getitem__)
     output.args = (tuple(results),)
-    for node in reversed([*early, *late]):
+    for node in reversed([*marked, *early, *late]):
         graph.graph.erase_node(node)
     recompile_now(graph)
     module = GraphModule({}, whole)

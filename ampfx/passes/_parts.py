@@ -49,8 +49,8 @@ def part_of(graph: GraphModule, nodes: list[Node], unread: Sequence[Node] = ()) 
 
 def call_in_place_of(
     graph: GraphModule, nodes: list[Node], part: Part, function: Callable[..., Any], options: dict[str, Any]
-) -> None:
-    """Replace the nodes by `function(body, *inputs, **options)`."""
+) -> Node:
+    """Replace the nodes by `function(body, *inputs, **options)`, and give that call."""
     name, inside = f"part_{len(list(graph.children()))}", set(nodes)
     graph.add_module(name, part.body)
     with graph.graph.inserting_before(nodes[0]):
@@ -65,3 +65,4 @@ def call_in_place_of(
         node.replace_all_uses_with(result, lambda user: user not in inside)
     for node in reversed(nodes):
         graph.graph.erase_node(node)
+    return call

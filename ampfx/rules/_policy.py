@@ -28,6 +28,7 @@ class Policy:
     compiled: bool = False
     """Graphs go to a compiler, which chooses layouts itself and gives no second derivatives."""
     lazy_logits: bool = False
+    skip_padding: bool = False
     activation_memory: float = 1.0
     fp8: str | None = None
     """The name of the recipe."""

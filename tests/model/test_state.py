@@ -238,7 +238,7 @@ def test_the_scaler_state_of_format_1_loads():
 
 
 @pytest.mark.filterwarnings("ignore:ampfx. fp8 has had no effect")
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 def test_the_pickled_model_of_each_format_loads_whole(dtype, version, device):
     saved = torch.load(FIXTURES / f"model_v{version}_{dtype}.pt", weights_only=False)
@@ -246,6 +246,7 @@ def test_the_pickled_model_of_each_format_loads_whole(dtype, version, device):
     options = state_of(model).model.options
     newer = {1: (False, 1.0, None), 2: (True, 0.96, None), 3: (True, 0.96, "rowwise")}
     assert (options.lazy_logits, options.activation_memory, options.fp8) == newer[min(version, 3)]
+    assert options.skip_padding == (version == 5)
     assert {param.dtype for param in model.parameters()} == {F32}
     for part, state in zip((model, optimizer), saved["states"], strict=True):
         torch.testing.assert_close(

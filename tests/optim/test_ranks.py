@@ -9,6 +9,7 @@ import traceback
 import warnings
 
 import pytest
+import test_skip_padding as padding
 import torch
 import torch.distributed as dist
 from kit import BF16, F16, Net, error, flat, grads, level_options, weights
@@ -161,7 +162,7 @@ def sharded(model, dtype=None):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    for module in (model[0], model):
+    for module in (next(model.children()), model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, dtype and torch.float32))
     return model
 
@@ -332,6 +333,25 @@ def lazy_logits_and_recomputation(rank, wrapper, level):
     scaler.step(torch.optim.SGD(model.parameters(), 10.0))
     assert logits._numbers.compute is not None
     assert error(logits, plain(batch(rank))[1]) < 0.02
+
+
+@case(("ddp",), ("compiled ddp",), ("fsdp",))
+def ranks_skip_their_own_padding(rank, wrapper):
+    """In the second step one rank has none, and so runs the padded graph."""
+    torch.manual_seed(0)
+    plain = padding.Model()
+    del plain.convolution, plain.batch_norm
+    model, scaler = ampfx.transform(copy.deepcopy(plain), "O2", dtype=BF16, skip_padding=True)
+    wrapped = sharded(model) if wrapper == "fsdp" else DDP(model, bucket_cap_mb=0.01)
+    wrapped = torch.compile(wrapped, backend="aot_eager") if "compiled" in wrapper else wrapped
+    for lengths in [[(12, 3, 7), (2, 2, 5)], [(12, 12, 12), (4, 1, 9)]]:
+        batches = list(map(padding.batch, lengths))
+        scaler.backward(wrapped(*batches[rank]))
+        (sum(plain(*each) for each in batches) / 2).backward()
+        found = [each.grad.full_tensor() if wrapper == "fsdp" else each.grad for each in model.parameters()]
+        assert error(flat(found), grads(plain)) < 0.02
+    if wrapper != "fsdp":
+        assert max(padding.rows_of_mlps(lambda: wrapped(*padding.batch((4, 1, 9))))) == 14
 
 
 @case(("ddp", "O2", "rowwise"), ("compiled ddp", "O1", "tensorwise"), ("fsdp", "O1", "tensorwise"))

@@ -55,6 +55,9 @@ def explain_call(root: torch.nn.Module, call: Callable[[], object]) -> Plan:
     notes = [text for each in model_states for topic, text in each.notices.messages.items() if topic != "fallback"]
     if state_of(root) is None:
         notes.append("only part of this model has been transformed. The rest runs as it is, and is not listed.")
+    unmasked = "skip_padding has had no effect: no graph has an attention whose mask it can follow from the inputs."
+    is_silent = options.skip_padding and not any(each.startswith("skip_padding") for each in notes)
+    notes += recorder.padding_notes or [unmasked] * is_silent
     notes += FIRST_USE.notices.messages.values()
     notes += _tf32_notes(recorder.rows, devices)
     if options.disable_passes:

@@ -71,6 +71,7 @@ class MemoryRecorder(Recorder):
 
     def __init__(self, root: torch.nn.Module) -> None:
         super().__init__(root)
+        self.padding_notes: list[str] = []
         self._first = next_node_number()
         self._ends: list[int] = []
         self._makers: list[tuple[str, float | None]] = []

@@ -219,7 +219,7 @@ def _fuse(graph: GraphModule, loss: Loss, layer: _Layer, steps: list[_Step]) -> 
     part = part_of(graph, transform, [hidden]) if transform and returned else None
     for node, _, _, moves_rows in steps:
         if moves_rows and name_of(node) in RESHAPES:
-            hidden = add(node, _with_rows, hidden, sizes_of(node)[:-1])
+            hidden = add(node, with_rows, hidden, sizes_of(node)[:-1])
         elif moves_rows:
             hidden = add(node, info(node).function, hidden, *node.args[1:], **node.kwargs)
         twins[node] = hidden
@@ -249,7 +249,7 @@ def _fuse(graph: GraphModule, loss: Loss, layer: _Layer, steps: list[_Step]) -> 
         save_for_backward(fused)
         for node, _, dim, _ in steps:
             for reader in filter(reads_only_sizes, list(node.users)):
-                reader.replace_input_with(node, add(reader, _in_shape_of_logits, twins[node], weight, dim))
+                reader.replace_input_with(node, add(reader, in_shape_of_logits, twins[node], weight, dim))
         for step in returned:
             head = LazyHead(step.head, half, planned(step.node).dtype, part and part.body.forward)
             _return_operands(graph, step.node, head, twins[step.node], weight, bias, *(part.inputs[1:] if part else ()))
@@ -271,9 +271,9 @@ def _return_operands(graph: GraphModule, logits: Node, head: LazyHead, hidden: N
     output.args = (tuple(values),)
 
 
-def _with_rows(hidden: torch.Tensor, sizes: list[int]) -> torch.Tensor:
+def with_rows(hidden: torch.Tensor, sizes: list[int]) -> torch.Tensor:
     return hidden.reshape(*sizes, hidden.shape[-1])
 
 
-def _in_shape_of_logits(hidden: torch.Tensor, weight: torch.Tensor, class_dim: int) -> torch.Tensor:
+def in_shape_of_logits(hidden: torch.Tensor, weight: torch.Tensor, class_dim: int) -> torch.Tensor:
     return hidden.new_empty(()).expand(*hidden.shape[:class_dim], weight.shape[0], *hidden.shape[class_dim + 1 :])

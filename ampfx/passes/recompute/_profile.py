@@ -23,6 +23,7 @@ from ampfx._torch.tensors import (
     version_of,
     with_storage,
 )
+from ampfx.kernels.layers.packing._returned import refuse_gradients, returned
 from ampfx.passes._aliases import hides_effects, is_written, writes_of, written_by
 from ampfx.passes._flops import flops_of
 from ampfx.passes._node_info import draws_numbers, info, is_opaque, planned
@@ -159,6 +160,7 @@ class _DryRun(Interpreter):
             hides_effects(node)
             or is_bookkeeping(node.target)
             or info(node).holds_half_matmul
+            or node.target in (returned, refuse_gradients)
             or op.name in ("register_hook", "retain_grad", "requires_grad")
             or (op.is_extension and op.kind is Kind.INERT)
             or "generator" in node.kwargs

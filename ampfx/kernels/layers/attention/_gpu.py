@@ -130,7 +130,9 @@ def _attend(call: Call, scale: float | None, is_by_hand: bool) -> torch.Tensor:
     for dim in (0, 1):
         if call.query.shape[dim] > _MOST_ON_GRID:
             return torch.cat([_attend(half, scale, is_by_hand) for half in _halves(call, dim)], dim)
-    call = Call._make((*map(_aligned, call[:3]), None if call.mask is None else _with_dense_rows(call.mask), *call[4:]))
+    call = Call._make(
+        (*map(aligned_heads, call[:3]), None if call.mask is None else _with_dense_rows(call.mask), *call[4:])
+    )
     choice, sees_keys = choose_kernel(call), None
     if choice.kernel is EFFICIENT:
         call = _ungrouped(call)
@@ -178,7 +180,7 @@ def _ungrouped(call: Call) -> Call:
     return call._replace(key=key, value=value)
 
 
-def _aligned(heads: torch.Tensor) -> torch.Tensor:
+def aligned_heads(heads: torch.Tensor) -> torch.Tensor:
     """A tensor whose rows are dense, and start on multiples of 16 bytes. cuDNN misreads any other, without an error."""
     *strides, innermost = heads.stride()
     is_aligned = not any(each % _ALIGNMENT for each in (heads.storage_offset(), *strides))
@@ -188,7 +190,7 @@ def _aligned(heads: torch.Tensor) -> torch.Tensor:
 
 
 def _aligned_gradients(grads: tuple[torch.Tensor | None, ...]) -> tuple[torch.Tensor | None, ...]:
-    return tuple(None if each is None else _aligned(each) for each in grads)
+    return tuple(None if each is None else aligned_heads(each) for each in grads)
 
 
 def _with_dense_rows(mask: torch.Tensor) -> torch.Tensor:
@@ -235,6 +237,11 @@ def _with_whole_tiles(call: Call) -> Call:
 def chosen_mask(builder: int, dropout_p: float, *inputs: Any) -> Mask:
     """The pattern of the mask that a `MaskBuilder` builds, or else the mask. With replayed dropout, always the mask."""
     return (BUILDERS[builder].build if is_replayed_with_dropout(dropout_p) else BUILDERS[builder])(*inputs)
+
+
+def built_mask(builder: int, dropout_p: float, *inputs: Any) -> torch.Tensor:
+    """`chosen_mask`, for a mask that is known to have no pattern."""
+    return BUILDERS[builder].build(*inputs)
 
 
 def is_square_mask(mask: Any, query: torch.Tensor, key: torch.Tensor) -> bool:

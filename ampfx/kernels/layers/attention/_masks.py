@@ -65,9 +65,17 @@ def start_call() -> None:
 
 def pattern_of(mask: torch.Tensor) -> Pattern | None:
     """For a boolean or an additive mask of queries by keys. This waits for the device."""
+    return pattern_from(*pattern_flags(mask).tolist())
+
+
+def pattern_flags(mask: torch.Tensor) -> torch.Tensor:
+    """Whether a mask is full, and whether it is causal."""
     sees, hides = (mask, ~mask) if mask.dtype is torch.bool else (mask == 0, mask <= HIDES)
     earlier = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
-    is_full, is_causal = torch.stack([sees.all(), torch.where(earlier, sees, hides).all()]).tolist()
+    return torch.stack([sees.all(), torch.where(earlier, sees, hides).all()])
+
+
+def pattern_from(is_full: Any, is_causal: Any) -> Pattern | None:
     return Pattern.FULL if is_full else Pattern.CAUSAL if is_causal else None
 
 
@@ -82,15 +90,15 @@ class MaskBuilder:
         self.build = build
         self.number = len(BUILDERS)
         BUILDERS.append(self)
-        self._reads = reads
+        self.reads = reads
         """For each input, whether its numbers matter, and not only its shape."""
         self._known: dict[tuple[Any, ...], tuple[Pattern | None, list[int]]] = {}
 
     def __call__(self, *inputs: Any) -> Mask:
-        read = [each for each, reads in zip(inputs, self._reads, strict=True) if reads and torch.is_tensor(each)]
+        read = self._read_in(inputs)
         if not all(map(is_plain, read)) or (read and is_for_replays()):  # A replay sees what is written to them later.
             return self.build(*inputs)
-        key, writes = tuple(map(_identity, inputs, self._reads)), list(map(_count_writes, read))
+        key, writes = tuple(map(_identity, inputs, self.reads)), list(map(_count_writes, read))
         known = self._known.get(key)
         if known is not None and known[0] is not None and known[1] == writes:
             return known[0]
@@ -100,12 +108,21 @@ class MaskBuilder:
             if (known is not None and known[0] is None) or not _is_readable(mask):
                 return mask  # The mask itself is right whatever has been written since.
             pattern = pattern_of(mask)
-            for tensor in filter(is_module_state, read):
-                watch_for_writes(tensor)
+            self.remember(inputs, pattern, writes)
+        return pattern or mask
+
+    def _read_in(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        return [each for each, reads in zip(inputs, self.reads, strict=True) if reads and torch.is_tensor(each)]
+
+    def remember(self, inputs: Sequence[Any], pattern: Pattern | None, writes: list[int] | None = None) -> None:
+        """Keep what reading the mask of these inputs has just found."""
+        read = self._read_in(inputs)
+        for tensor in filter(is_module_state, read):
+            watch_for_writes(tensor)
+        writes = list(map(_count_writes, read)) if writes is None else writes
         if len(self._known) >= _MOST_REMEMBERED:
             self._known.clear()
-        self._known[key] = pattern, writes
-        return pattern or mask
+        self._known[tuple(map(_identity, inputs, self.reads))] = pattern, writes
 
 
 read_mask = MaskBuilder(lambda mask: mask, (True,))

@@ -53,8 +53,8 @@ class LazyLogits(torch.Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
     _numbers: _Numbers
-    _stands_for_loss_input = False
-    """In the model's own code, the gradient of its loss would pass through this tensor."""
+    _bypassed_by = ""
+    """The option because of which the gradient of the model's own loss does not pass through this tensor."""
 
     @staticmethod
     @never_captured
@@ -78,7 +78,7 @@ class LazyLogits(torch.Tensor):
                 is_borrowed = numbers.is_borrowed and dtype is first.dtype
                 own = _Numbers(lambda: converted(compute(), dtype), is_replayed=is_capturing(), is_borrowed=is_borrowed)
                 copied = cls(own, first.shape, dtype, first.device)
-                copied._stands_for_loss_input = first._stands_for_loss_input and func is aten._to_copy.default
+                copied._bypassed_by = first._bypassed_by if func is aten._to_copy.default else ""
                 return copied
             if torch.Tag.inplace_view in func.tags:
                 raise UsageError(
@@ -106,10 +106,10 @@ class LazyLogits(torch.Tensor):
         super().retain_grad()
 
     def _refuse_to_watch(self, watcher: str) -> None:
-        if self._stands_for_loss_input and self.requires_grad:
+        if self._bypassed_by and self.requires_grad:
             raise UsageError(
-                f"The gradient of the model's own loss goes past lazy logits, so {watcher} on them would miss it. "
-                "Transform without lazy_logits. For a loss of your own on them, clone them first."
+                f"With {self._bypassed_by}, the gradient of the model's own loss goes past this result, so {watcher} "
+                f"on it would miss that. Transform without {self._bypassed_by}. For a loss of your own, clone it first."
             )
 
     def _ordinary(self) -> torch.Tensor:
@@ -121,6 +121,13 @@ class LazyLogits(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return copy.deepcopy(self._ordinary())
+
+
+def lazy_tensor(compute: Callable[[], torch.Tensor], shape: Any, like: torch.Tensor, option: str) -> LazyLogits:
+    """For a result that the model's own ops do not read, because of this option."""
+    made = LazyLogits(_Numbers(compute, is_replayed=is_capturing()), shape, like.dtype, like.device)
+    made._bypassed_by = option
+    return made
 
 
 def _lazy_views(base: LazyLogits, view: Callable[[torch.Tensor], Any]) -> Any:
@@ -159,10 +166,8 @@ class _Defer(torch.autograd.Function):
         ctx.function, ctx.copies = function, copies
         ctx.save_for_backward(*operands)
         ctx.set_materialize_grads(False)
-        numbers = _Numbers(lambda: converted(function(*copies), dtype), is_replayed=is_capturing())
-        logits = LazyLogits(numbers, (*operands[0].shape[:-1], len(operands[1])), dtype, operands[0].device)
-        logits._stands_for_loss_input = True
-        return logits
+        shape, like = (*operands[0].shape[:-1], len(operands[1])), operands[0].new_empty(0, dtype=dtype)
+        return lazy_tensor(lambda: converted(function(*copies), dtype), shape, like, "lazy_logits")
 
     @staticmethod
     def backward(ctx: Any, grad: OptionalTensor) -> tuple[OptionalTensor, ...]:

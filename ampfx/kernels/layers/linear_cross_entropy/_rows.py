@@ -23,7 +23,7 @@ class Count(NamedTuple):
     """A count of labels that is on its way to the host."""
 
     is_ignored: torch.Tensor
-    ignored_rows: torch.Tensor
+    ignored_rows: torch.Tensor | int
     copied: torch.cuda.Event | None
 
 

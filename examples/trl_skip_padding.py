@@ -44,12 +44,12 @@ def finetune(name: str, steps: int, **options: object) -> tuple[list[float], flo
             max_length=128,
             learning_rate=5e-5,
             bf16=False,
-            gradient_checkpointing=False,
             logging_steps=1,
             save_strategy="no",
         )
         trainer = (SFTTrainer if options else trl.SFTTrainer)(model, config, train_dataset=paragraphs(), **options)
         trainer.remove_callback(transformers.ProgressCallback)
+        trainer.remove_callback(transformers.PrinterCallback)
         seconds = trainer.train().metrics["train_runtime"]
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry], seconds
 
@@ -57,7 +57,7 @@ def finetune(name: str, steps: int, **options: object) -> tuple[list[float], flo
 def main(argv: list[str] | None = None) -> dict[str, list[float]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=24)
     options = parser.parse_args(argv)
     runs = {"fp32": {}, "O2": {"level": "O2"}, "O2, skip_padding": {"level": "O2", "skip_padding": True}}
     curves = {}

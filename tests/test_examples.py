@@ -158,3 +158,9 @@ def test_flan_t5_is_repaired_and_fine_tunes(level, capsys):
     assert result.repaired_loss == pytest.approx(result.fp32_loss, abs=0.05)
     assert result.half_share >= 0.8
     assert result.tuned_loss < result.fp32_loss / 2
+
+
+@pytest.mark.slow
+def test_trls_loss_curve_is_the_same_without_padding():
+    curves = pytest.importorskip("trl_skip_padding").main(["--steps", "6"])
+    assert curves["O2, skip_padding"] == pytest.approx(curves["fp32"], rel=0.005)

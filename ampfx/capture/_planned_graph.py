@@ -17,7 +17,7 @@ from ampfx._torch.modes import transforms_ops
 from ampfx.capture._call import RECORDING, Call, is_fallback, large_fallback, unasked_fp32
 from ampfx.capture._compile import compile_graph
 from ampfx.capture._saved_activations import GraphRun
-from ampfx.capture._skipping import Skipping, could_skip
+from ampfx.capture._skipping import Choice, Skipping, could_skip
 from ampfx.capture._taped_graph import settings_now, taped
 from ampfx.kernels.layers.linear import Precision, linear, linear_layers
 from ampfx.kernels.layers.linear_cross_entropy._lazy import returned_copy
@@ -115,18 +115,21 @@ class PlannedGraph:
         if scope.call is not None:
             self._report_to(scope.call)
         with only_scope(None):
-            graph, inputs = self._packed(scope, args) or (self, args)
-            return graph._run_in(scope, inputs)
+            choice = self._choice(scope, args)
+            outputs = (choice.packed or self)._run_in(scope, choice.inputs or args)
+            if choice.watch is not None:
+                choice.watch(outputs)
+            return outputs
 
-    def _packed(self, scope: Any, args: Sequence[Any]) -> tuple[PlannedGraph, Sequence[Any]] | None:
-        """The form of this graph that skips this batch's padding, and its inputs."""
+    def _choice(self, scope: Any, args: Sequence[Any]) -> Choice[PlannedGraph]:
+        """The form of this graph that skips this batch's padding, if there is one."""
         notes = None if scope.recorder is None else scope.recorder.padding_notes
         if self.skipping is None:
             if notes is not None:
                 notes += could_skip(self.graph, args)
-            return None
+            return Choice()
         if scope.call is None or (scope.recorder is not None and notes is None):
-            return None
+            return Choice()
         obstacles = {
             "a CUDA graph has one number of rows": self.has_cuda_graphs or is_for_replays(),
             "a reentrant checkpoint must draw its dropout twice": self._draws and _may_be_replayed(),

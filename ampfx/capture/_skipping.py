@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -11,10 +14,12 @@ from torch.fx import GraphModule
 
 from ampfx._errors import UsageError, brief
 from ampfx._progress import progress
+from ampfx._torch.autograd import top_saved_tensor_hooks
 from ampfx._torch.fx import example_value
 from ampfx._torch.shapes import VaryingSizes
 from ampfx._torch.tensors import expression_of
 from ampfx.capture._call import Call
+from ampfx.kernels.layers.packing._returned import count_gradients
 from ampfx.passes.padding._pack import packed_graph
 from ampfx.passes.padding._proof import Proof
 from ampfx.passes.padding._selection import Form
@@ -22,6 +27,9 @@ from ampfx.passes.padding._selection import Form
 _Planned = TypeVar("_Planned")
 Guard = Callable[[Sequence[int]], bool]
 _LEAST_UNWARNED = 0.5  # The share of a graph's work that runs packed.
+_UNPROVEN = (
+    "skip_padding runs a graph padded until a backward has shown that the code after it reads none of the padding."
+)
 
 
 def could_skip(graph: GraphModule, args: Sequence[Any]) -> list[str]:
@@ -37,10 +45,23 @@ def _failure(error: Exception) -> str:
     return f"ampfx failed to pack a graph ({brief(error)})"
 
 
+@dataclasses.dataclass
+class Choice(Generic[_Planned]):
+    """How a batch runs."""
+
+    packed: _Planned | None = None
+    inputs: Sequence[Any] = ()
+    watch: Callable[[Sequence[Any]], None] | None = None
+    """Takes the padded graph's results."""
+
+
 class Skipping(Generic[_Planned]):
     """The packed forms of one graph. Each is made when a batch first needs it."""
 
-    def __init__(self, graph: GraphModule, plan: Callable[[GraphModule], _Planned]) -> None:
+    def __init__(self, graph: GraphModule, plan: Callable[[GraphModule], _Planned], *, is_method: bool) -> None:
+        self._is_method = is_method
+        self._gradients: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
+        """By the module that the user calls: for each unspecified result, the skipped tokens that got a gradient."""
         self.compile: Callable[..., None] | None = None
         """Takes a packed graph, its fake inputs, and real ones as `samples`."""
         self._plan = plan
@@ -53,20 +74,24 @@ class Skipping(Generic[_Planned]):
 
     def choose(
         self, args: Sequence[Any], call: Call, notes: list[str] | None, obstacle: str | None, *, is_outermost: bool
-    ) -> tuple[_Planned, list[Any]] | None:
-        """A packed graph and its inputs. `notes` are those of `explain`. `obstacle` is a reason to run padded."""
+    ) -> Choice[_Planned]:
+        """`notes` are those of `explain`. `obstacle` is a reason to run padded."""
         tell = call.notices.once if torch.is_grad_enabled() else call.notices.note
+        gradients = None
         if self._failure is None:
             proof = self._proof
             if proof.why_declined is not None:
                 (tell if proof.share < _LEAST_UNWARNED else call.notices.note)(proof.why_declined, proof.why_declined)
             if not proof.share:
-                return None
-            if proof.returns_padding and not is_outermost:
-                obstacle = "code after a graph break may read the padding"
+                return Choice()
+            if proof.unspecified and not (is_outermost and self._is_method):
+                gradients = self._gradients.setdefault(call.method and call.method.original, {})
+                # A checkpoint around the graph must get the same form again, whatever a backward shows meanwhile.
+                if any(gradients.values()) or not torch.is_grad_enabled() or top_saved_tensor_hooks(True):
+                    obstacle = "code after a graph break may read the padding"
         if obstacle := self._failure or obstacle:
             tell(obstacle, f"skip_padding has had no effect: {obstacle}.")
-            return None
+            return Choice()
         found = self._proof.select(args)
         if found is not None and found.stray_labels:
             raise UsageError(
@@ -74,17 +99,28 @@ class Skipping(Generic[_Planned]):
                 "of them have a label. Set those labels to the ignored index, as by labels.masked_fill(attention_mask "
                 "== 0, -100), or transform without skip_padding."
             )
+        if found and found.form and gradients is not None and len(gradients) < len(self._proof.unspecified):
+            if notes is not None:
+                notes.append(_UNPROVEN)
+            return Choice(watch=functools.partial(self._watch, gradients, found.is_skipped))
         if found is not None and notes is not None:
             notes.append(self._proof.what_was_skipped(found))
         if found is None or found.form is None:
-            return None
+            return Choice()
         try:
-            return self._graph_for(found.form, args, found.inputs), [*args, *found.inputs]
+            return Choice(self._graph_for(found.form, args, found.inputs), [*args, *found.inputs])
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             self._failure = _failure(error)
             return self.choose(args, call, notes, None, is_outermost=is_outermost)
+
+    def _watch(self, gradients: dict[int, int], is_skipped: Any, results: Sequence[Any]) -> None:
+        """No graph shows what the model's other code reads of these results, but its backward does."""
+        for number, (position, grid) in enumerate(self._proof.unspecified):
+            for result in results[position : position + 1]:
+                tell = functools.partial(gradients.__setitem__, number)
+                count_gradients(result, grid.factors, grid.slices, is_skipped[grid.tokens.root], tell)
 
     def _graph_for(self, form: Form, args: Sequence[Any], given: Sequence[Any]) -> _Planned:
         analysis, selector, known = self._proof.analysis, self._proof.selector, self._forms.setdefault(form, [])

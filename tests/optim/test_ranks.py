@@ -342,7 +342,7 @@ def ranks_skip_their_own_padding(rank, wrapper):
     plain = padding.Model()
     del plain.convolution, plain.batch_norm
     model, scaler = ampfx.transform(copy.deepcopy(plain), "O2", dtype=BF16, skip_padding=True)
-    wrapped = sharded(model) if wrapper == "fsdp" else DDP(model, bucket_cap_mb=0.01)
+    wrapped = sharded(model) if wrapper == "fsdp" else DDP(model, bucket_cap_mb=1 if "compiled" in wrapper else 0.01)
     wrapped = torch.compile(wrapped, backend="aot_eager") if "compiled" in wrapper else wrapped
     for lengths in [[(12, 3, 7), (2, 2, 5)], [(12, 12, 12), (4, 1, 9)]]:
         batches = list(map(padding.batch, lengths))

@@ -1,6 +1,8 @@
 """`skip_padding` gives fp32's loss and gradients from fewer rows, or declines and says why."""
 
+import contextlib
 import copy
+import io
 import random
 import warnings
 
@@ -307,6 +309,31 @@ def test_code_outside_the_graph_gets_the_padding():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert errors(skipping(plain), plain, inputs) < EXACT
+
+
+class WithOwnHead(nn.Module):
+    """As TRL's models, whose head no graph can hold."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.model, self.read = Model(), read
+
+    def forward(self, ids, mask, labels):
+        with contextlib.closing(io.StringIO()):
+            torch._dynamo.graph_break()
+            return self.read(self.model(ids, mask), mask.bool()).square().mean()
+
+
+@pytest.mark.filterwarnings("ignore:ampfx. (part of the model|skip_padding has had no effect)")
+@pytest.mark.parametrize(("read", "rows"), [(lambda x, mask: x[mask], 24), (lambda x, mask: x.amax(1), 48)])
+def test_a_backward_shows_whether_code_after_a_graph_reads_the_padding(read, rows):
+    plain, inputs = WithOwnHead(read), batch()
+    model = skipping(plain)
+    assert rows_of_mlps(lambda: model(*inputs)) == [48, 48]
+    assert max(errors(model, plain, inputs) for _ in range(2)) < EXACT
+    assert rows_of_mlps(lambda: model(*inputs)) == [rows, rows]
+    with torch.no_grad():
+        assert rows_of_mlps(lambda: model(*inputs)) == [48, 48]
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", INDUCTOR])

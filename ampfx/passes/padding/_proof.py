@@ -31,7 +31,14 @@ class Proof:
         work = {node: _work_of(node) for node in flat.nodes if info(node).op.kind is Kind.ALLOW}
         self.share = sum(work[node] for node in work if node in analysis.packed) / max(sum(work.values()), 1)
         """Of the work in its linear layers, what runs packed."""
-        self.returns_padding = bool({*flat.output_node().all_input_nodes} & analysis.grids.keys() - analysis.exact)
+        outputs: Any = flat.output_node().args[0]
+        self.unspecified = [
+            (position, grid)
+            for position, node in enumerate(outputs)
+            for grid in analysis.grids.get(node, ())
+            if not (grid.is_zero or node in analysis.exact)
+        ]
+        """The results that are so at the skipped tokens, by position."""
         self.why_declined = None
         for node in analysis.declined[-1:]:
             reader = f"{info(node).op.spelling or node.name} at {source_of(node)}"

@@ -48,6 +48,7 @@ class Selection(NamedTuple):
     """None if the batch is to run padded."""
     inputs: Sequence[Any] = ()
     """Those that the packed graph takes behind the graph's own."""
+    is_skipped: dict[Tokens, torch.Tensor] | None = None
 
 
 class _Scores(NamedTuple):
@@ -121,7 +122,8 @@ class Selector:
             real, count = seen[need.grid.tokens], len(rows[self.sets.index(need.grid.tokens)])
             lengths = real.sum(-1).reshape(-1)
             given.append(lengths.tolist() if real.is_cpu else starts_of(lengths, real.shape[-1], count))
-        given += [~each for each in kept.values()]
+        found = found._replace(is_skipped={tokens: ~each for tokens, each in kept.items()})
+        given += found.is_skipped.values()  # type: ignore[union-attr]
         given += [labelled_rows(Count(each, count, None)) for each, count in zip(ignored, n_ignored, strict=True)]
         has_kernel = rows[0].is_cpu or torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
         form = Form(tuple(each if has_kernel else None for each in patterns[: len(self.masks)]), n_kept != n_seen)

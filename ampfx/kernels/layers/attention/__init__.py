@@ -86,6 +86,7 @@ def attention(
     enable_gqa: bool = False,
     heads_inside: bool | None = None,
     is_compiled: bool = False,
+    fewest_scores: int = SMALLEST,
 ) -> torch.Tensor:
     """`F.scaled_dot_product_attention`. Its dropout has the mask that `dropout` would give the same scores.
 
@@ -104,7 +105,7 @@ def attention(
         if is_traced and not has_wide_bias:
             is_ours = type(dropout_p) is float and dropout_p < 1 and (dropout_p > 0 or _is_faster(query, key))
         elif not (has_wide_bias or is_hashed(query, size, dropout_p)):
-            is_ours = heads_inside is not None and not dropout_p and size >= SMALLEST and _is_faster(query, key)
+            is_ours = heads_inside is not None and not dropout_p and size >= fewest_scores and _is_faster(query, key)
         if is_ours:
             run: Callable[..., torch.Tensor] = (lambda *args: LIBRARY_OP(*args)[0]) if is_traced else ATTENTION
             scale = query.shape[-1] ** -0.5 if scale is None else scale

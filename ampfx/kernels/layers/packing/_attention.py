@@ -73,7 +73,10 @@ def attention_by_sequence(
     """For a CPU, where torch has no kernel for sequences of several lengths."""
     sizes = [*filter(None, lengths), query.shape[2] - sum(lengths)]
     *sequences, _ = zip(*(each.transpose(1, 2).split(sizes, 1) for each in (query, key, value)), strict=True)
-    function: Any = attention_by_hand if is_by_hand else functools.partial(attention, heads_inside=True)
+    # A short sequence's backward takes torch's kernel several times as long.
+    function: Any = (
+        attention_by_hand if is_by_hand else functools.partial(attention, heads_inside=True, fewest_scores=0)
+    )
     results = [
         function(*(each.transpose(1, 2) for each in own), None, dropout_p, is_causal, **options).transpose(1, 2)
         for own in sequences

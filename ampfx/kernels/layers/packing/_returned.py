@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,31 +37,41 @@ def returned(x: torch.Tensor, is_read_inside: bool, factors: Factors, *how: torc
     return unpack(x, factors, *how).contiguous()
 
 
-def refuse_gradients(x: torch.Tensor, factors: Factors, cuts: tuple[slice, ...], is_skipped: torch.Tensor) -> None:
-    """`x` is padded, and has the part of the grid that `cuts` select."""
+def count_gradients(
+    x: torch.Tensor, factors: Factors, cuts: tuple[slice, ...], is_skipped: torch.Tensor, tell: Callable[[int], None]
+) -> None:
+    """Has each backward tell how many skipped tokens get a gradient. `cuts` select `x`'s part of the grid."""
     if x.requires_grad:
-        x.register_hook(functools.partial(_check, factors, is_skipped[cuts]))  # type: ignore[no-untyped-call]
+        x.register_hook(functools.partial(_count, factors, is_skipped[cuts], tell))  # type: ignore[no-untyped-call]
+
+
+def refuse_gradients(x: torch.Tensor, factors: Factors, cuts: tuple[slice, ...], is_skipped: torch.Tensor) -> None:
+    count_gradients(x, factors, cuts, is_skipped, _refuse)
 
 
 @never_captured
-def _check(factors: Factors, is_skipped: torch.Tensor, grad: torch.Tensor | None) -> None:
+def _count(factors: Factors, is_skipped: torch.Tensor, tell: Callable[[int], None], grad: torch.Tensor | None) -> None:
     """An overflow's NaN is no gradient. A GPU is asked at the end of the backward, by when it has long answered."""
     if grad is None or not grad.numel():
         return
     rows = by_token(grad.detach(), factors, is_skipped.shape)
     largest = torch.linalg.vector_norm(rows, math.inf, list(range(is_skipped.ndim, rows.ndim)))
     count = (is_skipped & (largest > 0)).sum().to("cpu", non_blocking=grad.is_cuda)
-    if grad.is_cuda:
-        after_backward(functools.partial(_raise_for, count, torch.cuda.current_stream(grad.device).record_event()))
-    else:
-        _raise_for(count, None)
+    if not grad.is_cuda:
+        tell(int(count))
+        return
+    copied = torch.cuda.current_stream(grad.device).record_event()
 
-
-def _raise_for(count: torch.Tensor, copied: torch.cuda.Event | None) -> None:
-    if copied is not None:
+    def finish() -> None:
         copied.synchronize()
+        tell(int(count))
+
+    after_backward(finish)
+
+
+def _refuse(count: int) -> None:
     if count:
         raise UsageError(
-            f"With skip_padding, results at padding are not computed, but a gradient has reached {int(count)} skipped "
+            f"With skip_padding, results at padding are not computed, but a gradient has reached {count} skipped "
             "tokens. Mask them out of your loss or pooling, or transform without skip_padding."
         )

@@ -10,8 +10,9 @@ from ampfx.model._fp32_weights import fp32_weights
 from ampfx.model._transform import restore, transform
 from ampfx.optim._scaler import Scaler
 from ampfx.replay._decorator import cuda_graph
+from ampfx.tuning._tune import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AmpfxError",
     "NonFiniteError",
@@ -27,4 +28,5 @@ __all__ = [
     "parallel",
     "restore",
     "transform",
+    "tune",
 ]

@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 PATIENCE = 2.0
 """Seconds."""
@@ -52,6 +52,27 @@ def no_progress() -> Iterator[None]:
     """For a command that shows its own."""
     with _Wait.lock:
         yield
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, total: float) -> Iterator[Callable[..., None]]:
+    """A bar on a terminal, and a line for each stage elsewhere. A tick names the stage, and may say what is done."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    log, said, is_shown = Console(stderr=True), set(), LOGGER.isEnabledFor(logging.WARNING)
+    # A bar that redrew itself would run beside the timed steps.
+    bar = Progress(console=log, transient=True, auto_refresh=False, disable=not (log.is_terminal and is_shown))
+    with bar if not bar.disable else contextlib.nullcontext(), no_progress():
+        task = bar.add_task("", total=total)
+
+        def tick(doing: str, completed: float | None = None) -> None:
+            bar.update(task, advance=1, completed=completed, description=f"{label}: {doing}", refresh=True)
+            if bar.disable and is_shown and doing not in said:
+                said.add(doing)
+                print(f"{label}: {doing}", file=sys.stderr, flush=True)
+
+        yield tick
 
 
 def _tell(activity: str, since: float, done: threading.Event) -> None:

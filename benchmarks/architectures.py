@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 import ampfx
-from ampfx.cli._measure import relative_error
+from ampfx.tuning._gradients import relative_error
 
 LEVELS = ("O1", "O2")
 

@@ -22,10 +22,11 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from ampfx.cli import _factory, _measure
+from ampfx.cli import _factory
 from ampfx.kernels.runtime._fused_op import FusedOp
 from ampfx.kernels.step import _samples, _triton
 from ampfx.kernels.step._batches import Gradients, Mode, Weights
+from ampfx.tuning import _measure
 
 _SHORTEST, _BYTES_A_SECOND = 2e-6, 2.7e12
 _TFLOPS = {

@@ -15,7 +15,7 @@ import torch
 import transformers as hf
 
 import ampfx
-from ampfx.cli._measure import interleave, quartiles, seconds_for
+from ampfx.tuning._measure import interleave, quartiles, seconds_for
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS, ROUNDS = 24, 9

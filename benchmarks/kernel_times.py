@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ampfx.cli._measure import interleave, quartiles
 from ampfx.kernels.layers.activation import ACTIVATION
 from ampfx.kernels.layers.batch_norm import BATCH_NORM
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
@@ -21,6 +20,7 @@ from ampfx.kernels.layers.norm import norm
 from ampfx.kernels.step import _triton
 from ampfx.kernels.step._batches import Gradients, Mode, Rule, ScaleRule, Settings, Weights
 from ampfx.kernels.step._moment_codes import zero_codes
+from ampfx.tuning._measure import interleave, quartiles
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 

@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from ampfx.cli import _variants
+from ampfx.tuning import _variants
 
 TUNED = "autocast-tuned"
 PEERS = {
@@ -21,10 +21,6 @@ PEERS = {
     "torchao-rowwise": "autocast-compiled",
 }
 """Each with the variant that it changes. The tuned one has a padded vocabulary, and builds no mask without padding."""
-
-
-def is_peer(name: str) -> bool:
-    return not name.startswith("O")
 
 
 def make(name: str, model: nn.Module, loss: _variants.Loss, device: str, dtype: torch.dtype) -> _variants.Variant:

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import ampfx
-from ampfx.cli import _bench, _factory, _main, _variants
+from ampfx.cli import _bench, _factory, _main
+from ampfx.tuning import _variants
 
 SUITES = {
     "five": ("mlp", "resnet18", "bert", "gpt2", "llama"),

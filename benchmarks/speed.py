@@ -39,7 +39,8 @@ from rich.table import Column, Table
 from rich.text import Text
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
-from ampfx.cli import _factory, _measure, _variants
+from ampfx.cli import _arguments, _factory
+from ampfx.tuning import _measure, _variants
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from null_gpu import launch
@@ -80,11 +81,9 @@ def timed(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds:
     steps, peaks = {}, {}
     for name in names:
         print(f"  {name}", file=sys.stderr)
-        before = _measure.live_bytes("cuda")
-        steps[name] = peers.make(name, sample.model, sample.training_loss, "cuda", dtype).step
-        for _ in range(_measure.WARM_UP_STEPS):
-            steps[name]()
-        peaks[name] = _measure.live_bytes("cuda") - before + _measure.transient_bytes(steps[name], "cuda")
+        make = functools.partial(peers.make, name, sample.model, sample.training_loss, "cuda", dtype)
+        variant, _, peaks[name] = _measure.started(make, "cuda")
+        steps[name] = variant.step
     runs = {name: lambda step=step: [step() for _ in range(_STEPS_IN_A_RUN)] for name, step in steps.items()}
     clock = _measure.interleave(runs, rounds, "cuda", lambda: None)
     times = {"clock": {name: [each / _STEPS_IN_A_RUN for each in clock[name]] for name in names}}
@@ -99,11 +98,11 @@ def timed(sample: _factory.Sample, names: list[str], dtype: torch.dtype, rounds:
 
 def _compare(figures: Figures, kind: str, seconds: dict[str, list[float]]) -> None:
     """Add each variant's median time, and the median ratio of the best peer's to it."""
-    best = min((each for name, each in seconds.items() if peers.is_peer(name)), key=statistics.median, default=None)
+    best = min((each for name, each in seconds.items() if _variants.is_peer(name)), key=statistics.median, default=None)
     for name, own in seconds.items():
         figures[name][f"{kind}_seconds"] = statistics.median(own)
         if best is not None:
-            figures[name][f"{kind}_speedup"] = statistics.median(a / b for a, b in zip(best, own, strict=True))
+            figures[name][f"{kind}_speedup"] = _measure.ratios(best, own)["median"]
 
 
 def estimated(workload: str, names: list[str], dtype: torch.dtype, rounds: int) -> Figures:
@@ -134,7 +133,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help="of gpu_workloads.py, or your own factory")
     choices = (*_variants.ALL, *peers.PEERS)
     parser.add_argument("--variants", nargs="+", choices=choices, default=list(VARIANTS), metavar="NAME")
-    _variants.add_option_arguments(parser, has_step=True)
+    _arguments.add_option_arguments(parser, has_step=True)
     parser.add_argument("--dtype", choices=["bf16", "fp16"], default="bf16")
     parser.add_argument("--rounds", type=int, default=11, help="turns of each variant (default: 11)")
     parser.add_argument("--kernels", action="store_true", help="list each estimate's largest parts")
@@ -153,7 +152,7 @@ def main() -> int:
     for workload in options.workloads:
         print(workload, file=sys.stderr)
         torch.compiler.reset()
-        how = _variants.with_options(options.variants, options), dtype, options.rounds
+        how = _arguments.with_options(options.variants, options), dtype, options.rounds
         results[workload] = estimated(workload, *how) if launch.is_loaded() else timed(build(workload), *how)
         Console(width=120).print(table(workload, results[workload]))
         for name, figures in results[workload].items() if options.kernels else ():

@@ -16,9 +16,9 @@ import transformers as hf
 from run import find_factory
 
 import ampfx
-from ampfx.cli import _variants
 from ampfx.cli._factory import build
-from ampfx.cli._measure import seconds_for
+from ampfx.tuning import _variants
+from ampfx.tuning._measure import seconds_for
 
 
 def workload(name):

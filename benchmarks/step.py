@@ -20,7 +20,7 @@ from rich.table import Table
 from torch import nn
 
 import ampfx
-from ampfx.cli._measure import interleave, quartiles
+from ampfx.tuning._measure import interleave, quartiles
 
 SIZES = {"50M": (50, 1_000_000), "small": (2000, 1024), "500M": (250, 2_000_000)}
 """Tensors, and the elements in each."""

@@ -14,7 +14,7 @@ import repair_flan_t5
 import run as benchmark
 import step
 
-from ampfx.cli import _measure as measure
+from ampfx.tuning import _measure as measure
 
 
 @pytest.fixture(scope="module")

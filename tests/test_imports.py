@@ -14,7 +14,7 @@ ROWS = [
     ["__main__"],
     ["cli"],
     ["__init__"],
-    ["integrations", "optimizers", "parallel", "_saved"],
+    ["integrations", "optimizers", "parallel", "_saved", "tuning"],
     ["amp", "inspection", "replay"],
     ["model"],
     ["capture"],

@@ -23,7 +23,6 @@ from ampfx.capture._planned_graph import PlannedGraph
 from ampfx.capture._skipping import Skipping
 from ampfx.capture._traced import running_capture, unwrap
 from ampfx.passes._node_info import (
-    ENDS_FUNCTION,
     ENDS_MODEL,
     NotPlannableError,
     all_graphs,
@@ -62,17 +61,13 @@ class Backend:
         _find_wide_weights(graph)
         disabled = {*self._disabled, *capture.failed_passes}
         returns = not ends_at_graph_break(graph)
-        graph.meta |= {
-            LAZY_OUTPUTS: [],
-            ENDS_MODEL: capture.is_root and returns,
-            ENDS_FUNCTION: returns,
-        }
+        graph.meta |= {LAZY_OUTPUTS: [], ENDS_MODEL: capture.is_root and returns}
         run_passes(graph, everything_half=capture.policy.everything_half, disabled=disabled)
         names = {id(each): name for name, each in capture.module.named_modules()}
         plan = functools.partial(PlannedGraph, names=names, share=capture.policy.activation_memory)
         planned = plan(graph)
         if capture.policy.skip_padding:
-            planned.skipping = Skipping(graph, plan, is_method=capture.is_method)
+            planned.skipping = Skipping(graph, plan, ends_method=capture.is_method and returns)
         planned.warnings |= capture.failed_passes
         capture.traced_at = time.thread_time()
         if self._lower != "eager":

@@ -27,6 +27,7 @@ from ampfx.passes.padding._selection import Form
 _Planned = TypeVar("_Planned")
 Guard = Callable[[Sequence[int]], bool]
 _LEAST_UNWARNED = 0.5  # The share of a graph's work that runs packed.
+_MOST_UNPROVEN = 64  # Runs before a warning. Blocks may share a graph.
 _UNPROVEN = (
     "skip_padding runs a graph padded until a backward has shown that the code after it reads none of the padding."
 )
@@ -58,8 +59,8 @@ class Choice(Generic[_Planned]):
 class Skipping(Generic[_Planned]):
     """The packed forms of one graph. Each is made when a batch first needs it."""
 
-    def __init__(self, graph: GraphModule, plan: Callable[[GraphModule], _Planned], *, is_method: bool) -> None:
-        self._is_method = is_method
+    def __init__(self, graph: GraphModule, plan: Callable[[GraphModule], _Planned], *, ends_method: bool) -> None:
+        self._ends_method, self._unproven = ends_method, 0
         self._gradients: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
         """By the module that the user calls: for each unspecified result, the skipped tokens that got a gradient."""
         self.compile: Callable[..., None] | None = None
@@ -84,7 +85,7 @@ class Skipping(Generic[_Planned]):
                 (tell if proof.share < _LEAST_UNWARNED else call.notices.note)(proof.why_declined, proof.why_declined)
             if not proof.share:
                 return Choice()
-            if proof.unspecified and not (is_outermost and self._is_method):
+            if proof.unspecified and not (is_outermost and self._ends_method):
                 gradients = self._gradients.setdefault(call.method and call.method.original, {})
                 # A checkpoint around the graph must get the same form again, whatever a backward shows meanwhile.
                 if any(gradients.values()) or not torch.is_grad_enabled() or top_saved_tensor_hooks(True):
@@ -100,8 +101,11 @@ class Skipping(Generic[_Planned]):
                 "== 0, -100), or transform without skip_padding."
             )
         if found and found.form and gradients is not None and len(gradients) < len(self._proof.unspecified):
+            self._unproven += 1
             if notes is not None:
                 notes.append(_UNPROVEN)
+            elif self._unproven == _MOST_UNPROVEN:
+                tell(_UNPROVEN, _UNPROVEN)
             return Choice(watch=functools.partial(self._watch, gradients, found.is_skipped))
         if found is not None and notes is not None:
             notes.append(self._proof.what_was_skipped(found))

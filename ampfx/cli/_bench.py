@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
+import functools
 import importlib.util
 import json
-import os
 import platform
-from collections.abc import Callable, Iterator, Sequence
+import statistics
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import Progress
 from rich.text import Text
 
 import ampfx
 from ampfx._dtypes import short_name
 from ampfx._errors import ArgumentError
-from ampfx.cli import _results, _variants
+from ampfx._progress import progress_bar
+from ampfx.cli import _arguments, _results
 from ampfx.cli._factory import build
-from ampfx.cli._measure import measure
 from ampfx.model._options import parse_dtype
 from ampfx.passes._pipeline import OPTIONAL
+from ampfx.tuning import _variants
+from ampfx.tuning._gradients import GradientCheck
+from ampfx.tuning._measure import WARM_UP_STEPS, interleave, quartiles, ratios, started
+from ampfx.tuning._sample import Sample
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PASS",
         help="also time O2 without each of these passes",
     )
-    _variants.add_option_arguments(parser, has_step=True)
+    _arguments.add_option_arguments(parser, has_step=True)
     parser.add_argument("--rounds", type=int, default=21, help="timed steps of each variant (default: 21)")
     parser.add_argument("--out", type=Path, help="a folder for results.json and chart.png")
 
@@ -60,30 +63,46 @@ def _check(options: argparse.Namespace) -> None:
         ) from None
 
 
-@contextlib.contextmanager
-def _ticks(label: str, total: int) -> Iterator[Callable[[str], None]]:
-    """Progress on stderr: a bar in a terminal, and a line for each stage in a log."""
-    log, said = Console(stderr=True), set()
-    # A bar that redrew itself would run beside the timed steps.
-    with Progress(console=log, transient=True, auto_refresh=False, disable=not log.is_terminal) as progress:
-        task = progress.add_task("", total=total)
+def measure(
+    sample: Sample, names: Sequence[str], device: str, dtype: torch.dtype, rounds: int, tick: Callable[[str], Any]
+) -> dict[str, dict[str, Any]]:
+    """For each variant its figures, or {"error": ...} if it cannot run."""
+    results: dict[str, dict[str, Any]] = {name: {} for name in names}
+    running, warm_up, how = {}, {}, (sample.model.train(), sample.training_loss, device)
+    check = GradientCheck(*how)  # First, while there is room.
+    for name in names:
+        tick(f"starting {name}")
+        try:
+            make = functools.partial(_variants.make, name, *how, dtype)
+            running[name], warm_up[name], results[name]["peak_bytes"] = started(make, device)
+        except Exception as error:  # One variant's failure, such as a missing compiler, is a result too.
+            results[name]["error"] = f"{type(error).__name__}: {error}".splitlines()[0]
+    if not running:
+        return results
 
-        def tick(doing: str) -> None:
-            progress.update(task, advance=1, description=f"{label}: {doing}", refresh=True)
-            if not log.is_terminal and doing not in said:
-                said.add(doing)
-                log.print(Text(f"{label}: {doing}"))
-
-        yield tick
+    times = interleave({name: each.step for name, each in running.items()}, rounds, device, lambda: tick("timing"))
+    peers = [times[peer] for peer in _variants.TORCHS_OWN if peer in times]
+    for name, own in times.items():
+        tick(f"checking {name}")
+        result = results[name]
+        result["step_seconds"] = quartiles(own)
+        if _variants.PEER in times:
+            result["speedup"] = ratios(times[_variants.PEER], own)
+        if (base := _variants.base_of(name)) != name and base in times:
+            result["slowdown"] = ratios(own, times[base])
+        if peers:
+            result["speedup_over_best"] = ratios(min(peers, key=statistics.median), own)
+        result["startup_seconds"] = max(0.0, warm_up[name] - WARM_UP_STEPS * result["step_seconds"]["median"])
+        result["gradient_error"] = check.error_of(running.pop(name), is_scaled=dtype is torch.float16)
+    return results
 
 
 def bench(factories: dict[str, Callable[[], Any]], options: argparse.Namespace, default: Sequence[str]) -> int:
     """Prints the tables. Gives 1 if a variant failed."""
     _check(options)
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler that measures memory announces every start and stop.
     ablations = [f"O2{_variants.WITHOUT}{name}" for name in options.without]
     names = list(dict.fromkeys([*(options.variants or default), *(["O2", *ablations] if ablations else [])]))
-    names = _variants.with_options(names, options)
+    names = _arguments.with_options(names, options)
     console, machine, dtype = (
         Console(),
         describe_machine(options.device),
@@ -93,12 +112,10 @@ def bench(factories: dict[str, Callable[[], Any]], options: argparse.Namespace, 
     console.print(Text(title))
     results: _results.Results = {}
     for number, (workload, factory) in enumerate(factories.items(), 1):
-        with _ticks(f"{number}/{len(factories)}", 2 * len(names) + options.rounds) as tick:
+        with progress_bar(f"{number}/{len(factories)}", 2 * len(names) + options.rounds) as tick:
             sample = build(workload, factory, options.device)
             torch.compiler.reset()
-            results[workload] = measure(
-                sample.model.train(), sample.training_loss, names, options.device, dtype, options.rounds, tick
-            )
+            results[workload] = measure(sample, names, options.device, dtype, options.rounds, tick)
         console.print(_results.table(workload, results[workload]))
 
     means = _results.geometric_means(results)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import importlib.machinery
 import importlib.util
@@ -15,9 +14,9 @@ from typing import Any
 
 import torch
 
-from ampfx._errors import ArgumentError, brief, nearest
+from ampfx._errors import ArgumentError, nearest
 from ampfx.inspection._model_copy import fresh_inputs
-from ampfx.model._outputs import reachable_tensors
+from ampfx.tuning._sample import Sample
 
 HELP = """\
 MODEL is file.py:factory or package.module:factory. The factory takes no argument, is called with --device as torch's
@@ -28,34 +27,6 @@ default device, and returns one of:
   model, inputs, loss    loss(output) gives a scalar; without it, the output's .loss or a scalar output is used
   model, step            step(model) runs one batch and gives the loss
 """
-
-
-@dataclasses.dataclass
-class Sample:
-    """A user's model, with how to call it on one batch and how to get a loss from the result."""
-
-    model: torch.nn.Module
-    call: Callable[[torch.nn.Module], Any]
-    loss: Callable[[Any], torch.Tensor] | None = None
-    inputs: object = None
-
-    def training_loss(self, model: torch.nn.Module) -> torch.Tensor:
-        """For a model without a loss, the mean square of its first output."""
-        output = self.call(model)
-        loss = own_loss(output) if self.loss is None else self.loss(output)
-        if loss is None:
-            first = next((tensor for tensor in reachable_tensors(output) if tensor.requires_grad), None)
-            if first is None:
-                raise ArgumentError(
-                    f"Training needs an output with a gradient, but got {brief(output)}. Return a loss."
-                )
-            return first.float().square().mean()
-        return loss
-
-
-def own_loss(output: Any) -> torch.Tensor | None:
-    found = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    return found if isinstance(found, torch.Tensor) and found.numel() == 1 and found.requires_grad else None
 
 
 def _module(place: str, name: str) -> ModuleType:

@@ -18,15 +18,18 @@ import ampfx
 from ampfx._errors import AmpfxError, ArgumentError
 from ampfx._progress import no_progress
 from ampfx._sources import Source, users_line
-from ampfx.cli import _bench, _factory, _run, _variants
+from ampfx.cli import _arguments, _bench, _factory, _run
 from ampfx.cli._environment import environment
 from ampfx.inspection._model_copy import options_of
-from ampfx.inspection._report import Report, as_text
+from ampfx.inspection._report import Printable, Report, as_text
 from ampfx.inspection._sample import state_kept
 from ampfx.inspection.diagnose._diagnose import TOLERANCE, diagnose_call, parse_tolerance
 from ampfx.inspection.explain._explain import explain_call
 from ampfx.model._model_state import state_of
 from ampfx.model._options import parse_dtype, parse_level, parse_share
+from ampfx.tuning import _variants
+from ampfx.tuning._sample import Sample, own_loss
+from ampfx.tuning._tune import check_limits, tune_sample
 
 _FOUND, _SLIP, _RAISED, _INTERRUPTED = 1, 2, 3, 130
 _EXIT_CODES = """
@@ -67,19 +70,23 @@ def _parser() -> argparse.ArgumentParser:
 
     explain = command("explain", _explain, "show each op's dtype, with the reason and the source line")
     explain.add_argument("--level", default="O1", help="O1, O2 or O3 (default: O1)")
-    _variants.add_option_arguments(explain, has_step=False)
+    _arguments.add_option_arguments(explain, has_step=False)
     diagnose = command("diagnose", _diagnose, "find where a NaN or a wrong result began, and what to keep in fp32")
     diagnose.add_argument("--level", help="O1, O2 or O3 (default: a transformed model's own, or else O1)")
     diagnose.add_argument(
         "--tolerance", type=float, default=TOLERANCE, help="the relative error to allow (default: %(default)s)"
     )
-    _variants.add_fp8_argument(diagnose, "transform with")
+    _arguments.add_fp8_argument(diagnose, "transform with")
     for made in (explain, diagnose):
         made.add_argument(
             "--keep-fp32", nargs="+", default=[], metavar="NAME", help="modules, by name or glob, that stay fp32"
         )
         made.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
         made.add_argument("--json", type=Path, metavar="FILE", help="also write it as JSON; with -, print only that")
+    tune = command("tune", _tune, "find the fastest options for a model, and print the call to paste")
+    tune.add_argument("--max-memory", type=float, metavar="GIB", help="the most that a step may take")
+    tune.add_argument("--lossy", action="store_true", help="also try half weights, 8-bit optimizer state and FP8")
+    tune.add_argument("--seconds", type=float, default=300, help="the time to take (default: %(default)s)")
     _bench.add_arguments(command("bench", _run_bench, "time a training step against fp32 and torch.autocast"))
     command("env", _env, "print versions, the hardware's dtypes and the kernels in use")
     made = command("run", lambda options: _run.run(options.words), "run a script with `import apex` resolving to ampfx")
@@ -100,7 +107,7 @@ def _progress() -> Iterator[Callable[[str], object]]:
             yield lambda stage: print(f"ampfx: {stage}", file=sys.stderr, flush=True)
 
 
-def _sample(options: argparse.Namespace, tell: Callable[[str], object]) -> _factory.Sample:
+def _sample(options: argparse.Namespace, tell: Callable[[str], object]) -> Sample:
     """Slips are found before the long work."""
     parse_level("O1" if options.level is None else options.level)
     parse_dtype(options.dtype, torch.device(options.device))
@@ -120,6 +127,10 @@ def _show(report: Report, options: argparse.Namespace) -> None:
         return
     if options.json is not None:
         report.to_json(options.json)
+    _print(report)
+
+
+def _print(report: Printable) -> None:
     console = Console()
     if console.is_terminal and console.width >= report._width():
         console.print(report)
@@ -151,7 +162,7 @@ def _diagnose(options: argparse.Namespace) -> int:
                 state_kept(sample.model, weights=False),
                 contextlib.suppress(Exception),
             ):  # The diagnosis meets it again.
-                sample.loss = _factory.own_loss if _factory.own_loss(sample.call(sample.model)) is not None else None  # type: ignore[assignment]
+                sample.loss = own_loss if own_loss(sample.call(sample.model)) is not None else None  # type: ignore[assignment]
         if options.keep_fp32 or options.fp8:
             _add_options(sample.model, options)
         report = diagnose_call(
@@ -175,6 +186,17 @@ def _add_options(model: torch.nn.Module, options: argparse.Namespace) -> None:
     keep_fp32 = [*map(glob.escape, own.pop("keep_fp32", [])), *options.keep_fp32]
     own["fp8"] = options.fp8 or own.get("fp8")
     ampfx.transform(model, level, dtype=options.dtype or dtype, keep_fp32=keep_fp32, **own)
+
+
+def _tune(options: argparse.Namespace) -> int:
+    check_limits(options.max_memory, options.seconds)
+    dtype = options.dtype and parse_dtype(options.dtype, torch.device(options.device))
+    with contextlib.redirect_stdout(sys.stderr):
+        sample = _factory.build(options.model, _factory.find_factory(options.model), options.device)
+        max_memory = options.max_memory and options.max_memory * 2**30
+        found = tune_sample(sample, max_memory, options.lossy, options.seconds, dtype)
+    _print(found)
+    return 0
 
 
 def _run_bench(options: argparse.Namespace) -> int:

@@ -9,8 +9,8 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from ampfx.cli._variants import PEER
 from ampfx.inspection._report import as_text
+from ampfx.tuning._variants import PEER
 
 Results = dict[str, dict[str, dict[str, Any]]]
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -87,6 +88,21 @@ def fresh_inputs(inputs: Any) -> Any:
         return value.detach().requires_grad_(value.requires_grad).clone()
 
     return tree_map(fresh, inputs)
+
+
+def modules_that_drop(rows: Iterable[Any]) -> set[str]:
+    """The names of those whose ops in a plan may draw a dropout mask."""
+    return {row.module for row in rows if re.search("dropout|bernoulli|attention|lstm|gru|rnn", row.op)}
+
+
+def switch_off_dropout(model: torch.nn.Module, names: Iterable[str]) -> contextlib.ExitStack:
+    """Leaving the result as a context undoes it. cuDNN's RNNs have no backward in eval mode, and so get a rate of 0."""
+    undo = contextlib.ExitStack()
+    for module in map(model.get_submodule, names):
+        name, value = ("dropout", 0.0) if isinstance(module, torch.nn.RNNBase) else ("training", False)
+        undo.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
+    return undo
 
 
 @contextlib.contextmanager

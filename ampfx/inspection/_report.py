@@ -67,11 +67,8 @@ def _written(text: str, path: object) -> str:
     return text
 
 
-class Report(abc.ABC):
-    """The base of `Plan` and `Diagnosis`, which print and become JSON or a page."""
-
-    @abc.abstractmethod
-    def _fields(self) -> dict[str, Any]: ...
+class Printable(abc.ABC):
+    """A result that prints as plain text, or in rich."""
 
     @abc.abstractmethod
     def _width(self) -> int:
@@ -79,6 +76,23 @@ class Report(abc.ABC):
 
     @abc.abstractmethod
     def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]: ...
+
+    def __str__(self) -> str:
+        """As wide as the terminal, or wider if names need it."""
+        file, width = io.StringIO(), max(shutil.get_terminal_size().columns, _NARROWEST, self._width())
+        console = Console(file=file, width=width, color_system=None, force_jupyter=False, legacy_windows=False)
+        for part in self.__rich_console__(console, console.options):
+            console.print(part, soft_wrap=isinstance(part, Text))
+        return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+    __repr__ = __str__
+
+
+class Report(Printable):
+    """The base of `Plan` and `Diagnosis`, which print and become JSON or a page."""
+
+    @abc.abstractmethod
+    def _fields(self) -> dict[str, Any]: ...
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """As JSON of format version 1, also written to `path` if given. A number that is not finite is null."""
@@ -97,13 +111,3 @@ class Report(abc.ABC):
         style = "width: 100%; height: 720px; border: 1px solid #8884"
         page = html.escape(self.to_html())
         return f'<iframe title="ampfx" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
-
-    def __str__(self) -> str:
-        """As wide as the terminal, or wider if names need it."""
-        file, width = io.StringIO(), max(shutil.get_terminal_size().columns, _NARROWEST, self._width())
-        console = Console(file=file, width=width, color_system=None, force_jupyter=False, legacy_windows=False)
-        for part in self.__rich_console__(console, console.options):
-            console.print(part, soft_wrap=isinstance(part, Text))
-        return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
-
-    __repr__ = __str__

@@ -27,8 +27,6 @@ from ampfx.rules._policy import Policy
 
 ENDS_MODEL = "ampfx_ends_model"
 """A key of a graph's `meta`: what it returns is the model's output."""
-ENDS_FUNCTION = "ampfx_ends_function"
-"""A key of a graph's `meta`: it ends where its function returns, and not at a graph break."""
 _NO_OP = Op("", Kind.INERT)
 _ITEM = Op("", Kind.INERT, keeps_numbers=True)  # Of a tuple.
 _RANDOM = re.compile(

@@ -98,6 +98,14 @@ def test_the_options_for_memory_and_fp8(capsys, monkeypatch):
     assert "starting O2 with AdamW8bit, fp8=tensorwise" in capsys.readouterr().err
 
 
+def test_tune(capsys):
+    assert main(["tune", "my models.py:sound", "--seconds", "5", "--dtype", "fp16"]) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("candidate")
+    assert out.endswith("dtype='fp16')\n")
+    assert "ampfx.tune: O2" in err
+
+
 def test_env_as_a_module():
     run = subprocess.run([sys.executable, "-m", "ampfx", "env"], capture_output=True, text=True, check=True)
     assert all(part in run.stdout for part in (f"torch {torch.__version__}", "bf16: ", "kernels: "))
@@ -115,6 +123,7 @@ def test_env_as_a_module():
         (["explain", "my models.py:sound", "--level", "O7"], 2, "O0, O1, O2, O3"),
         (["explain", "my models.py:sound", "--keep-fp32", "head"], 2, "matches none"),
         (["explain", "my models.py:sound", "--html", "none/plan.html"], 2, "folder that exists"),
+        (["tune", "my models.py:sound", "--seconds", "0"], 2, "above 0"),
         (["bench", "my models.py:sound", "--rounds", "0"], 2, "at least 2"),
         (["bench", "my models.py:sound", "--dtype", "fp8"], 2, "dtype must be"),
         (["explain", "my models.py:sound", "--level", "O0", "--fp8"], 2, "needs a half level"),
@@ -132,7 +141,7 @@ def test_a_slip_gets_one_line_and_no_traceback(arguments, code, message, capsys)
     assert "Traceback" not in out + err
 
 
-@pytest.mark.parametrize("command", [[], ["explain"], ["diagnose"], ["bench"]])
+@pytest.mark.parametrize("command", [[], ["explain"], ["diagnose"], ["bench"], ["tune"]])
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command, "--help"])

@@ -11,6 +11,7 @@ from test_trainers import accelerate_starts_afresh  # noqa: F401
 from torch import nn
 
 import ampfx
+from ampfx.capture._skipping import Skipping
 from ampfx.model._model_state import state_of
 
 hf, peft, trl, datasets, tokenizers = map(
@@ -35,8 +36,8 @@ def llama():
     return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(WORDS), initializer_range=0.5, **sizes))
 
 
-def trl_trainer(kind, folder, level, *models, lora=True, capture=True, **settings):
-    rows = {"text": TEXTS} if kind == "SFT" else {"prompt": ["a b"] * 8, "chosen": [f" {each}" for each in TEXTS]}
+def trl_trainer(kind, folder, level, *models, lora=True, capture=True, skip_padding=False, texts=TEXTS, **settings):
+    rows = {"text": texts} if kind == "SFT" else {"prompt": ["a b"] * 8, "chosen": [f" {each}" for each in TEXTS]}
     rows |= {} if kind == "SFT" else {"rejected": [" n m l k j i"] * 8}
     data, base = datasets.Dataset.from_dict(rows), getattr(trl, f"{kind}Trainer")
     settings |= {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "learning_rate": 3e-3, "disable_tqdm": True}
@@ -48,7 +49,9 @@ def trl_trainer(kind, folder, level, *models, lora=True, capture=True, **setting
     if level is None:
         return base(*models, **options)
     trainer = type("Trainer", (AmpfxTrainer, base), {})
-    return trainer(*models, level=level, ampfx_options={"dtype": BF16, "capture": capture}, **options)
+    return trainer(
+        *models, level=level, ampfx_options={"dtype": BF16, "capture": capture}, skip_padding=skip_padding, **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,19 @@ def test_dpo_starts_from_an_equal_policy_and_reference(level, is_precomputed, tm
     trainer = trl_trainer("DPO", tmp_path, level, llama(), llama(), **options)
     trainer.train()
     assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_trl_with_lora_and_checkpoints_skips_padding(tmp_path, monkeypatch):
+    packed, graph_for = [], Skipping._graph_for
+    monkeypatch.setattr(Skipping, "_graph_for", lambda *args: packed.append(1) or graph_for(*args))
+    texts, losses = [text[: 1 + 2 * (at % 6)] for at, text in enumerate(TEXTS)], []
+    for level in (None, "O2"):
+        trainer = trl_trainer("SFT", tmp_path, level, llama(), skip_padding=True, texts=texts)
+        trainer.args.max_steps = 8
+        trainer.train()
+        losses.append([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+    assert losses[1] == pytest.approx(losses[0], rel=0.03)
+    assert len(packed) >= 4  # Each graph's first step shows that TRL's head reads no padding.
 
 
 def test_a_teacher_that_a_subclass_sets_gets_the_policys_precision(tmp_path):

@@ -300,15 +300,17 @@ def test_a_new_leaf_that_is_kept_gets_its_gradient():
     assert error(leaves[0].grad, leaves[1].grad) < EXACT
 
 
-def test_code_outside_the_graph_gets_the_padding():
+@pytest.mark.parametrize("after", [MIXERS["mean"], lambda net, x, mask: x])
+def test_code_after_a_graph_break_gets_the_padding_that_it_reads(after):
     def breaks(net, x, mask):
         torch._dynamo.graph_break()
-        return x + x.mean(1, keepdim=True)
+        return after(net, x, mask)
 
     plain, inputs = Model("full", breaks), batch()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert errors(skipping(plain), plain, inputs) < EXACT
+        model = skipping(plain)
+        assert max(errors(model, plain, inputs) for _ in range(3)) < EXACT
 
 
 class WithOwnHead(nn.Module):

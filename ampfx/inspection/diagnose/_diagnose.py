@@ -7,7 +7,6 @@ import functools
 import glob
 import math
 import numbers
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +15,14 @@ import torch
 from ampfx._dtypes import FP16, short_name
 from ampfx._errors import ArgumentError, ArgumentTypeError, brief
 from ampfx._hardware import without_tf32
-from ampfx.inspection._model_copy import copy_of_model, fresh_inputs, options_of, quietly
+from ampfx.inspection._model_copy import (
+    copy_of_model,
+    fresh_inputs,
+    modules_that_drop,
+    options_of,
+    quietly,
+    switch_off_dropout,
+)
 from ampfx.inspection._sample import sample_call, state_kept
 from ampfx.inspection.diagnose._accuracy import Inaccurate, first_inaccurate
 from ampfx.inspection.diagnose._diagnosis import Diagnosis, compared
@@ -182,13 +188,9 @@ def _in_fp32(runner: SampleRunner, options: dict[str, Any]) -> Trial:
     runner.prepare("O0", [], capture=False)
     with without_tf32():
         plain = runner.run(1.0)
-        dropping = {row.module for row in plain.rows if re.search("dropout|attention|lstm|gru|rnn", row.op)}
+        dropping = modules_that_drop(plain.rows)
         if dropping and "cuda" in plain.drew_on:  # A GPU's masks depend on the dtype and the kernel.
-            for module in map(runner.model_copy.get_submodule, dropping):
-                if isinstance(module, torch.nn.RNNBase):  # cuDNN has no backward in eval mode.
-                    module.dropout = 0.0
-                else:
-                    module.training = False
+            switch_off_dropout(runner.model_copy, dropping)
             return runner.run(1.0)
     if dropping and plain.drew_on:
         options["disable_passes"] = sorted({*options.get("disable_passes", ()), "fast_dropout"})

@@ -1,7 +1,7 @@
 """Proves which work can leave out the skipped tokens.
 
 A linear layer or a norm may begin to leave them out, and its result is then unspecified there. A `Grid` follows that
-through the graph. It may end at the model's outputs, or at a `Need`: an op that reads only some tokens, which data
+through the graph. It may end at the graph's outputs, or at a `Need`: an op that reads only some tokens, which data
 decides. Any other op that mixes tokens must get them all, so the work before it is declined and the proof starts again.
 """
 
@@ -22,7 +22,7 @@ from ampfx.kernels.layers.linear_cross_entropy import linear_cross_entropy
 from ampfx.kernels.layers.linear_cross_entropy._rows import take_rows
 from ampfx.kernels.layers.packing import FIRST, SECOND
 from ampfx.passes._aliases import aliases_of, writes_of, written_by
-from ampfx.passes._node_info import ENDS_FUNCTION, info, is_opaque, is_tensor, planned, tensor_inputs
+from ampfx.passes._node_info import info, is_opaque, is_tensor, planned, tensor_inputs
 from ampfx.passes._patterns import RESHAPES, arguments, changes_dtype_only, is_dense_float, rate_of_dropout, shape_of
 from ampfx.passes.lower._fuse_linear_cross_entropy import in_shape_of_logits, with_rows
 from ampfx.passes.padding._data import Data, DataFinder, Fill
@@ -133,8 +133,7 @@ class Analysis:
     def _follow(self, node: Node) -> None:
         read = [each for each in read_by(node) if each in self.grids]
         if node.op == "output":
-            is_for_caller = self.graph.meta.get(ENDS_FUNCTION)
-            self._mix(node, [each for each in read if not is_for_caller or self._needs_to_be_exact(each)])
+            self._mix(node, filter(self._needs_to_be_exact, read))
             self._mix(node, filter(self._sorted.holds, read))
         elif not read:
             self._begin(node)

@@ -21,11 +21,15 @@ from ampfx.passes.padding._grids import sizes_in
 
 @dataclasses.dataclass(frozen=True)
 class _Input:
+    """One of the graph's inputs."""
+
     position: int
 
 
 @dataclasses.dataclass(frozen=True)
 class _Size:
+    """A number that follows from the sizes of the inputs."""
+
     expression: Any
 
 

@@ -44,7 +44,7 @@ class Proof:
             reader = f"{info(node).op.spelling or node.name} at {source_of(node)}"
             self.why_declined = (
                 f"skip_padding leaves {1 - self.share:.0%} of the work in a graph's linear layers padded, since "
-                f"{'code after a graph break' if node.op == 'output' else reader} may read the padding."
+                f"{reader} may read the padding."
             )
 
     def select(self, args: Sequence[Any]) -> Selection | None:

@@ -5,8 +5,8 @@ import torch
 from kit import BF16, INDUCTOR, Net, mixed
 from torch import nn
 
-from ampfx.cli._measure import transient_bytes
 from ampfx.kernels.layers._embedding import embedding_with_fp32_gradient
+from ampfx.tuning._measure import transient_bytes
 
 
 @pytest.mark.each_device

@@ -15,11 +15,11 @@ from null_gpu.replay import captured
 from torch import nn
 
 import ampfx
-from ampfx.cli._measure import transient_bytes
 from ampfx.kernels.layers import linear_cross_entropy
 from ampfx.kernels.layers.cross_entropy import ROW_LOSSES
 from ampfx.kernels.layers.linear_cross_entropy import _chunks, _lazy, _products
 from ampfx.passes.lower import _fuse_linear_cross_entropy
+from ampfx.tuning._measure import transient_bytes
 
 pytestmark = pytest.mark.each_device
 PASS, CLASSES = "fuse_linear_cross_entropy", 37

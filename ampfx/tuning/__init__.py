@@ -1,0 +1,1 @@
+"""`tune`, and the timing of training steps that the benchmarks share with it."""

@@ -46,7 +46,9 @@ Model, Batch = torch.nn.Module, dict[str, torch.Tensor]
 def build(size: str) -> tuple[Model, Batch]:
     layers, width, vocabulary, length = SIZES[size]
     sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 32}
-    config = hf.Qwen2Config(vocabulary, num_hidden_layers=layers, num_key_value_heads=2, use_cache=False, **sizes)
+    config = hf.Qwen2Config(
+        vocab_size=vocabulary, num_hidden_layers=layers, num_key_value_heads=2, use_cache=False, **sizes
+    )
     ids = torch.randint(2, vocabulary, (BATCH, length), device=DEVICE)
     return hf.Qwen2ForCausalLM(config).to(DEVICE), {"input_ids": ids, "labels": ids}
 
@@ -148,7 +150,7 @@ class Lit(lightning.LightningModule):
         self.clock.on_step_end()
 
     def configure_optimizers(self) -> torch.optim.AdamW:
-        return adamw(self)
+        return torch.optim.AdamW(self.parameters(), 1e-4, foreach=True)  # Lightning does not clip for a fused one.
 
 
 def fitted(model: Model, batch: Batch, is_ours: bool) -> float:

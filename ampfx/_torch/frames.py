@@ -179,6 +179,7 @@ class _Converter:
             faithful = {
                 "skip_nnmodule_hook_guards": False,  # Notice hooks that are added later,
                 "skip_tensor_guards_with_matching_dict_tags": False,  # and weights whose dtype changes in place.
+                "skip_guards_on_constant_func_defaults": False,  # Or torch 2.11 loses writes to a default list.
                 "use_numpy_random_stream": True,
             }
             logs = {"ignore_logging_functions": _LoggedWhileTraced(torch._dynamo.config.ignore_logging_functions)}

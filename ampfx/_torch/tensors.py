@@ -55,6 +55,12 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
 
 
+def tensors_on_storage(tensor: torch.Tensor) -> int:
+    """How many live tensors share this one's memory, itself included."""
+    storage = tensor.untyped_storage()  # This object counts as a user too.
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
 def storage_ids(tensors: Iterable[torch.Tensor]) -> list[int | None]:
     """`storage_id` of each, or None for a subclass and for one that has no single storage."""
     has_storage, address = torch._C._has_storage, torch._C._storage_address  # type: ignore[attr-defined]

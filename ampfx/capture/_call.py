@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,7 @@ from ampfx._errors import Notices
 from ampfx._sources import Source, running_line
 from ampfx._torch.autograd import next_node_number
 from ampfx._torch.tensors import size_hint, tree_leaves
+from ampfx.capture._late_widening import widen_in_place, writes_data
 from ampfx.capture._saved_activations import GraphRun
 from ampfx.passes.linear._lower_to_fp8 import NARROWEST
 from ampfx.rules import _lists
@@ -23,7 +25,7 @@ from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import Decision, lacks_kernel, writes_integers
 from ampfx.rules._extensions import is_castable
-from ampfx.rules._marks import Feed, evident_feed
+from ampfx.rules._marks import Feed, Feeds, evident_feed
 from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 from ampfx.rules._policy import Policy
@@ -156,7 +158,8 @@ class Call:
     fallback: str | None = None
     """Where, and why, a matmul first ran outside a graph."""
     rounded_integers: Source | None = None
-    """Where integers were first written into a half tensor."""
+    """Where integers were first written into a half tensor that could not be widened."""
+    half_inputs: Sequence[weakref.ref[torch.Tensor]] = ()
 
     def note_op(
         self, policy: Policy, op: Op, decision: Decision, method: RunningMethod, args: Args, kwargs: Kwargs
@@ -174,10 +177,14 @@ class Call:
         if self.results is not None:
             self.results += [weakref.ref(each) for each in values if isinstance(each, torch.Tensor)]
 
-    def note_write(self, policy: Policy, op: Op, args: Args, kwargs: Kwargs) -> None:
-        """For a write to a half tensor, which only a graph could have widened in time."""
-        if self.rounded_integers is None and not policy.everything_half and writes_integers(op, args, kwargs):
-            self.rounded_integers = running_line()
+    def prepare_write(self, feeds: Feeds, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """Widen the half destination of an in-place op outside a graph, if the op writes data."""
+        if not writes_data(feeds, op, args, kwargs):
+            return
+        inputs = [each for ref in self.half_inputs if (each := ref()) is not None]
+        buffers = () if self.root is None else self.root.buffers()
+        if not widen_in_place(feeds, args[0], itertools.chain(inputs, buffers)) and writes_integers(op, args, kwargs):
+            self.rounded_integers = self.rounded_integers or running_line()
 
     def why_outside(self, method: RunningMethod) -> str:
         return self.manager.why_outside() if method.is_capturing else method.not_captured or "it was not captured"
@@ -198,8 +205,9 @@ class Call:
         if self.rounded_integers is not None:
             self.notices.once(
                 "integers",
-                f"integers are written into a half tensor at {self.rounded_integers}, outside a graph. bf16 rounds "
-                "those above 256, and fp16 those above 2,048. Make that tensor with dtype=torch.float32.",
+                f"integers are written into a half tensor at {self.rounded_integers}, which cannot be widened, since "
+                "other code holds its memory. bf16 rounds those above 256, and fp16 those above 2,048. Make that "
+                "tensor with dtype=torch.float32.",
             )
         if asked_for_fp8 and self.root is not None and self.matmuls_in_half and not self.has_fp8:
             self.notices.once("fp8 unused", _FP8_UNUSED)

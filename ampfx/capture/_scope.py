@@ -27,12 +27,12 @@ from ampfx.capture._eager_rules import EagerRules
 from ampfx.capture._traced import trace_call
 from ampfx.optim._half_weights import record_of
 from ampfx.rules._apply import EAGERLY
-from ampfx.rules._catalog import UNCAST, Kind, op_of
+from ampfx.rules._catalog import UNCAST, Kind, Op, op_of
 from ampfx.rules._limits import asks_finfo, has_limit, with_fp32_limits
 from ampfx.rules._marks import Feeds
 from ampfx.rules._modes import AUTHORS_FUNCTION, BaseScope, author_key, only_scope
 from ampfx.rules._operands import tensors_in
-from ampfx.rules._policy import fp32_key, policy_of
+from ampfx.rules._policy import Policy, fp32_key, policy_of
 
 _MAKE_FLOATS = Kind.CAST, Kind.FACTORY, Kind.BACKWARD
 
@@ -113,12 +113,12 @@ class Scope(BaseScope):
         if has_limit(policy, args, kwargs):
             is_asked = asks_finfo(frame.f_code for frame in python_stack())
             args, kwargs = with_fp32_limits(policy.half, op, args, kwargs, is_asked, EAGERLY.call)
+        if op.in_place and self.call is not None and _protects_write(policy, op, args):
+            self.call.prepare_write(self.feeds(), op, args, kwargs)
         decision = rules.decide(policy, op, func, args, kwargs, is_maintenance=self.method.is_maintenance)
         if decision.dtype is not None:
             if self.call is not None:
                 self.call.note_op(policy, op, decision, self.method, args, kwargs)
-                if op.in_place and decision.dtype in HALF:
-                    self.call.note_write(policy, op, args, kwargs)
             if self.counts_uses():
                 for tensor in tensors_in(args, kwargs):
                     if tensor.dtype in HALF and (record := record_of(weight := base_of(tensor))) is not None:
@@ -232,6 +232,11 @@ class Scope(BaseScope):
                 fresh = {child for child, _ in node.next_functions if child is not None} - seen
                 seen |= fresh
                 stack += fresh
+
+
+def _protects_write(policy: Policy, op: Op, args: Any) -> bool:
+    is_half = bool(args) and isinstance(args[0], torch.Tensor) and args[0].dtype is policy.half
+    return is_half and not (policy.everything_half or op.name in policy.allow or "protect_writes" in policy.disabled)
 
 
 def _may_be_float(value: Any) -> bool:

@@ -11,11 +11,13 @@ import functools
 import inspect
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ampfx._dtypes import HALF
 from ampfx._errors import warn
 from ampfx._torch.autograd import top_saved_tensor_hooks
 from ampfx._torch.dynamo import (
@@ -46,7 +48,7 @@ from ampfx.model._replica import mark_weights
 from ampfx.optim._running_stats import RunningStats
 from ampfx.rules._catalog import op_of
 from ampfx.rules._modes import current_scope, only_scope, set_autocast, set_key
-from ampfx.rules._operands import Args, Kwargs
+from ampfx.rules._operands import Args, Kwargs, tensors_in
 from ampfx.rules._policy import compiled_key, fp32_key, policy_of
 
 
@@ -225,6 +227,7 @@ class MethodWrapper:
         )
         scope.call.signature = signature_of(module, self.name, args, kwargs)
         scope.call.root = module if self.state.is_root else None
+        scope.call.half_inputs = [weakref.ref(each) for each in tensors_in(args, kwargs) if each.dtype in HALF]
         scope.call.results = None if model.gradients is None else []
         scope.recorder = RECORDING.get()
         if self._is_driver:

@@ -116,12 +116,16 @@ def scatters_a_sum(op: Op, args: Args, kwargs: Kwargs) -> bool:
     return accumulates or op.name in _lists.SCATTERS
 
 
-def writes_integers(op: Op, args: Args, kwargs: Kwargs) -> bool:
-    """Whether a call copies or adds into its first argument integers that half could round, such as class indices."""
+def values_written(op: Op, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """The tensors that a call copies or adds into its first argument."""
     if not op.in_place or op.name not in ("setitem", "copy", "add", "sub", "fill"):
-        return False
-    values = tensors_in(args[2 if op.name == "setitem" else 1 :], kwargs)
-    return any(value.dtype in WIDE_INTEGERS for value in values)
+        return []
+    return tensors_in(args[2 if op.name == "setitem" else 1 :], kwargs)
+
+
+def writes_integers(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call writes integers that half could round, such as class indices."""
+    return any(value.dtype in WIDE_INTEGERS for value in values_written(op, args, kwargs))
 
 
 def fragile_constant(half: torch.dtype, op: Op, args: Args, kwargs: Kwargs) -> str | None:

@@ -259,3 +259,11 @@ def test_a_frozen_half_base_is_left_alone_and_trains_exactly_when_unfrozen(mode,
         return [moved(model, scaler if uses_scaler else Fp32Scaler(), lr=1e-4)[:128]]
 
     same_as_fp32(run, mode, tolerance=0.02, capture=False)
+
+
+def test_a_hook_fills_the_list_that_is_its_default_argument():
+    model, seen = mixed(mlp(), O2)[0], []
+    next(model.children()).register_forward_hook(lambda module, args, output, into=seen: into.append(output))
+    for _ in range(3):
+        model(X)
+    assert len(seen) == 3

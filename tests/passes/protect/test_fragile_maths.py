@@ -1,5 +1,6 @@
 """Kinds of maths that half gets wrong without any NaN, and their neighbours, which are to stay in half."""
 
+import copy
 import math
 
 import pytest
@@ -292,15 +293,60 @@ def detections(join):
     return Net(forward, a=linear(4, 3000))
 
 
-@pytest.mark.parametrize("join", [into_columns, into_a_copy, lambda score, label: torch.stack([score, label], 1)])
-def test_integers_beside_half_values_stay_exact(join):
-    got, want = mixed(detections(join), O2_BF16)[0](torch.randn(16, 4))
+def added_to_a_column(score, label):
+    rows = torch.stack([score, score * 0], 1)
+    rows[:, 1] += label
+    return rows
+
+
+@pytest.mark.parametrize("capture", [True, False])
+@pytest.mark.parametrize(
+    "join", [into_columns, into_a_copy, added_to_a_column, lambda score, label: torch.stack([score, label], 1)]
+)
+def test_integers_beside_half_values_stay_exact(join, capture):
+    got, want = mixed(detections(join), O2_BF16, capture=capture)[0](torch.randn(16, 4))
     assert got.tolist() == want.tolist()
 
 
-def test_integers_written_into_half_outside_a_graph_warn():
+@pytest.mark.parametrize("join", [into_columns, into_a_copy, added_to_a_column])
+def test_a_tensor_that_is_widened_outside_a_graph_keeps_its_gradient(join):
+    plain = Net(lambda m, x: join(m.a(x)[:, 0], torch.arange(1001, 1017)), a=linear(4, 2))
+    net, x = mixed(copy.deepcopy(plain), O2_BF16, capture=False)[0], torch.randn(16, 4)
+    for each in (plain, net):
+        each(x)[:, 0].square().sum().backward()
+    torch.testing.assert_close(net.a.weight.grad, plain.a.weight.grad, rtol=0.02, atol=0.05)
+
+
+def test_integers_that_are_written_in_inference_mode_stay_exact():
+    with torch.inference_mode():
+        got, want = mixed(detections(into_columns), O2_BF16, capture=False)[0](torch.randn(16, 4))
+    assert got.tolist() == want.tolist()
+
+
+def test_a_position_bias_that_is_added_in_place_outside_a_graph_keeps_its_digits():
+    def forward(m, x):
+        scores = m.a(x) @ m.a(x).T
+        scores += 1000 + torch.arange(16.0) / 2
+        return scores.softmax(-1)
+
+    plain, x = Net(forward, a=linear(4, 4)), torch.randn(16, 4) / 4
+    got = mixed(copy.deepcopy(plain), O2_BF16, capture=False)[0](x)
+    torch.testing.assert_close(got, plain(x), rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("holder", ["caller", "view"])
+def test_a_half_tensor_whose_memory_other_code_holds_is_not_widened(holder):
+    def forward(m, x, given):
+        rows = given if holder == "caller" else m.a(x)
+        seen = given if holder == "caller" else rows[0]
+        rows[0] = torch.tensor([7, 9])
+        return seen.flatten()[:2]
+
+    given = torch.zeros(3, 2, dtype=torch.bfloat16)
     with pytest.warns(UserWarning, match=r"integers are written into a half tensor at .*test_fragile_maths"):
-        mixed(detections(into_columns), O2_BF16, capture=False)[0](torch.randn(16, 4))
+        got = mixed(Net(forward, a=linear(4, 2)), O2_BF16, capture=False)[0](torch.randn(3, 4), given)
+    assert got.tolist() == [7, 9]
+    assert given.dtype is torch.bfloat16
 
 
 class ChunkedProduct(torch.autograd.Function):

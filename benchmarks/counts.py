@@ -24,6 +24,7 @@ from torch.utils.flop_counter import flop_registry
 
 from ampfx.cli import _factory
 from ampfx.kernels.runtime._fused_op import FusedOp
+from ampfx.kernels.runtime._replay import Replayed
 from ampfx.kernels.step import _samples, _triton
 from ampfx.kernels.step._batches import Gradients, Mode, Weights
 from ampfx.tuning import _measure
@@ -142,6 +143,7 @@ def _work_counted() -> Iterator[list[Work]]:
         counting(_triton, "unscale", lambda batch, *others: Work("Triton: unscale", _batch_bytes(batch), 0)),
         counting(_triton, "update", lambda batch, *others: Work("Triton: update", _batch_bytes(batch), 0)),
         mock.patch("ampfx.kernels.runtime._triton.COMPILED", mock.MagicMock(get=lambda key: None)),
+        mock.patch.object(Replayed, "__call__", lambda self, device, *args: self.function(*args)),
         counting(triton.JITFunction, "run", of_triton),
         counting(CachingAutotuner, "run", of_inductor),
     ):
@@ -195,8 +197,10 @@ def count(
         for _ in range(_measure.WARM_UP_STEPS):
             steps[name]()
         held = _measure.live_bytes("cuda") - before
-        with _work_counted() as done, counters.counted() as counted:
+        with _work_counted() as done:
             peak = held + _measure.transient_bytes(steps[name], "cuda")
+        with counters.counted() as counted:  # Apart, since torch's formula for attention's work reads its lengths.
+            steps[name]()
         counts[name] = _figures(done) | {"waits": counted.waits, "peak_bytes": peak}
     ops.uninstall()
 

@@ -69,6 +69,19 @@ def test_counts_of_a_model_whose_bytes_are_known(tmp_path):
 
 @pytest.mark.cuda
 @on_the_null_gpu
+def test_counts_include_the_layers_that_are_launched_from_recordings(tmp_path):
+    norms = "*(layer for _ in range(12) for layer in (torch.nn.LayerNorm(512), torch.nn.Linear(512, 512)))"
+    model = f"torch.nn.Sequential(torch.nn.Linear(512, 512), {norms})"
+    (tmp_path / "own.py").write_text(f"import torch\ndef build(): return {model}, torch.randn(128, 512), torch.mean")
+    arguments = f"{tmp_path}/own.py:build", "--variants", "O2", "--rounds", "1", "--json", tmp_path / "counts.json"
+    run = python("benchmarks/speed.py", *arguments, without=["AMPFX_NULL_GPU", "LD_PRELOAD"])
+    assert run.returncode == 0, run.stderr[-3000:]
+    kernels = json.loads((tmp_path / "counts.json").read_text())[arguments[0]]["O2"]["kernels"]
+    assert kernels["Triton: normalize"][1] == 12
+
+
+@pytest.mark.cuda
+@on_the_null_gpu
 def test_a_rehearsal_of_the_command_for_a_gpu_in_which_one_crash_loses_nothing_else(tmp_path):
     (tmp_path / "own.py").write_text(FACTORY)
     crashes = f"{tmp_path}/own.py:crashes"

@@ -15,6 +15,7 @@ import torch
 from ampfx._dtypes import FP32
 from ampfx._torch.modes import count_dispatch_modes, transforms_ops
 from ampfx._torch.tensors import is_plain, version_of
+from ampfx.kernels.runtime._pages import converted
 from ampfx.rules._marks import Feed, StorageTable, evident_feed
 
 
@@ -70,7 +71,7 @@ class WeightCasts:
         key = view, dtype, version_of(tensor), torch.is_inference_mode_enabled()
         half = casts.get(key)
         if half is None:
-            half = casts[key] = tensor.detach().to(dtype)
+            half = casts[key] = converted(tensor.detach(), dtype)
         return _Reused.apply(tensor, half) if tensor.requires_grad and torch.is_grad_enabled() else half  # type: ignore[no-any-return]
 
     def note_writes(self, tensors: Iterable[torch.Tensor]) -> None:

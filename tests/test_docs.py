@@ -21,37 +21,33 @@ def blocks(page, language="python"):
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES[1:])), ids=lambda page: page.name)
 def test_a_pages_code_runs_after_the_readmes(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}.items():
-        if page.name == "distributed.md":
-            monkeypatch.setenv(name, value)
     names = {"__name__": __name__}
     try:
         for code in (blocks(PAGES[0])[0], *blocks(page)):
             exec(code, names)
     finally:
         ampfx.amp._amp_state.__init__()
-        if torch.distributed.is_initialized():
-            torch.distributed.destroy_process_group()
     assert all(param.isfinite().all() for param in names["model"].parameters())
 
 
-def test_the_readme_shows_the_real_plan(capsys):
-    exec(blocks(PAGES[0])[0], {})
-    printed = " ".join(capsys.readouterr().out.split())
-    for line in blocks(PAGES[0], "text")[0].splitlines():
+def test_the_manual_shows_the_real_plan():
+    names = {}
+    exec(blocks(PAGES[0])[0], names)
+    printed = " ".join(str(ampfx.explain(names["model"], names["x"])).split())
+    for line in blocks(ROOT / "docs/reports.md", "text")[0].splitlines():
         assert " ".join(line.removesuffix("...").split()) in printed
 
 
 @pytest.mark.each_device
-def test_the_readmes_decorated_step_trains():
-    names = {}
-    exec("".join(blocks(PAGES[0])).replace("randn(200,", "randn(2,"), names)
+def test_the_manuals_decorated_step_trains():
+    names = {"torch": torch, "ampfx": ampfx}
+    exec(blocks(ROOT / "docs/vision.md")[0], names)
     assert sum(names["losses"][-5:]) < sum(names["losses"][:5])
 
 
 def test_the_op_lists_and_the_passes_are_current():
     assert runpy.run_path(str(ROOT / "docs/make_op_lists.py"))["page"]() == (ROOT / "docs/op-lists.md").read_text()
-    text = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("architecture.md", "performance.md"))
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     assert [name for name in OPTIONAL if f"`{name}`" not in text] == []
 
 

@@ -17,7 +17,7 @@ SOURCES = {path.relative_to(PACKAGE): ast.parse(path.read_text(encoding="utf-8")
 def test_the_readmes_code_trains_without_triton_and_numba(tmp_path):
     code = re.search(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)[1]
     blocked = "import sys; sys.modules.update(triton=None, numba=None)\n"
-    check = "assert loss.item() < 0.5\n"
+    check = "assert loss.item() < 0.5\nprint(ampfx.explain(model, x))\n"
     (tmp_path / "train.py").write_text(blocked + code + check, encoding="utf-8")
     run = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr[-2000:]

@@ -452,4 +452,5 @@ def test_the_public_names():
         "parallel",
         "restore",
         "transform",
+        "tune",
     ]

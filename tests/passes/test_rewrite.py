@@ -88,8 +88,9 @@ def test_it_lets_through_only_what_keeps_the_meaning(name, monkeypatch):
 
 def test_no_other_pass_takes_a_node_out():
     """Those that only add or remove casts, layouts and aliases, which compute nothing, the step's own, and those that
-    move nodes into a checkpoint or out of a compiler's reach."""
+    move nodes into a checkpoint or out of a compiler's reach. Those for padding work on a copy of the graph."""
     allowed = {"_rewrite", "_remove_casts", "_channels_last", "_mask_builders", "_fuse_step", "_parts", "_eager_nodes"}
+    allowed |= {"_checkpoints", "_pack"}
     for path in Path(_pipeline.__file__).parent.rglob("*.py"):
         used = {node.attr for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)}
         assert path.stem in allowed or not used & {"erase_node", "replace_all_uses_with"}, path.name

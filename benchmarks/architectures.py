@@ -3,7 +3,8 @@
     python benchmarks/architectures.py [names ...] [--jobs 2] [--out table.md]
 
 Each model is small and has random weights. Its gradients must be within 4% of fp32's, or within three times
-torch.autocast's own error, which is large where a batchnorm sees few values.
+torch.autocast's own error, which is large where a batchnorm sees few values. The table's shares are of the forward's
+matmul, convolution and attention work. They are lower bounds, since the counter cannot see ampfx's attention kernel.
 """
 
 from __future__ import annotations

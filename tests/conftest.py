@@ -27,6 +27,17 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def quick_captures():
+    """Spare each of thousands of captures two fixed costs that change no result."""
+    with pytest.MonkeyPatch.context() as patch:
+        # Dynamo flushes the processor's caches to time its guards for a log.
+        patch.setattr("torch._dynamo.guards.profile_guard_manager", lambda *args: 0.0)
+        # Importing Lightning sets this. Without a GPU, torch then looks for NVML for every fake tensor.
+        patch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True, scope="module")
 def small_heap():
     """Keep the millions of objects that imports and earlier files left out of each later garbage collection."""

@@ -10,4 +10,9 @@ and cannot show.
     interpreter.py  has Triton's interpreter work on the same memory
     replay.py       records a CUDA graph's capture, and computes its replays
     references.py   the numbers of ops for which the CPU has no kernel, or a different one
+
+cuDNN's attention is a stand-in with the real one's faults. It launches nothing, and is off unless a test asks for
+`with_cudnn_attention`. The interpreter lacks `libdevice` and multiplies bf16 wrongly, so only simple Inductor kernels
+give numbers. Two traits of CUDA's kernels cannot be shown: its dropout draws other masks for half than for fp32, and
+an embedding's `max_norm` races on repeated tokens.
 """

@@ -98,6 +98,21 @@ def _default_device(request, device):
         _make_tensors_on("cpu" if request.node.get_closest_marker("cuda") else "cuda")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _large_tiles(request):
+    """Triton's interpreter pays for each program. The kernels' own tests keep a GPU's tiles."""
+    if not launch.is_loaded() or "kernels" in request.path.parts:
+        yield
+        return
+    from ampfx.kernels.runtime import _tiles
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_tiles, "_TILE", 32 * _tiles._TILE)
+        _tiles.tiles_of.cache_clear()
+        yield
+    _tiles.tiles_of.cache_clear()
+
+
 def _make_tensors_on(device):
     """`torch.set_default_device` would add a function mode, under which ampfx takes other paths than in users' code."""
     with warnings.catch_warnings():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,7 +16,6 @@ from ampfx._errors import Notices
 from ampfx._sources import Source, running_line
 from ampfx._torch.autograd import next_node_number
 from ampfx._torch.tensors import size_hint, tree_leaves
-from ampfx.capture._late_widening import widen_in_place, writes_data
 from ampfx.capture._saved_activations import GraphRun
 from ampfx.passes.linear._lower_to_fp8 import NARROWEST
 from ampfx.rules import _lists
@@ -25,7 +23,7 @@ from ampfx.rules._apply import promotes_itself
 from ampfx.rules._catalog import Kind, Op
 from ampfx.rules._decide import Decision, lacks_kernel, writes_integers
 from ampfx.rules._extensions import is_castable
-from ampfx.rules._marks import Feed, Feeds, evident_feed
+from ampfx.rules._marks import Feed, evident_feed
 from ampfx.rules._modes import AUTHORS_FUNCTION, AUTHORS_REGION
 from ampfx.rules._operands import Args, Kwargs, destination, tensors_in
 from ampfx.rules._policy import Policy
@@ -159,7 +157,6 @@ class Call:
     """Where, and why, a matmul first ran outside a graph."""
     rounded_integers: Source | None = None
     """Where integers were first written into a half tensor that could not be widened."""
-    half_inputs: Sequence[weakref.ref[torch.Tensor]] = ()
 
     def note_op(
         self, policy: Policy, op: Op, decision: Decision, method: RunningMethod, args: Args, kwargs: Kwargs
@@ -177,14 +174,10 @@ class Call:
         if self.results is not None:
             self.results += [weakref.ref(each) for each in values if isinstance(each, torch.Tensor)]
 
-    def prepare_write(self, feeds: Feeds, op: Op, args: Args, kwargs: Kwargs) -> None:
-        """Widen the half destination of an in-place op outside a graph, if the op writes data."""
-        if not writes_data(feeds, op, args, kwargs):
-            return
-        inputs = [each for ref in self.half_inputs if (each := ref()) is not None]
-        buffers = () if self.root is None else self.root.buffers()
-        if not widen_in_place(feeds, args[0], itertools.chain(inputs, buffers)) and writes_integers(op, args, kwargs):
-            self.rounded_integers = self.rounded_integers or running_line()
+    def note_write(self, op: Op, args: Args, kwargs: Kwargs) -> None:
+        """For a write to a half tensor that could not be widened."""
+        if self.rounded_integers is None and writes_integers(op, args, kwargs):
+            self.rounded_integers = running_line()
 
     def why_outside(self, method: RunningMethod) -> str:
         return self.manager.why_outside() if method.is_capturing else method.not_captured or "it was not captured"

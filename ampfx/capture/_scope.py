@@ -24,6 +24,7 @@ from ampfx._torch.modes import autocast_depth, running_function_asks_for_fp32
 from ampfx._torch.tensors import base_of, tree_leaves
 from ampfx.capture._call import Call, Recorder, RunningMethod, uncaptured_op
 from ampfx.capture._eager_rules import EagerRules
+from ampfx.capture._late_widening import UsersTensors, widen_in_place, writes_data
 from ampfx.capture._traced import trace_call
 from ampfx.optim._half_weights import record_of
 from ampfx.rules._apply import EAGERLY
@@ -45,11 +46,12 @@ class Resume(NamedTuple):
     autocast_blocks: int
     """How many autocast blocks the model had entered."""
     feeds: Feeds
+    users_own: UsersTensors | None
 
     def scope(self) -> Scope:
         scope = Scope(self.key, in_model=True, depth=-1)
         scope.method, scope.resumed = RunningMethod(is_capturing=self.is_capturing), self
-        scope._feeds = self.feeds
+        scope._feeds, scope.users_own = self.feeds, self.users_own
         return scope
 
 
@@ -63,6 +65,8 @@ class Scope(BaseScope):
     recorder: Recorder | None = None
     resumed: Resume | None = None
     """Set in a backward."""
+    users_own: UsersTensors | None = None
+    """Set in a call and in its backward, whose recomputation must widen the same tensors."""
     _feeds: Feeds | None = None
     _rules: EagerRules | None = None
     _graphs: set[object] | None = None
@@ -113,8 +117,8 @@ class Scope(BaseScope):
         if has_limit(policy, args, kwargs):
             is_asked = asks_finfo(frame.f_code for frame in python_stack())
             args, kwargs = with_fp32_limits(policy.half, op, args, kwargs, is_asked, EAGERLY.call)
-        if op.in_place and self.call is not None and _protects_write(policy, op, args):
-            self.call.prepare_write(self.feeds(), op, args, kwargs)
+        if op.in_place and _protects_write(policy, op, args):
+            self._prepare_write(op, args, kwargs)
         decision = rules.decide(policy, op, func, args, kwargs, is_maintenance=self.method.is_maintenance)
         if decision.dtype is not None:
             if self.call is not None:
@@ -131,6 +135,13 @@ class Scope(BaseScope):
                 op, uncaptured_op(self.method.module, op, decision, args, kwargs, why), args, kwargs, result
             )
         return result
+
+    def _prepare_write(self, op: Op, args: Any, kwargs: Any) -> None:
+        """Widen the half destination of an in-place op that writes data."""
+        if self.users_own is None or not writes_data(self.feeds(), op, args, kwargs):
+            return
+        if not widen_in_place(self.feeds(), args[0], self.users_own) and self.call is not None:
+            self.call.note_write(op, args, kwargs)
 
     def _note_results(self, result: Any) -> None:
         if self.call is not None and self.call.results is not None:
@@ -206,7 +217,7 @@ class Scope(BaseScope):
     def _resume(self, key: int) -> Resume:
         if self._rules is not None:  # A recomputation counts terms from nothing, and must reach the same dtypes.
             self._rules.sums.chains.clear()
-        return Resume(key, self.method.is_capturing, autocast_depth() - self.depth, self.feeds())
+        return Resume(key, self.method.is_capturing, autocast_depth() - self.depth, self.feeds(), self.users_own)
 
     @property
     def saw_functions(self) -> bool:

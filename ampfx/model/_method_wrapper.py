@@ -11,13 +11,11 @@ import functools
 import inspect
 import sys
 import types
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ampfx._dtypes import HALF
 from ampfx._errors import warn
 from ampfx._torch.autograd import top_saved_tensor_hooks
 from ampfx._torch.dynamo import (
@@ -34,6 +32,7 @@ from ampfx._torch.dynamo import (
 from ampfx._torch.modes import autocast_depth, autocast_devices, transforms_ops
 from ampfx._torch.modules import is_compiled_in_place, is_fully_sharded, module_being_called
 from ampfx.capture._call import OUTER_TRACER, OUTER_TRACER_WARNING, RECORDING, Call, RunningMethod, signature_of
+from ampfx.capture._late_widening import UsersTensors
 from ampfx.capture._manager import StartAgainError
 from ampfx.capture._region import REGION
 from ampfx.capture._repeats import trace_forward
@@ -48,7 +47,7 @@ from ampfx.model._replica import mark_weights
 from ampfx.optim._running_stats import RunningStats
 from ampfx.rules._catalog import op_of
 from ampfx.rules._modes import current_scope, only_scope, set_autocast, set_key
-from ampfx.rules._operands import Args, Kwargs, tensors_in
+from ampfx.rules._operands import Args, Kwargs
 from ampfx.rules._policy import compiled_key, fp32_key, policy_of
 
 
@@ -227,7 +226,7 @@ class MethodWrapper:
         )
         scope.call.signature = signature_of(module, self.name, args, kwargs)
         scope.call.root = module if self.state.is_root else None
-        scope.call.half_inputs = [weakref.ref(each) for each in tensors_in(args, kwargs) if each.dtype in HALF]
+        scope.users_own = UsersTensors(module, args, kwargs)
         scope.call.results = None if model.gradients is None else []
         scope.recorder = RECORDING.get()
         if self._is_driver:

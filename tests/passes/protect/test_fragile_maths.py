@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from kit import BF16, F16, Net, both_ways, dtypes, error, linear, mixed, model_matches, over, same_as_fp32
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ampfx
 
@@ -332,6 +333,20 @@ def test_a_position_bias_that_is_added_in_place_outside_a_graph_keeps_its_digits
     plain, x = Net(forward, a=linear(4, 4)), torch.randn(16, 4) / 4
     got = mixed(copy.deepcopy(plain), O2_BF16, capture=False)[0](x)
     torch.testing.assert_close(got, plain(x), rtol=0.03, atol=0)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_recomputation_widens_the_same_tensors(is_reentrant):
+    def attend(layer, x):
+        scores = layer(x) @ layer(x).T
+        scores += 1000 + torch.arange(16.0) / 2
+        return scores.softmax(-1)
+
+    plain = Net(lambda m, x: checkpoint(attend, m.a, x, use_reentrant=is_reentrant), a=linear(4, 4))
+    net, x = mixed(copy.deepcopy(plain), O2_BF16, capture=False)[0], torch.randn(16, 4, requires_grad=True)
+    for each in (plain, net):
+        each(x)[:, -1].sum().backward()
+    assert error(net.a.weight.grad, plain.a.weight.grad) < 0.03
 
 
 @pytest.mark.parametrize("holder", ["caller", "view"])

@@ -39,9 +39,10 @@ def test_the_manual_shows_the_real_plan():
 
 
 @pytest.mark.each_device
-def test_the_manuals_decorated_step_trains():
-    names = {"torch": torch, "ampfx": ampfx}
-    exec(blocks(ROOT / "docs/vision.md")[0], names)
+@pytest.mark.parametrize("page", ["README.md", "docs/vision.md"])
+def test_the_decorated_step_trains(page):
+    names, code = {"torch": torch, "ampfx": ampfx}, "".join(blocks(ROOT / page)[: 2 if page == "README.md" else 1])
+    exec(code.replace("randn(200,", "randn(2,"), names)
     assert sum(names["losses"][-5:]) < sum(names["losses"][:5])
 
 

@@ -38,9 +38,9 @@ def test_the_manual_shows_the_real_plan():
         assert " ".join(line.removesuffix("...").split()) in printed
 
 
-@pytest.mark.each_device
+@pytest.mark.parametrize("lane", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("page", ["README.md", "docs/vision.md"])
-def test_the_decorated_step_trains(page):
+def test_the_decorated_step_trains(page, lane):
     names, code = {"torch": torch, "ampfx": ampfx}, "".join(blocks(ROOT / page)[: 2 if page == "README.md" else 1])
     exec(code.replace("randn(200,", "randn(2,"), names)
     assert sum(names["losses"][-5:]) < sum(names["losses"][:5])

@@ -11,7 +11,7 @@ import torch
 
 from ampfx._errors import ArgumentTypeError, brief, warn
 from ampfx._torch.modes import count_dispatch_modes, transforms_ops
-from ampfx._torch.tensors import versions_of
+from ampfx._torch.tensors import base_of, versions_of
 from ampfx.kernels.runtime._cuda_graphs import is_capturing
 from ampfx.model._outputs import map_tensors
 from ampfx.optim._cuda_graphs import LISTENER
@@ -131,6 +131,9 @@ class _Replayer:
     def _rehearse(self, call: Any, arguments: Values, setting: Setting, key: Any) -> Any:
         """An ordinary call. It counts towards a capture if it leaves the host as it was."""
         rehearsal, (device,) = Rehearsal(setting.host.weights), setting.devices
+        if key in setting.rehearsals:  # Dynamo may guard on a view's base, which a capture's inputs lack.
+            aliases = {id(each): each.detach() for each in arguments.tensors if base_of(each) is not each}
+            call = map_tensors(call, lambda each: aliases.get(id(each), each)) if aliases else call
         versions, draws = versions_of(arguments.tensors), random_states(setting.reach.generators)
         with on_side_stream(device, rehearsal):
             result = self._run(call)

@@ -438,3 +438,13 @@ def test_a_methods_graphs_end_with_its_object():
     del run
     gc.collect(), gc.collect()
     assert weight() is None
+
+
+def test_slices_of_data_sets_of_several_sizes_need_no_new_capture_of_the_model():
+    def loop(decorate, model, scaler, optimizer):
+        with torch.no_grad():  # At its next capture, Dynamo guards on the size of a slice's base.
+            model(BATCHES[:3].cuda()[1])
+        step = decorate(lambda x: usual(model, scaler, optimizer, x)[0].detach())
+        return [step(x) for x in BATCHES[:7].cuda()]
+
+    assert_replayed(4, loop, capture=True)
